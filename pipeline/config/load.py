@@ -1,0 +1,160 @@
+"""From a recipe or YAML file and `key=value` arguments to a checked config."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from pipeline import recipes
+from pipeline.config.schema import Config, as_sources
+from pipeline.config.tree import SOURCE_KEYS, Settings, flatten, nest, schema_fields
+from pipeline.errors import InputError
+from pipeline.storage import check_format_version
+
+FORMAT_VERSION = 1
+
+# Where the user sets a key on the left, the recipe's values on the right give way.
+_DISPLACES: dict[str, Settings] = {
+    "tokenizer.pretrained": dict.fromkeys(
+        ["tokenizer.vocab_size", "tokenizer.algorithm", "tokenizer.lowercase", "tokenizer.sample_size"]
+    ),
+    "train.epochs": {"train.steps": None},
+    "data.valid": {"data.valid_fraction": 0},
+}
+DISPLACED_KEYS = {key for displaced in _DISPLACES.values() for key in displaced}
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """`name` is a recipe or a YAML file."""
+    written = {"recipe": name} if name in recipes.names() else _read_file(Path(name))
+    given = dict(map(_parse_override, overrides))
+    _check_keys(given, "")
+    chosen = _override(written, given)
+    if not chosen.get("recipe"):
+        raise InputError(f"{name} names no recipe. Begin it with `recipe: NAME`, one of {', '.join(recipes.names())}.")
+    recipe = recipes.load(str(chosen["recipe"]))
+    size = chosen.get("model.size", recipe.settings["model.size"])
+    if written.get("model.size", size) != size and (fixed := sorted(recipe.sized_keys & (written.keys() - given))):
+        raise InputError(f"model.size={size} cannot take effect, as {name} sets {', '.join(fixed)}. Remove those.")
+    defaults = recipe.settings_at(str(size))
+    if chosen.get("objective.kind", defaults["objective.kind"]) != defaults["objective.kind"]:
+        defaults = {key: value for key, value in defaults.items() if not key.startswith("objective.")}
+    return _validate(_resolve_places(_override(defaults, chosen)))
+
+
+def _override(base: Settings, changes: Settings) -> Settings:
+    settings = dict(base)
+    for key, displaced in _DISPLACES.items():
+        if changes.get(key):
+            settings |= displaced
+    return settings | changes
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would keep the last of two equal keys, silently dropping a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path) -> Settings:
+    if not path.is_file():
+        hint = f"A run's config is {path / 'config.yaml'}." if path.is_dir() else ""
+        raise InputError(f"{path} is neither a recipe ({', '.join(recipes.names())}) nor a YAML file. {hint}".strip())
+    try:
+        tree = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: {error.problem}. Mend the YAML there.") from None
+    except (yaml.YAMLError, ValueError, OSError) as error:
+        raise InputError(f"{path} cannot be read as YAML: {error}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold settings, such as `recipe: bert`. See `maskwright recipes bert`.")
+    check_format_version(tree.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+    # A section whose keys are all commented out reads as null.
+    sections = {key.rpartition(".")[0] for key, _ in schema_fields()}
+    settings = {key: value for key, value in flatten(tree).items() if value is not None or key not in sections}
+    _check_keys(settings, f" in {path}")
+    return settings
+
+
+def _parse_override(argument: str) -> tuple[str, Any]:
+    key, equals, text = argument.partition("=")
+    if not equals:
+        raise InputError(f"Expected key=value, but got `{argument}`. Quote a glob, so that the shell leaves it whole.")
+    # Scalars stay text for the schema to convert, so that YAML cannot mistake a path for a date or an alias.
+    if text.startswith(("[", "{")):
+        with suppress(yaml.YAMLError):
+            return key, yaml.safe_load(text)
+    return key, None if text == "null" else text
+
+
+def _check_keys(settings: Settings, place: str) -> None:
+    known = list(dict(schema_fields()))
+    for key in settings:
+        if key in known:
+            continue
+        if inside := [name for name in known if name.startswith(f"{key}.")]:
+            raise InputError(f"`{key}`{place} is a section. Set one of its keys: {', '.join(inside)}.")
+        same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+        nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
+        raise InputError(f"Unknown key `{key}`{place}. Did you mean `{nearest}`?")
+
+
+def _absolute(key: str, path: Any) -> Any:
+    if not isinstance(path, str | int) or path == "":
+        return path  # The schema refuses it.
+    if "://" in str(path):
+        raise InputError(f"{key}={path} is a URL. Only local paths work so far: copy or mount it.")
+    return os.path.abspath(os.path.expanduser(str(path)))
+
+
+def _resolve_places(settings: Settings) -> Settings:
+    """Makes paths absolute, and hands a key such as `corpus.field` to every source."""
+    settings = dict(settings)
+    for key in ("output", "data.dir"):
+        settings[key] = _absolute(key, settings.get(key))
+    for key in SOURCE_KEYS:
+        shared = {name[len(key) + 1 :]: settings.pop(name) for name in list(settings) if name.startswith(f"{key}.")}
+        sources = [source | shared for source in as_sources(settings.get(key)) or ([{}] if shared else [])]
+        settings[key] = [source | {"path": _absolute(key, source.get("path"))} for source in sources]
+    return settings
+
+
+def _validate(settings: Settings) -> Config:
+    try:
+        return Config.model_validate(nest(settings))
+    except ValidationError as error:
+        problems = error.errors()
+    first = problems[0]
+    if first["type"] == "value_error":
+        raise InputError(str(first["ctx"]["error"]))
+    key = _key_of(first["loc"])
+    if first["type"] == "extra_forbidden":
+        where = f"objective.kind={settings['objective.kind']}" if key == "objective" or key in settings else key
+        raise InputError(f"`{first['loc'][-1]}` is not a setting of {where}. Remove it.")
+    # A union reports once for each of its members.
+    wanted = [problem["msg"] for problem in problems if _key_of(problem["loc"]) == key]
+    shown = "" if isinstance(first["input"], dict) else f"={first['input']}"
+    raise InputError(f"{key}{shown} is not valid. {', or '.join(wanted).replace('or Input should be', 'or')}.")
+
+
+def _key_of(location: tuple[int | str, ...]) -> str:
+    """The dotted key within pydantic's location, which also holds list indices and union members."""
+    known = list(dict(schema_fields()))
+    key = ""
+    for part in location:
+        longer = f"{key}.{part}".lstrip(".")
+        if any(name == longer or name.startswith(f"{longer}.") for name in known):
+            key = longer
+    return key

@@ -1,0 +1,56 @@
+"""Settings as dotted keys, such as `train.lr`."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from pipeline.config.schema import Config, Section
+
+Settings = dict[str, Any]
+
+# A source may be written as a mapping, but it is one value and not a section.
+SOURCE_KEYS = ("corpus", "data.valid")
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
+    settings: Settings = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and key not in SOURCE_KEYS:
+            settings |= flatten(value, f"{key}.")
+        else:
+            settings[key] = value
+    return settings
+
+
+def nest(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def settings_of(config: Config) -> Settings:
+    return flatten(config.model_dump(mode="json"))
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
+
+
+def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key, in the schema's order. One that several kinds of a section share comes once for each."""
+    for name, field in section.model_fields.items():
+        key = f"{prefix}{name}"
+        children = _sections_in(field.annotation)
+        if not children or key in SOURCE_KEYS:
+            yield key, field
+        for child in children:
+            yield from schema_fields(child, f"{key}.")

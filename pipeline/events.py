@@ -1,0 +1,69 @@
+"""How a stage's processes tell the launcher of progress and failure: by appending lines to one file."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pipeline.errors import Failure
+
+EVENTS_VARIABLE = "MASKWRIGHT_EVENTS"
+
+
+def _emit(kind: str, **fields: Any) -> None:
+    line = json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n"
+    if path := os.environ.get(EVENTS_VARIABLE):
+        # One unbuffered append, so that the lines of several processes do not interleave.
+        with open(path, "ab", buffering=0) as file:
+            file.write(line.encode())
+    elif "message" in fields:
+        print(fields["message"], file=sys.stderr)
+
+
+def notice(message: str) -> None:
+    _emit("notice", message=message)
+
+
+def begin(task: str, total: int, completed: int = 0) -> None:
+    _emit("begin", task=task, total=total, completed=completed)
+
+
+def advance(task: str, amount: int = 1, detail: str = "") -> None:
+    _emit("advance", task=task, amount=amount, detail=detail)
+
+
+def fail(error: BaseException, who: str) -> None:
+    if isinstance(error, Failure):
+        _emit("failure", message=str(error), exit_status=error.exit_status)
+    else:
+        cause = "".join(traceback.format_exception_only(error)).strip()
+        _emit("failure", message=f"{who} failed: {cause}", exit_status=None)
+
+
+@contextmanager
+def reporting_failure(who: str) -> Iterator[None]:
+    """Reports an exception at once: Beam and the collectives would pass it on late, or in other words."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        fail(error, who)
+        raise
+
+
+def end_with_launcher() -> None:
+    """Ends this process and its children when the launcher dies, even by SIGKILL: that closes our standard input."""
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    if EVENTS_VARIABLE in os.environ:
+        threading.Thread(target=watch, name="launcher-watch", daemon=True).start()

@@ -1,0 +1,44 @@
+summary: Masked tokens on packed documents, with rotary positions and local layers (Warner et al., 2024)
+
+tokenizer: {vocab_size: 50368, algorithm: bpe, lowercase: false, sample_size: 64MB}
+data: {seq_len: 1024, max_passes: 4}
+objective: {kind: mlm, mask_rate: 0.3, valid_mask_rate: 0.15}
+model:
+  size: base
+  norm: pre
+  norm_eps: 1.0e-5
+  bias: false
+  positions: rotary
+  activation: gelu
+  gated: true
+  local_window: 128
+train:
+  steps: 360000
+  batch_size: 4608
+  lr: 8.0e-4
+  warmup: 0.002
+  schedule: wsd
+  clip: 1.0
+  optimizer: {betas: [0.9, 0.98], eps: 1.0e-6, weight_decay: 0.0125}
+
+sizes:
+  tiny:
+    tokenizer: {vocab_size: 8192, sample_size: 16MB}
+    data: {seq_len: 128}
+    model: {layers: 2, width: 128, heads: 2, ffn_width: 192, local_window: 32}
+    train: {steps: 1200, batch_size: 32, lr: 3.0e-3, warmup: 0.05, eval_every: 100, eval_examples: 512, checkpoint_every: 200}
+  mini:
+    tokenizer: {vocab_size: 16384, sample_size: 32MB}
+    data: {seq_len: 128}
+    model: {layers: 4, width: 256, heads: 4, ffn_width: 384, local_window: 64}
+    train: {steps: 20000, batch_size: 64, lr: 2.0e-3, warmup: 0.02, eval_every: 500, checkpoint_every: 500}
+  small:
+    tokenizer: {vocab_size: 32768}
+    data: {seq_len: 512}
+    model: {layers: 7, width: 512, heads: 8, ffn_width: 768}
+    train: {steps: 50000, batch_size: 256, lr: 1.0e-3, warmup: 0.02}
+  base:
+    model: {layers: 22, width: 768, heads: 12, ffn_width: 1152}
+  large:
+    model: {layers: 28, width: 1024, heads: 16, ffn_width: 2624}
+    train: {batch_size: 4928, lr: 5.0e-4}

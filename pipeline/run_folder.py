@@ -1,0 +1,63 @@
+"""Where a run keeps what."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pipeline.config.load import load_config
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+    shards: Path
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        if config.output is None:
+            raise InputError("No run folder is given. Add output=runs/NAME.")
+        root = Path(config.output)
+        return cls(root, Path(config.data.dir) if config.data.dir else root / "data")
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yaml"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.root / "tokenizer"
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "data" / "manifest.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
+
+    @property
+    def export(self) -> Path:
+        return self.root / "export"
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / ".scratch"
+
+
+def open_run(root: str | Path) -> tuple[Config, RunFolder]:
+    """A run as it was last started, wherever its folder is now."""
+    path = Path(root) / "config.yaml"
+    if not path.is_file():
+        raise InputError(f"{root} is not a run folder: it has no config.yaml. Give the `output` of a run.")
+    config = load_config(str(path)).model_copy(update={"output": str(Path(root).absolute())})
+    return config, RunFolder.of(config)

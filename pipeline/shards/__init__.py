@@ -1,0 +1,1 @@
+"""The stored data: token store, examples, and the manifest that lists them."""

@@ -1,0 +1,76 @@
+"""The manifest: the shards that a run is pinned to, and the account of what went into them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.run_folder import RunFolder
+from pipeline.shards.arrow_file import ArrowFile
+from pipeline.storage import Marker, digest
+from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.folder import cached_tokenizer
+
+
+class ExampleSet(BaseModel):
+    """The examples over one store shard for one use. Each record batch of the file is a pass."""
+
+    file: ArrowFile
+    documents: int
+    tokens: int
+    cut_off: list[int]  # in each pass: tokens of those documents that reach no example
+
+
+class Shard(BaseModel):
+    store: ArrowFile
+    held_out_below: int  # Documents whose `text_hash` is lower are for validation.
+    examples: dict[str, ExampleSet]  # by dataset: "train" and "valid"
+
+
+class Manifest(Marker):
+    config: Config  # with `data.passes` resolved
+    inputs: str  # a hash of the corpus files' names, sizes and times
+    tokenizer: str
+    shards: list[Shard]
+    documents: int
+    tokens: int
+    unknown_tokens: int
+    dropped: dict[str, int]  # documents, by reason
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Manifest":
+        if not run.manifest.is_file():
+            raise InputError(
+                f"{run.root} has no prepared data. Use `maskwright run`, or `maskwright preprocess` first."
+            )
+        return cls.load(run.manifest)
+
+    def load_tokenizer(self, run: RunFolder) -> Tokenizer:
+        return cached_tokenizer(run.tokenizer, self.tokenizer)
+
+    def dataset(self, name: str) -> list[tuple[ArrowFile, ExampleSet]]:
+        """The store shards that have examples for `name`, each with them."""
+        return [(shard.store, shard.examples[name]) for shard in self.shards if name in shard.examples]
+
+    def totals(self, name: str) -> Counter[str]:
+        """Documents and their tokens, and the examples and cut-off tokens of the first pass."""
+        totals: Counter[str] = Counter()
+        for _, part in self.dataset(name):
+            totals.update(documents=part.documents, tokens=part.tokens)
+            totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
+        return totals
+
+    def files(self) -> Iterator[ArrowFile]:
+        for shard in self.shards:
+            yield shard.store
+            yield from (part.file for part in shard.examples.values())
+
+    def is_present(self, root: Path) -> bool:
+        return all(file.is_present(root) for file in self.files())
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.tokenizer, [file.content for file in self.files()])

@@ -1,0 +1,106 @@
+"""Writing files so that nothing half-written is ever read, and checking them afterwards."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ValidationError
+
+from pipeline.errors import DamagedError, InputError
+
+
+def digest(*parts: Any) -> str:
+    """Names a list of JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staged(path: Path) -> Iterator[Path]:
+    """Yields a temporary name for a file or folder, which becomes `path` once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        for written in (*temporary.rglob("*"), temporary):
+            _flush(written)
+        os.replace(temporary, path)
+        _flush(path.parent)
+    finally:
+        if temporary.is_dir():
+            shutil.rmtree(temporary)
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+class StoredFile(BaseModel):
+    """A finished file, by its path under some root folder."""
+
+    path: str
+    size: int
+    sha256: str
+
+    @classmethod
+    def describe(cls, root: Path, path: str) -> Self:
+        return cls(path=path, size=(root / path).stat().st_size, sha256=file_sha256(root / path))
+
+    def is_present(self, root: Path) -> bool:
+        path = root / self.path
+        return path.is_file() and path.stat().st_size == self.size
+
+    def checked(self, root: Path) -> Path:
+        """The file's full path, once its bytes are known to be the ones written."""
+        path = root / self.path
+        if not path.is_file():
+            raise DamagedError(f"{path} is missing.")
+        if not self.is_present(root) or file_sha256(path) != self.sha256:
+            raise DamagedError(f"{path} is damaged: its size or hash is not the one recorded.")
+        return path
+
+
+class Marker(BaseModel):
+    """A versioned JSON record. It is written last, so it vouches for the files that it lists."""
+
+    FORMAT_VERSION: ClassVar[int] = 1
+
+    def save(self, path: Path) -> None:
+        record = {"format_version": self.FORMAT_VERSION, **self.model_dump(mode="json")}
+        write_text(path, json.dumps(record, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            record = json.loads(path.read_bytes())
+            check_format_version(record["format_version"], cls.FORMAT_VERSION, path)
+            return cls.model_validate(record)
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing.") from None
+        except (ValueError, KeyError, TypeError, ValidationError):
+            raise DamagedError(f"{path} is damaged: it is not the record that Maskwright wrote.") from None
+
+
+def check_format_version(found: object, supported: int, path: Path) -> None:
+    if found != supported:
+        raise InputError(f"{path} has format version {found}, and this Maskwright reads {supported}. Upgrade it.")

@@ -1,0 +1,1 @@
+"""Tokenizers behind one interface, whichever library runs them."""

@@ -1,0 +1,83 @@
+"""What the pipeline asks of a tokenizer."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import tokenizers
+
+from pipeline.ragged import offsets_of
+
+# For each role, the spellings that public tokenizers use. The first is ours.
+SPECIAL_NAMES = {
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "cls": ("[CLS]", "<cls>", "<s>"),
+    "sep": ("[SEP]", "<sep>", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+
+
+@dataclass(frozen=True)
+class Specials:
+    pad: int
+    cls: int
+    sep: int
+    mask: int
+    unk: int | None = None  # Byte-level tokenizers have none.
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The tokens of several texts."""
+
+    ids: np.ndarray  # [tokens]
+    spans: np.ndarray  # [tokens, 2]: start and end, in bytes of the texts laid end to end
+    offsets: np.ndarray  # [texts + 1]
+
+    @classmethod
+    def gather(
+        cls, text_lengths: Sequence[int], ids: list[list[int]], spans: Iterable[list[tuple[int, int]]]
+    ) -> "Encoded":
+        """From a list per text, whose spans count from that text's start."""
+        chain = itertools.chain.from_iterable
+        offsets = offsets_of([len(row) for row in ids])
+        flat_spans = np.fromiter(chain(chain(spans)), np.int64, 2 * offsets[-1]).reshape(-1, 2)
+        flat_spans += np.repeat(offsets_of(text_lengths)[:-1], np.diff(offsets))[:, None]
+        return cls(np.fromiter(chain(ids), np.int32, offsets[-1]), flat_spans, offsets)
+
+
+class Tokenizer(ABC):
+    """Turns users' text into ids. No text yields a special token, whatever it spells."""
+
+    FILE_NAME: ClassVar[str]
+
+    serialized: bytes
+    specials: Specials
+    vocab_size: int
+    # Bytes before which text may be cut without changing its ids; empty unless that is certain.
+    word_separators: bytes
+
+    @abstractmethod
+    def __init__(self, serialized: bytes, specials: Specials) -> None: ...
+
+    @abstractmethod
+    def encode(self, texts: list[bytes]) -> Encoded:
+        """`texts` are UTF-8."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def piece(self, token: int) -> str: ...
+
+    @abstractmethod
+    def to_huggingface(self) -> tokenizers.Tokenizer:
+        """A new, equivalent tokenizer in the form that transformers loads."""
+
+    @property
+    def id_type(self) -> type[np.unsignedinteger]:
+        return np.uint16 if self.vocab_size <= 2**16 else np.uint32

@@ -1,0 +1,50 @@
+"""A tokenizer on disk: its library's own file, and a marker that names the special tokens."""
+
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+from pipeline.errors import DamagedError
+from pipeline.storage import Marker, StoredFile, digest, staged
+from pipeline.tokenizer.base import Specials, Tokenizer
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.sentencepiece_model import SentencePieceTokenizer
+
+MARKER_NAME = "marker.json"
+_KINDS: dict[str, type[Tokenizer]] = {kind.FILE_NAME: kind for kind in (SentencePieceTokenizer, HuggingFaceTokenizer)}
+
+
+class TokenizerMarker(Marker):
+    file: StoredFile
+    specials: Specials
+
+
+def tokenizer_digest(folder: Path) -> str:
+    marker = TokenizerMarker.load(folder / MARKER_NAME)
+    return digest(marker.file.sha256, asdict(marker.specials))
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Leaves alone a tokenizer that is already there: of two runs that race, the first wins."""
+    try:
+        with staged(folder) as temporary:
+            temporary.mkdir()
+            (temporary / tokenizer.FILE_NAME).write_bytes(tokenizer.serialized)
+            file = StoredFile.describe(temporary, tokenizer.FILE_NAME)
+            TokenizerMarker(file=file, specials=tokenizer.specials).save(temporary / MARKER_NAME)
+    except OSError:
+        if not (folder / MARKER_NAME).is_file():
+            raise
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    marker = TokenizerMarker.load(folder / MARKER_NAME)
+    return _KINDS[marker.file.path](marker.file.checked(folder).read_bytes(), marker.specials)
+
+
+@cache
+def cached_tokenizer(folder: Path, expected_digest: str) -> Tokenizer:
+    """The tokenizer that some shards were made with, loaded once in each process."""
+    if tokenizer_digest(folder) != expected_digest:
+        raise DamagedError(f"{folder} is not the tokenizer that this run's data was made with. Restore it.")
+    return load_tokenizer(folder)

@@ -1,0 +1,88 @@
+"""Tokenizers that the `tokenizers` library runs."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from pipeline.tokenizer.base import Encoded, Specials, Tokenizer
+
+_CHARACTER_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
+_DROP_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    FILE_NAME = "tokenizer.json"
+
+    def __init__(self, serialized: bytes, specials: Specials) -> None:
+        self.serialized, self.specials = serialized, specials
+        spec = json.loads(serialized)
+        self.word_separators = b" \t\n\r" if _works_word_by_word(spec) else b""
+        self._encoder = tokenizers.Tokenizer.from_str(json.dumps(_hide_specials(spec, specials)))
+        self.vocab_size = max(self._encoder.get_vocab().values()) + 1
+
+    @cached_property
+    def _original(self) -> tokenizers.Tokenizer:
+        return self.to_huggingface()
+
+    def encode(self, texts: list[bytes]) -> Encoded:
+        strings = [text.decode() for text in texts]
+        rows = self._encoder.encode_batch(strings, add_special_tokens=False)
+        encoded = Encoded.gather(list(map(len, strings)), [row.ids for row in rows], (row.offsets for row in rows))
+        # The library counts characters. Each starts at a byte that is not a UTF-8 continuation.
+        character_starts = np.flatnonzero(np.frombuffer(b"".join([*texts, b"\0"]), np.uint8) & 0xC0 != 0x80)
+        return Encoded(encoded.ids, character_starts[encoded.spans], encoded.offsets)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._original.decode(list(ids), skip_special_tokens=False)
+
+    def piece(self, token: int) -> str:
+        return self._original.id_to_token(token) or ""
+
+    def to_huggingface(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.serialized.decode())
+
+
+def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
+    """Respells the special tokens so that no text matches them.
+
+    The library's own switch is not enough: a unigram or word-level model finds them in its vocabulary all the same.
+    """
+    hidden = {
+        token["content"]: f"\uffff special {token['id']}\uffff"
+        for token in spec["added_tokens"]
+        if token["special"] or token["id"] in astuple(specials)
+    }
+    model = dict(spec["model"])
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {hidden.get(text, text): token for text, token in model["vocab"].items()}
+    else:
+        model["vocab"] = [(hidden.get(text, text), score) for text, score in model["vocab"]]
+    if model.get("unk_token"):
+        model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])]
+    added = [token | {"content": hidden.get(token["content"], token["content"])} for token in spec["added_tokens"]]
+    return spec | {"model": model, "added_tokens": added}
+
+
+def _works_word_by_word(spec: dict[str, Any]) -> bool:
+    normalizer = spec["normalizer"] or {"normalizers": []}
+    normalizers = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
+    splitter = spec["pre_tokenizer"] or {"type": None}
+    if splitter["type"] == "ByteLevel":
+        # Whitespace is kept here, so a normaliser that deletes or adds any could join two of its runs.
+        splits = splitter["use_regex"] and not splitter["add_prefix_space"] and normalizers <= {"NFC", "Lowercase"}
+    else:
+        splits = splitter["type"] in _DROP_WHITESPACE and normalizers <= _CHARACTER_NORMALIZERS
+    phrases = any(
+        token["rstrip"] or token["single_word"] or re.search(r"\S\s", token["content"])
+        for token in spec["added_tokens"]
+        if not token["special"]
+    )
+    return splits and not phrases

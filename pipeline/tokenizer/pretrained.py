@@ -1,0 +1,154 @@
+"""Taking over an existing tokenizer, from a file, a folder or the hub."""
+
+import json
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from google.protobuf.message import DecodeError
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from pipeline import events
+from pipeline.errors import InputError
+from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
+from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.model_proto import ModelProto, ModelType, PieceType
+from pipeline.tokenizer.sentencepiece_model import SentencePieceTokenizer
+
+_FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
+_ACCEPTED = "Give a SentencePiece model, vocab.txt, tokenizer.json, a folder with one, or a hub name."
+
+
+def load_pretrained(name: str, lowercase: bool | None = None) -> Tokenizer:
+    path = Path(name).expanduser()
+    if (path / MARKER_NAME).is_file() and lowercase is None:
+        return load_tokenizer(path)
+    file, settings = _locate(name)
+    if file.suffix == ".txt":
+        tokenizer = _read_vocabulary(file, settings.get("do_lower_case") if lowercase is None else lowercase)
+        return _adopt_huggingface(tokenizer, settings)
+    if lowercase is not None:
+        raise InputError(f"tokenizer.lowercase has no effect on {name}, which fixes its own casing. Remove it.")
+    if file.suffix == ".json":
+        return _adopt_huggingface(_read_json(file, settings), settings)
+    return _adopt_sentencepiece(file, settings)
+
+
+def _locate(name: str) -> tuple[Path, dict[str, Any]]:
+    """The tokenizer's file, and the transformers settings that come with it."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path, {}
+    looks_like_path = name.startswith((".", "/", "~")) or path.suffix in (".txt", ".json", ".model")
+    if not path.is_dir() and (looks_like_path or name.count("/") > 1):
+        raise InputError(f"tokenizer.pretrained: {name} does not exist. {_ACCEPTED}")
+    fetch = (lambda file: path / file if (path / file).is_file() else None) if path.is_dir() else _hub_fetcher(name)
+    found = next(filter(None, map(fetch, _FILE_NAMES)), None)
+    if found is None:
+        raise InputError(f"tokenizer.pretrained: {name} has none of {', '.join(_FILE_NAMES)}. {_ACCEPTED}")
+    settings = fetch("tokenizer_config.json")
+    try:
+        return found, dict(json.loads(settings.read_bytes())) if settings else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{settings} is not a JSON object ({error}). Mend or remove it.") from None
+
+
+def _hub_fetcher(repository: str) -> Callable[[str], Path | None]:
+    import httpx
+    from huggingface_hub import errors, hf_hub_download
+
+    def fetch(file: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(repository, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError, httpx.HTTPError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise InputError(
+                f"tokenizer.pretrained: {repository} is not a local path, and the hub did not give it ({reason}). "
+                "Check the name, or download the tokenizer and give its folder."
+            ) from None
+
+    return fetch
+
+
+def _read_vocabulary(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer:
+    try:
+        lines = file.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8. Save it as UTF-8, one piece to a line.") from None
+    # Only ASCII padding goes: public vocabularies have pieces such as U+2028.
+    pieces = [line.strip(" \t") for line in lines]
+    if "[UNK]" not in pieces:
+        raise InputError(f"{file} is not a WordPiece vocabulary: no line is [UNK]. {_ACCEPTED}")
+    if "" in pieces:
+        raise InputError(f"{file}, line {pieces.index('') + 1} is blank, and a piece's id is its line. Mend the file.")
+    if lowercase is None:
+        lowercase = not any(piece.isalpha() and piece.isascii() and not piece.islower() for piece in pieces)
+        casing = "no capital letters, so text is lower-cased" if lowercase else "capital letters, so case is kept"
+        events.notice(f"{file} has {casing}. Set tokenizer.lowercase to choose.")
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
+
+
+def _read_json(file: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(f"{file} is not a tokenizer.json ({error}). {_ACCEPTED}") from None
+    # Where the two files disagree, transformers goes by the settings.
+    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer) and "do_lower_case" in settings:
+        tokenizer.normalizer.lowercase = settings["do_lower_case"]
+    return tokenizer
+
+
+def _name_specials(vocabulary: Collection[str], settings: dict[str, Any]) -> dict[str, str]:
+    """The spelling for each role. One that is not in `vocabulary` has to be added to it."""
+    names: dict[str, str] = {}
+    for role, usual in SPECIAL_NAMES.items():
+        declared = settings.get(f"{role}_token")
+        candidates = (declared.get("content") if isinstance(declared, dict) else declared, *usual)
+        if found := next((name for name in candidates if name in vocabulary), None if role == "unk" else usual[0]):
+            names[role] = found
+    if added := [name for name in names.values() if name not in vocabulary]:
+        events.notice(f"The tokenizer lacks {', '.join(added)}. They get new ids at the end of its vocabulary.")
+    return names
+
+
+def _adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> Tokenizer:
+    # Saved with a tokenizer, these would silently cut, pad or randomise every document.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    names = _name_specials(tokenizer.get_vocab(), settings)
+    tokenizer.add_special_tokens(list(names.values()))
+    specials = Specials(**{role: tokenizer.get_vocab()[name] for role, name in names.items()})
+    spec = json.loads(tokenizer.to_str()) | {"post_processor": None}
+    return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), specials)
+
+
+def _adopt_sentencepiece(file: Path, settings: dict[str, Any]) -> Tokenizer:
+    try:
+        model = ModelProto.FromString(file.read_bytes())
+    except DecodeError:
+        model = ModelProto()
+    if not model.pieces or model.trainer_spec.model_type not in (ModelType.BPE, ModelType.UNIGRAM):
+        raise InputError(f"{file} is not a SentencePiece BPE or unigram model. {_ACCEPTED}")
+    ids = {piece.piece: token for token, piece in enumerate(model.pieces)}
+    names = _name_specials(ids, settings | {"unk_token": model.pieces[model.trainer_spec.unk_id].piece})
+    for role, name in names.items():
+        if name not in ids:
+            ids[name] = len(model.pieces)
+            model.pieces.add(piece=name)
+        if role != "unk":
+            model.pieces[ids[name]].type = PieceType.CONTROL  # The one type that text never matches.
+    return SentencePieceTokenizer(
+        model.SerializeToString(), Specials(**{role: ids[name] for role, name in names.items()})
+    )

@@ -1,0 +1,48 @@
+"""Tokenizers that SentencePiece runs."""
+
+from collections.abc import Sequence
+
+import sentencepiece
+import tokenizers
+
+from pipeline.tokenizer.base import Encoded, Specials, Tokenizer
+from pipeline.tokenizer.conversion import convert_sentencepiece, pieces_stay_within_words
+from pipeline.tokenizer.model_proto import ModelProto, ModelType
+
+# Unigram scores on this grid add up without rounding, so the best segmentation of a word cannot depend on its context.
+SCORE_GRID = 1 / 64
+
+
+class SentencePieceTokenizer(Tokenizer):
+    FILE_NAME = "tokenizer.model"
+
+    def __init__(self, serialized: bytes, specials: Specials) -> None:
+        self.serialized, self.specials = serialized, specials
+        self._model = ModelProto.FromString(serialized)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
+        self.vocab_size = len(self._model.pieces)
+        self.word_separators = self._find_word_separators()
+
+    def _find_word_separators(self) -> bytes:
+        model, normalizer = self._model, self._model.normalizer_spec
+        context_free = model.trainer_spec.model_type == ModelType.BPE or all(
+            piece.score % SCORE_GRID == 0 for piece in model.pieces
+        )
+        spaces_are_uniform = normalizer.add_dummy_prefix and normalizer.remove_extra_whitespaces
+        if not (context_free and spaces_are_uniform and pieces_stay_within_words(model)):
+            return b""
+        spaced = self._processor.normalize("a b")
+        return bytes(byte for byte in b" \t\n\r" if self._processor.normalize(f"a{chr(byte)}b") == spaced)
+
+    def encode(self, texts: list[bytes]) -> Encoded:
+        rows = [self._processor.encode(text, return_type="offset_mapping") for text in texts]
+        return Encoded.gather(list(map(len, texts)), [row["ids"] for row in rows], (row["offsets"] for row in rows))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._processor.decode(list(ids))
+
+    def piece(self, token: int) -> str:
+        return self._processor.id_to_piece(token)
+
+    def to_huggingface(self) -> tokenizers.Tokenizer:
+        return convert_sentencepiece(self._model)
