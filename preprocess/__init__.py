@@ -1,0 +1,1 @@
+"""The Beam stage: from corpus files to a tokenizer, a token store and examples."""

@@ -1,0 +1,31 @@
+"""What every task is told, and the shape of a stage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config.schema import Config
+from pipeline.run_folder import RunFolder
+from preprocess.groups import Group
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    groups: list[Group]
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder.of(self.config)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`plan` lists the tasks, largest first, once the stage before has finished. `work` does one.
+
+    Tasks pass their results on through files, and may run twice.
+    """
+
+    title: str
+    plan: Callable[[Job], Sequence[Any]]
+    work: Callable[[Job, Any], None]

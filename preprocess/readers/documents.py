@@ -1,0 +1,125 @@
+"""Reading the documents that begin in a range of a file's bytes."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import orjson
+
+from pipeline.errors import InputError
+from preprocess.readers.detect import Form
+from preprocess.readers.files import CorpusFile, open_bytes
+
+MAX_DOCUMENT_SIZE = 64_000_000
+_TOO_LARGE = f"a document is over {MAX_DOCUMENT_SIZE // 10**6} MB. Split it, or check corpus.layout."
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Pieces that tile a file give each of its documents exactly once, wherever they are cut."""
+
+    file: CorpusFile
+    start: int = 0
+    end: int | None = None
+
+
+class Document(NamedTuple):
+    id: str
+    text: bytes  # UTF-8
+
+
+def read_documents(piece: Piece, form: Form) -> Iterator[Document]:
+    if form.layout != "line":
+        yield from _read_blocks(piece, form)
+        return
+    for offset, line in _read_lines(piece):
+        if piece.end is not None and offset >= piece.end:
+            return
+        if form.field and line:
+            yield _parse_record(piece.file, offset, line, form.field)
+        elif text := _decode(piece.file, offset, line):
+            yield Document(_positional_id(piece.file, offset), text.encode())
+
+
+def _read_lines(piece: Piece) -> Iterator[tuple[int, bytes]]:
+    """Each line that starts at or after the piece's start, stripped, with its offset."""
+    with open_bytes(piece.file.path) as stream:
+        offset = 0
+        if piece.start:
+            offset = stream.seek(piece.start - 1) + len(stream.readline(MAX_DOCUMENT_SIZE))
+        while line := stream.readline(MAX_DOCUMENT_SIZE + 1):
+            if len(line) > MAX_DOCUMENT_SIZE:
+                raise _error_at(piece.file, offset, _TOO_LARGE)
+            # Files joined with `cat` keep their byte order marks.
+            yield offset, line.removeprefix(codecs.BOM_UTF8).strip()
+            offset += len(line)
+
+
+def _read_blocks(piece: Piece, form: Form) -> Iterator[Document]:
+    """A block belongs to the piece that holds the blank line before it."""
+    owned = piece.start == 0
+    parts: list[str] = []
+    first = 0
+    separator = ""
+    for offset, line in _read_lines(piece):
+        if text := _decode(piece.file, offset, line):
+            if owned:
+                first = first if parts else offset
+                parts += [separator, text] if parts else [text]
+                separator = " " if form.wrapped else "\n"
+                if offset - first > MAX_DOCUMENT_SIZE:
+                    raise _error_at(piece.file, first, _TOO_LARGE)
+        elif form.layout == "file":
+            separator = "\n"
+        else:
+            if parts:
+                yield Document(_positional_id(piece.file, first), "".join(parts).encode())
+            if piece.end is not None and offset >= piece.end:
+                return
+            owned, parts = True, []
+    if parts:
+        yield Document(_positional_id(piece.file, first), "".join(parts).encode())
+
+
+def _decode(file: CorpusFile, offset: int, line: bytes) -> str:
+    try:
+        return line.decode().strip()
+    except UnicodeDecodeError as error:
+        problem = f"byte 0x{line[error.start]:02x} is not UTF-8. Convert the file, for example with iconv."
+        raise _error_at(file, offset, problem) from None
+
+
+def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str) -> Document:
+    try:
+        record = orjson.loads(line)
+    except orjson.JSONDecodeError as error:
+        _decode(file, offset, line)
+        problem = f"not valid JSON ({error.msg}, column {error.colno}). Each line must be one whole object."
+        raise _error_at(file, offset, problem) from None
+    if not isinstance(record, dict):
+        raise _error_at(file, offset, f'not a JSON object. Each line must be like {{"{field}": "…"}}.')
+    if field not in record:
+        problem = f"no field `{field}`, only {', '.join(list(record)[:10]) or 'an empty object'}."
+        raise _error_at(file, offset, f"{problem} Set corpus.field to the one with the text.")
+    if not isinstance(record[field], str):
+        problem = f"`{field}` is {orjson.dumps(record[field]).decode()[:40]}, not a string. Mend or remove the line."
+        raise _error_at(file, offset, problem)
+    given = record.get("id")
+    return Document(
+        str(given) if isinstance(given, str | int) else _positional_id(file, offset), record[field].encode()
+    )
+
+
+def _positional_id(file: CorpusFile, offset: int) -> str:
+    # An offset, because a task that starts in mid-file does not know its line numbers.
+    return f"{file.name}@{offset}".encode(errors="backslashreplace").decode()
+
+
+def _error_at(file: CorpusFile, offset: int, problem: str) -> InputError:
+    line = 1
+    with open_bytes(file.path) as stream:
+        while offset > 0 and (block := stream.read(min(offset, 2**24))):
+            line += block.count(b"\n")
+            offset -= len(block)
+    return InputError(f"{file.path}, line {line}: {problem}")

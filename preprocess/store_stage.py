@@ -1,0 +1,129 @@
+"""Tokenising each group of the corpus into store shards."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from pipeline.marks import SENTENCE
+from pipeline.ragged import Ragged, offsets_of
+from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile, Strings
+from pipeline.shards.store import Store
+from pipeline.storage import Marker, digest
+from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from preprocess.encode import DocumentEncoder
+from preprocess.groups import Group
+from preprocess.job import Job, Stage
+from preprocess.readers.detect import detect_form
+from preprocess.readers.documents import Document, read_documents
+from preprocess.segment import SEGMENTER_VERSION
+
+# Text tokenised at once. It bounds the memory that the tokenizer's Python objects take.
+_BLOCK_SIZE = 1_000_000
+
+
+class StoredShard(BaseModel):
+    file: ArrowFile
+    tokens: int
+    unknown_tokens: int
+    sentences: int
+    lowest_hash: int
+
+
+class StoredGroup(Marker):
+    shards: list[StoredShard]
+    dropped: dict[str, int]
+    forms: dict[str, list[str]]  # how the files were read, and their names
+
+
+def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
+    settings = [FORMAT_VERSION, SEGMENTER_VERSION, tokenizer_digest(job.run.tokenizer), job.config.data.shard_size]
+    return [job.run.shards / "store" / f"{digest(settings, group.identity)}.json" for group in groups]
+
+
+def _plan(job: Job) -> list[Group]:
+    unfinished = [
+        group
+        for group, path in zip(job.groups, marker_paths(job, job.groups), strict=True)
+        if not (
+            path.is_file() and all(shard.file.is_present(job.run.shards) for shard in StoredGroup.load(path).shards)
+        )
+    ]
+    return sorted(unfinished, key=lambda group: -group.size)
+
+
+@cache
+def _encoder(folder: Path, tokenizer: str) -> DocumentEncoder:
+    """One for each process, so that its table of words serves every task."""
+    return DocumentEncoder(cached_tokenizer(folder, tokenizer))
+
+
+def _tokenise(job: Job, group: Group) -> None:
+    (marker,) = marker_paths(job, [group])
+    encoder = _encoder(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
+    read = [(piece, detect_form(piece.file)) for piece in group.pieces]
+    documents = chain.from_iterable(read_documents(piece, form) for piece, form in read)
+    dropped: Counter[str] = Counter()
+    shards: list[StoredShard] = []
+    for batch in _batches(documents, job.config.data.shard_size):
+        store = build_store(batch, encoder, dropped)
+        if len(store):
+            file = ArrowFile.write(job.run.shards, f"store/{marker.stem}-{len(shards):04d}.arrow", [store.columns])
+            shards.append(_summarise(store, file, encoder.tokenizer.specials.unk))
+    forms: dict[str, list[str]] = {}
+    for piece, form in read:
+        forms.setdefault(str(form), []).append(piece.file.name)
+    StoredGroup(shards=shards, dropped=dropped, forms=forms).save(marker)
+
+
+def _batches(documents: Iterable[Document], size: int) -> Iterator[list[Document]]:
+    """Runs of about `size` bytes. A short tail joins the run before it, as a tiny shard has few random partners."""
+    batch: list[Document] = []
+    filled = full_length = 0
+    for document in documents:
+        batch.append(document)
+        filled += len(document.text) + 1
+        if not full_length and filled >= size:
+            full_length, filled = len(batch), 0
+        elif full_length and filled >= size // 4:
+            yield batch[:full_length]
+            batch, full_length = batch[full_length:], 0
+    if batch:
+        yield batch
+
+
+def build_store(documents: list[Document], encoder: DocumentEncoder, dropped: Counter[str]) -> Store:
+    """Counts in `dropped` the documents that it leaves out."""
+    texts = [document for document in documents if document.text.strip()]
+    blocks = [encoder.encode([document.text for document in block]) for block in _batches(texts, _BLOCK_SIZE)]
+    blocks = blocks or [encoder.encode([])]
+    lengths = np.concatenate([tokens.lengths for tokens, _ in blocks])
+    kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
+    dropped += Counter(empty=len(documents) - len(texts), no_tokens=len(texts) - len(kept))
+    ids = [document.id.encode() for document in kept]
+    offsets = offsets_of(lengths[lengths > 0])
+    return Store(
+        id=Strings(np.frombuffer(b"".join(ids), np.uint8), offsets_of(list(map(len, ids)))),
+        bytes=np.array([len(document.text) for document in kept], np.uint32),
+        text_hash=np.frombuffer(b"".join(hashlib.sha256(document.text).digest()[:8] for document in kept), "<u8"),
+        tokens=Ragged(np.concatenate([tokens.values for tokens, _ in blocks]), offsets),
+        marks=Ragged(np.concatenate([marks.values for _, marks in blocks]), offsets),
+    )
+
+
+def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredShard:
+    return StoredShard(
+        file=file,
+        tokens=len(store.tokens.values),
+        unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(store.tokens.values == unknown_id)),
+        sentences=int(np.count_nonzero(store.marks.values & SENTENCE)),
+        lowest_hash=int(store.text_hash.min()),
+    )
+
+
+TOKENISE = Stage("Tokenising", _plan, _tokenise)
