@@ -1,0 +1,1 @@
+"""Batches, models, the DeepSpeed loop, checkpoints and export."""

@@ -1,0 +1,25 @@
+"""Saves checkpoints and removes the old ones."""
+
+import torch.distributed as dist
+
+from pipeline.run_folder import RunFolder
+from training.checkpoint import CheckpointMarker, prune, save_checkpoint, step_folder
+from training.engine import Engine
+from training.loop import Row, is_due
+
+
+class Checkpointing:
+    def __init__(self, engine: Engine, run: RunFolder, fingerprint: str) -> None:
+        self._engine, self._run, self._fingerprint = engine, run, fingerprint
+
+    def __call__(self, row: Row) -> None:
+        engine, train = self._engine, self._engine.config.train
+        if not is_due(engine, train.checkpoint_every):
+            return
+        folder = step_folder(self._run, engine.progress.step)
+        marker = CheckpointMarker(
+            config=engine.config, data=self._fingerprint, layout=engine.layout, progress=engine.progress, files=[]
+        )
+        save_checkpoint(folder, engine.gather_state(), marker)
+        if train.keep_checkpoints and dist.get_rank() == 0:
+            prune(self._run, folder, train.keep_checkpoints)

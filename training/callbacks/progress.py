@@ -1,0 +1,42 @@
+"""Feeds the launcher's progress bar, and says early how long the run will take."""
+
+import math
+import time
+from datetime import timedelta
+
+from pipeline import events
+from training.engine import Engine
+from training.loop import Row
+
+_TASK = "Training"
+_SECONDS_BETWEEN_REPORTS = 0.5
+_SECONDS_BEFORE_ESTIMATE = 5
+
+
+class ProgressReport:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._total = engine.progress.horizons[-1].steps
+        self._first_step = self._reported_step = engine.progress.step
+        self._started = self._reported_at = time.monotonic()
+        self._estimated = False
+        self._validation = ""
+        events.begin(_TASK, self._total, self._first_step)
+
+    def __call__(self, row: Row) -> None:
+        step, now = int(row["step"]), time.monotonic()
+        if not math.isfinite(row["grad_norm"]) and self._engine.layout.precision != "fp16":
+            events.notice(f"Step {step} was skipped: its gradient is not finite.")
+        if "valid_loss" in row:
+            self._validation = f"  valid {row['valid_loss']:.3f}"
+        if now - self._reported_at >= _SECONDS_BETWEEN_REPORTS or step == self._total:
+            detail = f"loss {row['loss']:.3f}{self._validation}  {row['tokens_per_second']:,.0f} tokens/s"
+            events.advance(_TASK, step - self._reported_step, detail)
+            self._reported_step, self._reported_at = step, now
+        if not self._estimated and now - self._started >= _SECONDS_BEFORE_ESTIMATE and step < self._total:
+            self._estimated = True
+            left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (self._total - step)))
+            advice = (
+                " On a CPU, try model.size=tiny or mini." if left.days and self._engine.layout.device == "cpu" else ""
+            )
+            events.notice(f"Training will take about {left} more.{advice}")

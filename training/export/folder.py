@@ -1,0 +1,75 @@
+"""Writing a trained model as a folder that `from_pretrained` loads."""
+
+import json
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from pipeline import events
+from pipeline.config.schema import Config
+from pipeline.errors import DamagedError, InputError
+from pipeline.storage import StoredFile, staged, write_text
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from training.export.architectures import architecture_of
+from training.trained import EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
+
+
+def export_model(trained: Trained, folder: Path) -> None:
+    """Replaces the files of an earlier export in `folder`, and nothing else."""
+    architecture = architecture_of(trained.config)
+    weights = trained.model.state_dict()
+    if not all(map(architecture.names_for, weights)):
+        events.notice(f"{architecture.name} has no next-sentence head in transformers, so the export leaves ours out.")
+    documents = {
+        "config.json": _as_json(architecture.settings(trained.config, trained.tokenizer)),
+        "tokenizer_config.json": _as_json(_tokenizer_settings(trained)),
+        HuggingFaceTokenizer.FILE_NAME: trained.prompt_tokenizer().to_str(),
+    }
+    is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_new or (folder / EXPORT_MARKER).is_file()):
+        raise InputError(f"{folder} exists and is not a Maskwright export. Choose another place, or remove it.")
+    with staged(folder) if is_new else nullcontext(folder) as target:
+        for name, text in documents.items():
+            write_text(target / name, text)
+        with staged(target / EXPORT_WEIGHTS) as temporary:
+            save_file(architecture.convert(weights), temporary, metadata={"format": "pt"})
+            temporary.chmod((target / "config.json").stat().st_mode)  # safetensors would keep it from other users.
+        files = [StoredFile.describe(target, name) for name in (*documents, EXPORT_WEIGHTS)]
+        ExportMarker(
+            config=_without_paths(trained.config), step=trained.step, specials=trained.tokenizer.specials, files=files
+        ).save(target / EXPORT_MARKER)
+
+
+def holds_export(folder: Path, step: int) -> bool:
+    """Whether `folder` is a whole export of that step."""
+    try:
+        marker = ExportMarker.load(folder / EXPORT_MARKER)
+    except DamagedError:
+        return False
+    return marker.step == step and all(file.is_present(folder) for file in marker.files)
+
+
+def _tokenizer_settings(trained: Trained) -> dict[str, Any]:
+    segments = ["token_type_ids"] if trained.config.model.segments else []
+    return {
+        # The generic class, which takes tokenizer.json as it is. BERT's own would rebuild it as WordPiece.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": trained.config.data.seq_len,
+        "model_input_names": ["input_ids", *segments, "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **{f"{role}_token": name for role, name in trained.special_names().items()},
+    }
+
+
+def _without_paths(config: Config) -> Config:
+    """An export gets shared, and where its corpus lay is nobody else's business."""
+    config = config.model_copy(update={"corpus": [], "output": None}).updated("data", dir=None, valid=[])
+    pretrained = config.tokenizer.pretrained
+    return config.updated("tokenizer", pretrained=pretrained and (os.path.basename(pretrained.rstrip("/")) or "given"))
+
+
+def _as_json(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, indent=2, sort_keys=True) + "\n"

@@ -1,0 +1,55 @@
+"""Cross-entropy over a vocabulary, a chunk of rows at a time. M = targets, H = width, V = vocabulary.
+
+The gradient is made during the forward pass, while a chunk's logits are at hand, so [M, V] is never held.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
+
+
+def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+    """The summed loss of `states` [M, H] against `targets` [M], with logits from `weight` [V, H] and `bias` [V]."""
+    device = states.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    with torch.autocast(device, enabled=False):
+        return _ChunkedLoss.apply(states, weight, bias, targets, dtype, torch.is_grad_enabled())
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, dtype: torch.dtype, with_gradient: bool
+    ) -> Tensor:
+        gradients = [torch.zeros_like(tensor) for tensor in (states, weight, bias) if with_gradient]
+        total = weight.new_zeros(())
+        exact = weight.dtype
+        states, weight, bias = states.to(dtype), weight.to(dtype), bias.to(dtype)
+        size = max(128, _CHUNK_LOGITS[states.device.type] // len(weight))
+        for start in range(0, len(targets), size):
+            chunk, wanted = states[start : start + size], targets[start : start + size, None]
+            logits = torch.addmm(bias, chunk, weight.T).to(exact)
+            margin = logits.amax(1) - logits.gather(1, wanted)[:, 0]
+            probabilities = torch.softmax(logits, 1, out=logits)
+            # By way of the likeliest token, whose probability cannot underflow as the target's can.
+            total += (margin - probabilities.amax(1).log()).sum()
+            if with_gradient:
+                error = probabilities.scatter_(1, wanted, probabilities.gather(1, wanted) - 1)
+                gradients[2] += error.sum(0)
+                error = error.to(dtype)
+                gradients[0][start : start + size] = error @ weight
+                if dtype == exact:
+                    gradients[1].addmm_(error.T, chunk)
+                else:
+                    gradients[1] += error.T @ chunk
+        ctx.gradients = gradients
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        # Taken out of `ctx`: scaling in place spares a copy of [V, H], and must not happen twice.
+        return *(gradient.mul_(scale) for gradient in ctx.__dict__.pop("gradients")), None, None, None

@@ -1,0 +1,43 @@
+"""The learning rate at each step, also for a run that was extended."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pipeline.config.schema import TrainConfig
+
+_WSD_DECAY = 0.2
+
+# From the share of the steps after warm-up that are done, to a share of the peak rate.
+_SHAPES: dict[str, Callable[[float], float]] = {
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "wsd": lambda progress: 1 - math.sqrt(max(0.0, 1 - (1 - progress) / _WSD_DECAY)),
+}
+
+
+class Horizon(NamedTuple):
+    """Once `since` steps were done, the run was aimed at `steps`."""
+
+    since: int
+    steps: int
+
+
+def learning_rate(train: TrainConfig, horizons: Sequence[Horizon], step: int) -> float:
+    """The rate of step number `step`, counting from 1. Neither the first step nor the last is wasted at 0.
+
+    An extension moves no past rate. It goes from the rate reached to the longer run's curve, over a second warm-up.
+    """
+    since, steps = horizons[-1]
+    if step <= since:
+        return learning_rate(train, horizons[:-1], step)
+    warmup = round(train.warmup * horizons[0].steps if train.warmup < 1 else train.warmup)
+    if step <= warmup:
+        return train.lr * step / warmup
+    rate = train.lr * _SHAPES[train.schedule]((step - 1 - warmup) / (steps - warmup))
+    ramp = min(warmup, (steps - since) // 10)
+    if since > warmup and step - since < ramp:
+        reached = learning_rate(train, horizons[:-1], since)
+        return reached + (rate - reached) * (step - since) / ramp
+    return rate
