@@ -1,0 +1,1 @@
+"""The command line, the order of stages, and the processes that run them."""

@@ -1,0 +1,173 @@
+"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from pipeline.errors import Failure, InputError, Stopped
+
+app = typer.Typer(
+    help="Pretrain a language model from raw text. Start with `maskwright demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A recipe's name or a YAML file.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.lr=1e-3.")
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder or an export.")]
+Step = Annotated[int | None, typer.Option(help="The checkpoint to use, if not the newest.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from maskwright import __version__
+
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Typer takes the options that come before a command from here."""
+
+
+@app.command()
+def demo(overrides: Overrides = None) -> None:
+    """Train a tiny model on built-in text, in about three minutes."""
+    from launch.demo import run_demo
+
+    run_demo(overrides or [])
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, overrides: Overrides = None) -> None:
+    """List the recipes, or print one as commented YAML."""
+    from pipeline import recipes
+    from pipeline.config.render import describe_recipe
+
+    if name:
+        print(describe_recipe(name, overrides or []), end="")
+    else:
+        for known in recipes.names():
+            print(f"{known:12}{recipes.load(known).summary}")
+
+
+def _run_stages(config: str, overrides: list[str] | None, *stages: str) -> None:
+    from launch.stages import run_stages
+    from pipeline.config.load import load_config
+
+    print(run_stages(load_config(config, overrides or []), stages))
+
+
+@app.command()
+def run(config: ConfigName, overrides: Overrides = None) -> None:
+    """Preprocess, train and export, skipping what is done."""
+    _run_stages(config, overrides, "preprocess", "train", "export")
+
+
+@app.command()
+def preprocess(config: ConfigName, overrides: Overrides = None) -> None:
+    """Train the tokenizer if need be, and write the shards."""
+    _run_stages(config, overrides, "preprocess")
+
+
+@app.command()
+def train(config: ConfigName, overrides: Overrides = None) -> None:
+    """Train on prepared shards, or resume."""
+    _run_stages(config, overrides, "train")
+
+
+@app.command()
+def inspect(
+    run: Run,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 5, or all with --json.")] = None,
+    pass_number: Annotated[int | None, typer.Option("--pass", min=0, help="The pass, from 0; stored or not.")] = None,
+    valid: Annotated[bool, typer.Option("--valid", help="Show validation examples.")] = False,
+    documents: Annotated[bool, typer.Option("--documents", help="Show the stored documents.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show examples as the model gets them."""
+    from launch import inspection
+
+    limit = rows or (None if as_json else 5)
+    if documents and (valid or pass_number is not None):
+        raise InputError("--documents shows the whole store, so --valid and --pass have no effect. Remove them.")
+    if documents:
+        inspection.show_documents(run, limit, as_json)
+    else:
+        inspection.show_examples(run, "valid" if valid else "train", pass_number or 0, limit, as_json)
+
+
+@app.command()
+def verify(run: Run, as_json: AsJson = False) -> None:
+    """Check a run's shards and checkpoints, and count what they hold."""
+    from launch.verification import verify_run
+
+    report = verify_run(run)
+    print(json.dumps(report) if as_json else "\n".join(f"{name:16}{value}" for name, value in report.items()))
+
+
+@app.command()
+def export(
+    model: Model,
+    output: Annotated[str | None, typer.Argument(metavar="[output=FOLDER]", help="If not MODEL/export.")] = None,
+    step: Step = None,
+) -> None:
+    """Write a folder that transformers loads."""
+    from pathlib import Path
+
+    from training.export.folder import export_model
+    from training.trained import load_trained
+
+    if output is not None and not (output.startswith("output=") and output != "output="):
+        raise InputError(f"Expected output=FOLDER, but got `{output}`.")
+    folder = Path(output.removeprefix("output=")).expanduser().absolute() if output else Path(model, "export")
+    export_model(load_trained(model, step), folder)
+    print(folder)
+
+
+@app.command()
+def fill_mask(
+    model: Model,
+    texts: Annotated[list[str], typer.Argument(metavar="TEXT...", help="Each with at least one [MASK].")],
+    top_k: Annotated[int, typer.Option(min=1, help="Candidates for each mask.")] = 5,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict the masked tokens of a text."""
+    from launch.display import show_filled
+    from training.fill_mask import fill_masks
+    from training.trained import load_trained
+
+    for result in fill_masks(load_trained(model, step), texts, top_k):
+        print(json.dumps(result)) if as_json else show_filled(result)
+
+
+def _stop(number: int, _: object) -> None:
+    raise Stopped(f"Stopped by {signal.Signals(number).name}. Run the same command to continue.")
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its effect.
+            signal.signal(number, _stop)
+    try:
+        app()
+    except (Failure, Stopped) as failure:
+        print(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", file=sys.stderr)
+        sys.exit(failure.exit_status)
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

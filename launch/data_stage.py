@@ -1,0 +1,55 @@
+"""Deciding whether a run's data is ready, and having it made if not."""
+
+from contextlib import suppress
+
+from launch.display import say
+from launch.local import preprocess_locally
+from pipeline.config.changes import refuse_data_changes
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
+from preprocess.groups import Corpus
+
+_NOTABLE_SHARE_CUT_OFF = 0.3
+
+
+def match_pinned_data(config: Config, manifest: Manifest) -> Config:
+    """Fills in what the data settled, and refuses settings that it was not made with."""
+    pinned = manifest.config
+    if config.data.passes == "auto":
+        config = config.updated("data", passes=pinned.data.passes)
+    if not config.corpus:
+        config = config.model_copy(update={"corpus": pinned.corpus})
+    inputs = None
+    with suppress(InputError):  # A run resumes without its raw corpus.
+        inputs = Corpus.of(config).digest
+    if inputs == manifest.inputs:  # The same files, though they may have moved.
+        pinned = pinned.model_copy(update={"corpus": config.corpus}).updated("data", valid=config.data.valid)
+    refuse_data_changes(pinned, config)
+    if inputs not in (None, manifest.inputs):
+        say("The corpus's files have changed. This run keeps the data that it was pinned to; a new output reads them.")
+    return config
+
+
+def provide_data(config: Config, manifest: Manifest | None) -> Manifest:
+    run = RunFolder.of(config)
+    if manifest is None or not manifest.is_present(run.shards):
+        preprocess_locally(run)
+        manifest = Manifest.of(run)
+    _summarise(manifest)
+    return manifest
+
+
+def _summarise(manifest: Manifest) -> None:
+    train, valid = manifest.totals("train"), manifest.totals("valid")
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items()) or "none"
+    cut_off = train["cut_off"] / train["tokens"]
+    say(
+        f"Data: {manifest.documents:,} documents ({valid['documents']:,} held out; dropped: {dropped}), "
+        f"{manifest.tokens:,} tokens ({manifest.unknown_tokens / manifest.tokens:.2%} unknown). "
+        f"A pass has {train['examples']:,} examples and cuts off {cut_off:.1%} of the tokens; "
+        f"{manifest.config.data.passes} stored."
+    )
+    if cut_off > _NOTABLE_SHARE_CUT_OFF:
+        say("That is much: sentences are long for data.seq_len. Raise it, or use `modernbert`, which cuts off nothing.")

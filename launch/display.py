@@ -1,0 +1,71 @@
+"""What a person sees: progress on standard error, results on standard output."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def show_filled(result: dict[str, Any]) -> None:
+    print(printable(result["text"]))
+    for candidates in result["masks"]:
+        print("  " + printable("  ".join(f"{one['token']} ({one['probability']:.1%})" for one in candidates)))
+
+
+class ProgressDisplay:
+    """A stage's events as bars, or as a line now and then where standard error is a file."""
+
+    def __init__(self) -> None:
+        console = Console(stderr=True)
+        self._live = console.is_terminal
+        self._bars = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            TextColumn("{task.fields[detail]}"),
+            console=console,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+            disable=not self._live,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bars.stop()
+
+    def show(self, event: dict[str, Any]) -> None:
+        if event["kind"] == "notice":
+            say(event["message"])
+        elif event["kind"] == "begin":
+            name = event["task"]
+            self._tasks[name] = self._bars.add_task(name, total=event["total"], completed=event["completed"], detail="")
+        elif event["kind"] == "advance":
+            identifier = self._tasks[event["task"]]
+            self._bars.update(identifier, advance=event["amount"], detail=event["detail"])
+            task = self._bars.tasks[identifier]
+            if not self._live and (task.finished or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES):
+                self._last_line = time.monotonic()
+                seconds, label = (task.elapsed, "took") if task.finished else (task.time_remaining, "ETA")
+                timing = "" if seconds is None else f"  {label} {timedelta(seconds=round(seconds))}"
+                say(f"{task.description} {task.completed:,}/{task.total:,}{timing}  {event['detail']}".rstrip())

@@ -1,0 +1,53 @@
+"""The processes of each stage, on this machine."""
+
+import os
+import socket
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launch.supervisor import Child, supervise
+from pipeline.hardware import count_cores
+from pipeline.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from training.layout import Layout
+
+# glibc would hand each large tensor back to the kernel and fault it in again, which can double a CPU step's time.
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+
+
+def preprocess_locally(run: RunFolder) -> None:
+    driver = Child("Preprocessing", run.logs / "preprocess.log", ["preprocess.prepare", str(run.root)])
+    supervise([driver], run.logs / "preprocess.events.jsonl")
+
+
+def train_locally(run: RunFolder, layout: "Layout", checkpoint: Path | None) -> None:
+    # The processes meet through a file, so no port is open to other machines.
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as meeting:
+        arguments = ["training.worker", str(run.root), f"file://{meeting}/rendezvous", layout.model_dump_json()]
+        children = [
+            Child(
+                f"Training process {rank}",
+                run.logs / f"rank-{rank}.log",
+                [*arguments, str(checkpoint or "")],
+                rank_environment(layout.device, rank, layout.processes),
+            )
+            for rank in range(layout.processes)
+        ]
+        supervise(children, run.logs / "train.events.jsonl")
+
+
+def rank_environment(device: str, rank: int, processes: int) -> dict[str, str]:
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    defaults = {"OMP_NUM_THREADS": str(max(1, count_cores() // processes))}
+    defaults |= ALLOCATOR_SETTINGS if device == "cpu" else {}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(processes),
+        "LOCAL_SIZE": str(processes),
+        "DS_ACCELERATOR": device,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }

@@ -1,0 +1,46 @@
+"""The order of stages. Everything that can be checked is checked before the first one starts."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from launch.claim import claim
+from launch.data_stage import match_pinned_data, provide_data
+from pipeline.config.render import as_yaml
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
+from pipeline.storage import write_text
+from preprocess.groups import Corpus
+
+
+def run_stages(config: Config, stages: Collection[str]) -> Path:
+    """Runs the named stages (`preprocess`, `train`, `export`) that are not done. Returns the result's folder."""
+    run = RunFolder.of(config)
+    if not run.manifest.is_file():
+        if "preprocess" not in stages:
+            raise InputError(
+                f"{run.root} has no prepared data. Use `maskwright run`, or `maskwright preprocess` first."
+            )
+        Corpus.of(config).probe()
+    with claim(run):
+        manifest = Manifest.of(run) if run.manifest.is_file() else None
+        if manifest:
+            config = match_pinned_data(config, manifest)
+        if "train" in stages or run.checkpoints.is_dir():
+            from launch import training_stage  # Imports torch, which preprocessing alone can do without.
+
+            plan = training_stage.TrainingPlan.of(config, manifest)
+        exporting = "export" in stages and training_stage.can_export(config)
+
+        write_text(run.config, as_yaml(config))
+        manifest = provide_data(config, manifest)
+        config = config.updated("data", passes=manifest.config.data.passes)
+        if "train" in stages:
+            config = training_stage.with_steps(config, manifest)
+        write_text(run.config, as_yaml(config))
+        if "train" in stages:
+            plan.carry_out(config)
+        if exporting:
+            training_stage.provide_export(config)
+    return run.export if exporting else run.root
