@@ -13,12 +13,13 @@ from pipeline.run_folder import RunFolder
 if TYPE_CHECKING:
     from training.layout import Layout
 
-# glibc would hand each large tensor back to the kernel and fault it in again, which can double a CPU step's time.
+# glibc would hand each large array back to the kernel and fault it in again, which can double a CPU step's time.
 ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 
 
 def preprocess_locally(run: RunFolder) -> None:
-    driver = Child("Preprocessing", run.logs / "preprocess.log", ["preprocess.prepare", str(run.root)])
+    environment = _unless_set(ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"})
+    driver = Child("Preprocessing", run.logs / "preprocess.log", ["preprocess.prepare", str(run.root)], environment)
     supervise([driver], run.logs / "preprocess.events.jsonl")
 
 
@@ -38,11 +39,15 @@ def train_locally(run: RunFolder, layout: "Layout", checkpoint: Path | None) -> 
         supervise(children, run.logs / "train.events.jsonl")
 
 
+def _unless_set(defaults: dict[str, str]) -> dict[str, str]:
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
 def rank_environment(device: str, rank: int, processes: int) -> dict[str, str]:
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     defaults = {"OMP_NUM_THREADS": str(max(1, count_cores() // processes))}
     defaults |= ALLOCATOR_SETTINGS if device == "cpu" else {}
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+    return _unless_set(defaults) | {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
         "WORLD_SIZE": str(processes),

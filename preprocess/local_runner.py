@@ -1,19 +1,25 @@
-"""Beam on this machine's cores, with the defaults that would download, listen in public or hang put right."""
+"""Beam's FnApiRunner on this machine's cores.
 
+As it comes, it listens on every interface, waits for ever on a dead worker, and has each worker import Beam again,
+which takes seconds. Here the workers are forked once the imports are done, and are watched.
+"""
+
+import gc
+import multiprocessing
 import os
-import re
-import shlex
-import sys
 import threading
 from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import apache_beam as beam
 import grpc._server
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.portability.api import beam_provision_api_pb2
-from apache_beam.runners.portability.fn_api_runner import fn_runner
-from apache_beam.runners.portability.portable_runner import JobServiceHandle
+from apache_beam.portability import python_urns
+from apache_beam.runners.portability.fn_api_runner.fn_runner import FnApiRunner
+from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcWorkerHandler, WorkerHandler
+from apache_beam.runners.worker.sdk_worker import SdkHarness
 from apache_beam.transforms.environments import SubprocessSDKEnvironment
 
 from pipeline import events
@@ -23,46 +29,61 @@ from preprocess.job import Job, Stage
 
 
 def run_locally(job: Job, stages: Sequence[Stage], workers: int) -> None:
-    """Changes process-wide state, so it belongs in a process of its own."""
+    """Changes process-wide state, so it belongs in a process of its own, and in one that has not used gRPC yet."""
+    _fork_workers(workers)
     _listen_on_loopback()
-    _exit_when_a_worker_dies()
-    os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    options = PipelineOptions([], direct_num_workers=workers, default_sdk_harness_log_level="ERROR")
-    # Without this the workers get empty options.
-    provision = beam_provision_api_pb2.ProvisionInfo(
-        pipeline_options=JobServiceHandle.encode_pipeline_options(options.get_all_options())
-    )
-    # `exec` lets us see the signal that killed a worker; -P keeps the working folder off its import path.
-    command = f"exec {shlex.quote(sys.executable)} -P -m apache_beam.runners.worker.sdk_worker_main"
     # Named, because the default runner downloads a binary.
-    runner = fn_runner.FnApiRunner(
-        default_environment=SubprocessSDKEnvironment.from_command_string(command),
-        provision_info=fn_runner.ExtendedProvisionInfo(provision),
-    )
-    with beam.Pipeline(runner, options) as pipeline:
+    runner = FnApiRunner(default_environment=SubprocessSDKEnvironment.from_command_string("forked"))
+    with beam.Pipeline(runner, PipelineOptions([], direct_num_workers=workers)) as pipeline:
         add_stages(pipeline, job, stages)
 
 
+def _fork_workers(count: int) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers fill the cores.
+    gc.freeze()  # A collection would touch, and so copy, every page that the workers share.
+    context = multiprocessing.get_context("fork")
+    idle: list[Connection] = []
+    processes: list[BaseProcess] = []
+    for _ in range(count):
+        receiver, sender = context.Pipe(duplex=False)
+        idle.append(sender)
+        processes.append(context.Process(target=_serve, args=(receiver,), daemon=True))
+        processes[-1].start()
+    threading.Thread(target=_watch, args=(processes,), name="worker-watch", daemon=True).start()
+
+    @WorkerHandler.register_environment(python_urns.SUBPROCESS_SDK, bytes)
+    class ForkedWorkerHandler(GrpcWorkerHandler):
+        def __init__(self, _command: bytes, *arguments: Any) -> None:
+            super().__init__(*arguments)
+
+        def start_worker(self) -> None:
+            idle.pop().send((self.control_address, self.worker_id))
+
+        def stop_worker(self) -> None:
+            """A worker exits when its control stream closes."""
+
+
+def _serve(orders: Connection) -> None:
+    address, worker_id = orders.recv()
+    SdkHarness(address, worker_id=worker_id).run()
+
+
+def _watch(processes: list[BaseProcess]) -> None:
+    """Reports the first worker to die. The launcher then ends the others."""
+    running = {process.sentinel: process for process in processes}
+    while running:
+        process = running.pop(wait(list(running))[0])  # type: ignore[arg-type]
+        process.join()
+        if process.exitcode:
+            events.fail(Failure(describe_exit("A preprocessing worker", process.exitcode)), "Beam")
+            os._exit(1)
+
+
 def _listen_on_loopback() -> None:
-    """The runner's servers take no credentials and would bind every interface."""
+    """The runner's servers ask for no credentials."""
     add_port = grpc._server._Server.add_insecure_port
 
     def add_loopback_port(server: Any, address: str) -> int:
         return add_port(server, address.replace("[::]", "127.0.0.1"))
 
     grpc._server._Server.add_insecure_port = add_loopback_port
-
-
-def _exit_when_a_worker_dies() -> None:
-    """The runner would wait for it for ever. The launcher then ends the other workers."""
-    usual_hook = threading.excepthook
-
-    def hook(arguments: threading.ExceptHookArgs) -> None:
-        usual_hook(arguments)
-        if arguments.thread and arguments.thread.name == "run_worker":
-            who, error = "A preprocessing worker", arguments.exc_value or RuntimeError()
-            status = re.search(r"return code (-?\d+)", str(error))
-            events.fail(Failure(describe_exit(who, int(status[1]))) if status else error, who)
-            os._exit(1)
-
-    threading.excepthook = hook

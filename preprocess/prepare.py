@@ -1,5 +1,6 @@
 """The whole preprocessing stage: a tokenizer, Beam's stages, and the manifest that pins their output."""
 
+import os
 import shutil
 import sys
 from collections import Counter
@@ -108,3 +109,4 @@ if __name__ == "__main__":
     events.end_with_launcher()
     with events.reporting_failure("Preprocessing"):
         prepare(open_run(sys.argv[1])[0])
+    os._exit(0)  # All is on disk. Unloading Beam would take longer than a small corpus does.

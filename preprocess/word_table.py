@@ -1,7 +1,7 @@
 """A table of distinct words in front of the tokenizer, which then sees about one word in twenty.
 
-A word here is a run of whitespace and what follows it, up to the next whitespace. The tokenizer is given each document
-with its known words left out, and the ids that come back are filed under the new ones.
+A word here runs from one place where the tokenizer is sure to cut to the next, and has its whitespace in front. The
+tokenizer is given each document with its known words left out, and the ids that come back are filed under the new ones.
 """
 
 import itertools

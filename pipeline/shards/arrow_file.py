@@ -57,7 +57,6 @@ class Strings(Ragged):
 
 
 def _to_arrow(column: Ragged | np.ndarray) -> pa.Array:
-    # From buffers, because pa.array() imports pandas, which costs each worker a third of a second.
     if isinstance(column, Ragged):
         assert column.offsets[-1] < 2**31, "data.shard_size and the limit on a document keep a column smaller"
         offsets = _to_arrow(column.offsets.astype(np.int32))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from collections.abc import Sequence
 from dataclasses import astuple
 from functools import cached_property
@@ -22,7 +23,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, serialized: bytes, specials: Specials) -> None:
         self.serialized, self.specials = serialized, specials
         spec = json.loads(serialized)
-        self.word_separators = b" \t\n\r" if _works_word_by_word(spec) else b""
+        self.word_separators = _find_word_separators(spec)
         self._encoder = tokenizers.Tokenizer.from_str(json.dumps(_hide_specials(spec, specials)))
         self.vocab_size = max(self._encoder.get_vocab().values()) + 1
 
@@ -71,7 +72,7 @@ def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
     return spec | {"model": model, "added_tokens": added}
 
 
-def _works_word_by_word(spec: dict[str, Any]) -> bool:
+def _find_word_separators(spec: dict[str, Any]) -> bytes:
     normalizer = spec["normalizer"] or {"normalizers": []}
     normalizers = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
     splitter = spec["pre_tokenizer"] or {"type": None}
@@ -80,9 +81,11 @@ def _works_word_by_word(spec: dict[str, Any]) -> bool:
         splits = splitter["use_regex"] and not splitter["add_prefix_space"] and normalizers <= {"NFC", "Lowercase"}
     else:
         splits = splitter["type"] in _DROP_WHITESPACE and normalizers <= _CHARACTER_NORMALIZERS
-    phrases = any(
-        token["rstrip"] or token["single_word"] or re.search(r"\S\s", token["content"])
-        for token in spec["added_tokens"]
-        if not token["special"]
-    )
-    return splits and not phrases
+    added = [token for token in spec["added_tokens"] if not token["special"]]
+    if not splits or any(
+        token["rstrip"] or token["single_word"] or re.search(r"\S\s", token["content"]) for token in added
+    ):
+        return b""
+    # BERT also cuts before punctuation, which leaves half as many distinct words.
+    cuts_at_punctuation = splitter["type"] == "BertPreTokenizer" and not added
+    return b" \t\n\r" + (string.punctuation.encode() if cuts_at_punctuation else b"")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 
 
 def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
@@ -28,7 +28,9 @@ class _ChunkedLoss(torch.autograd.Function):
         total = weight.new_zeros(())
         exact = weight.dtype
         states, weight, bias = states.to(dtype), weight.to(dtype), bias.to(dtype)
-        size = max(128, _CHUNK_LOGITS[states.device.type] // len(weight))
+        # Equal chunks, as a short last one would stream the whole weight for a few rows.
+        num_chunks = max(1, round(len(targets) / max(256, _CHUNK_LOGITS[states.device.type] // len(weight))))
+        size = max(1, -(-len(targets) // num_chunks))
         for start in range(0, len(targets), size):
             chunk, wanted = states[start : start + size], targets[start : start + size, None]
             logits = torch.addmm(bias, chunk, weight.T).to(exact)
