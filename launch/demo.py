@@ -69,9 +69,9 @@ def _documents() -> Iterator[tuple[str, str]]:
         yield f"topic:{name}", _unwrap(text)
     library = Path(sysconfig.get_path("stdlib"))
     for path in sorted(library.rglob("*.py")):
-        name = path.relative_to(library)
-        if _SKIPPED.isdisjoint(name.parts) and (docstrings := _docstrings(path)):
-            yield str(name), "\n".join(map(_unwrap, docstrings))
+        module = path.relative_to(library)
+        if _SKIPPED.isdisjoint(module.parts) and (docstrings := _docstrings(path)):
+            yield str(module), "\n".join(map(_unwrap, docstrings))
 
 
 def _docstrings(path: Path) -> list[str]:

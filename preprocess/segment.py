@@ -71,7 +71,7 @@ def _mark_document(
     has_capital = False
     position = word_start = 0
     while position < len(text):
-        code, size = np.int64(text[position]), 1
+        code, size = int(np.int64(text[position])), 1
         if code >= 0x80:
             size = 2 if code < 0xE0 else 3 if code < 0xF0 else 4
             code &= 0xFF >> (size + 1)

@@ -70,7 +70,7 @@ def _split(
     text: np.ndarray, offsets: np.ndarray, marks: np.ndarray, is_separator: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """[words + 1] boundaries in `text`, and [documents + 1] indices of each document's first word."""
-    bounds = np.empty(len(text) // 2 + len(offsets) + 1, np.int32)
+    bounds = np.empty(len(text) + len(offsets) + 1, np.int32)
     first_words = np.empty(len(offsets), np.int64)
     count = 0
     for document in range(len(offsets) - 1):

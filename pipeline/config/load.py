@@ -141,7 +141,7 @@ def _validate(settings: Settings) -> Config:
         raise InputError(str(first["ctx"]["error"]))
     key = _key_of(first["loc"])
     if first["type"] == "extra_forbidden":
-        where = f"objective.kind={settings['objective.kind']}" if key == "objective" or key in settings else key
+        where = f"objective.kind={settings['objective.kind']}" if key.startswith("objective") else key
         raise InputError(f"`{first['loc'][-1]}` is not a setting of {where}. Remove it.")
     # A union reports once for each of its members.
     wanted = [problem["msg"] for problem in problems if _key_of(problem["loc"]) == key]

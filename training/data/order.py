@@ -26,7 +26,7 @@ class Address(NamedTuple):
 class Order:
     def __init__(self, counts: np.ndarray, batch_size: int, seed: int) -> None:
         """`counts` is [shards, stored passes]: the examples in each."""
-        most = min(_MOST_LANES, max(1, np.count_nonzero(counts.sum(1)) // WINDOW))
+        most = min(_MOST_LANES, max(1, int(np.count_nonzero(counts.sum(1))) // WINDOW))
         num_lanes = next(number for number in range(most, 0, -1) if batch_size % number == 0)
         self.rows_per_lane = batch_size // num_lanes
         self._lanes = [

@@ -33,7 +33,7 @@ class Architecture:
         return [f"{theirs.format(layer and layer[0])}.{kind}" for theirs in self.modules[pattern]]
 
     def convert(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-        converted = {}
+        converted: dict[str, Tensor] = {}
         for ours, weight in weights.items():
             if names := self.names_for(ours):
                 converted |= {name: part.clone() for name, part in zip(names, weight.chunk(len(names)), strict=True)}

@@ -1,0 +1,85 @@
+import gzip
+import json
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from pipeline import recipes
+from tests.support import jsonl, make_texts, maskwright, settings
+
+# Kernels are compiled afresh with bounds checks, so an index error fails a test and no stale cache can pass one.
+_numba_cache = tempfile.TemporaryDirectory()
+os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=_numba_cache.name)
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture(params=recipes.names())
+def recipe(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A file that is split among tasks, a gzipped one, small ones that are bundled, and two empty documents."""
+    folder = tmp_path_factory.mktemp("corpus")
+    (folder / "large.jsonl").write_bytes(jsonl([*make_texts(120, seed=1), "", " \n"], "large"))
+    (folder / "packed.jsonl.gz").write_bytes(gzip.compress(jsonl(make_texts(110, seed=2), "packed")))
+    for number in range(3):
+        (folder / f"small-{number}.txt").write_text("\n\n".join(make_texts(5, seed=3 + number)))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepared(corpus, tmp_path_factory):
+    """A recipe's preprocessed run, which tests only read."""
+
+    @cache
+    def prepare(recipe):
+        run = tmp_path_factory.mktemp(recipe) / "run"
+        maskwright("preprocess", recipe, *settings(recipe, corpus=corpus, output=run, preprocess__workers=2))
+        return run
+
+    return prepare
+
+
+@pytest.fixture
+def bert_run(prepared, tmp_path):
+    """A preprocessed run for one test to change."""
+    return Path(shutil.copytree(prepared("bert"), tmp_path / "run"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("MASKWRIGHT_TEST_DATA")):
+        pytest.skip("MASKWRIGHT_TEST_DATA does not name a folder of real text")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def real_texts(real_data):
+    """English articles, chapters of novels, and Chinese articles."""
+    texts = []
+    for name, count in (("en/wikipedia-00", 60), ("en/books-00", 15), ("zh/wikipedia-00", 25)):
+        with gzip.open(real_data / "corpus" / f"{name}.jsonl.gz") as file:
+            texts += [json.loads(next(file))["text"] for _ in range(count)]
+    return texts
+
+
+@pytest.fixture(scope="session")
+def tokenizers_by_kind(tmp_path_factory):
+    """Each kind of tokenizer with an outside oracle for its ids."""
+    from tests.tokenizer_zoo import build
+
+    return cache(lambda kind: build(kind, tmp_path_factory.mktemp("tokenizer")))

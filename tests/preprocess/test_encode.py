@@ -1,0 +1,102 @@
+"""The table of words must give the tokenizer's own ids, and marks must follow the text."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+
+from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
+from preprocess.encode import DocumentEncoder
+from preprocess.segment import mark_text
+from preprocess.word_table import WordTable
+from tests.tokenizer_zoo import KINDS, awkward_text
+
+WHOLE_DOCUMENTS = {"given-unigram", "given-verbatim", "unigram.json"}
+warm_encoder = cache(DocumentEncoder)
+
+
+def rows(ragged):
+    return [ragged[row].tolist() for row in range(len(ragged))]
+
+
+@cache
+def forgetful_encoder(tokenizer):
+    encoder = DocumentEncoder(tokenizer)
+    encoder._table = encoder._table and WordTable(tokenizer, capacity=4)
+    return encoder
+
+
+def split_at(text, mark):
+    data = text.encode()
+    marks = mark_text(np.frombuffer(data, np.uint8), np.array([0, len(data)]))
+    return [
+        part.tobytes().decode().strip()
+        for part in np.split(np.frombuffer(data, np.uint8), np.flatnonzero(marks & mark))[1:]
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_table_serves_exactly_the_tokenizers_that_work_by_word(tokenizers_by_kind, kind):
+    assert bool(tokenizers_by_kind(kind)[0].word_separators) == (kind not in WHOLE_DOCUMENTS)
+
+
+# The oracle of unigram.json turns "<s>" in a text into the special token, which is what we must not do.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "unigram.json"])
+@given(texts=strategies.lists(awkward_text.filter(bool), min_size=1, max_size=5))
+def test_ids_are_the_tokenizers_own_whatever_the_table_has_seen(tokenizers_by_kind, kind, texts):
+    tokenizer, oracle = tokenizers_by_kind(kind)
+    encoded = [text.encode() for text in texts]
+    tokens, marks = warm_encoder(tokenizer).encode(encoded)
+    assert rows(tokens) == [oracle(text) for text in texts]
+    assert [rows(column) for column in forgetful_encoder(tokenizer).encode(encoded)] == [rows(tokens), rows(marks)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ids_on_real_text(tokenizers_by_kind, kind, real_texts):
+    tokenizer, oracle = tokenizers_by_kind(kind)
+    texts = real_texts[::3]
+    tokens, _ = DocumentEncoder(tokenizer).encode([text.encode() for text in texts])
+    assert rows(tokens) == [oracle(text) for text in texts]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_marks_hold_for_every_tokenizer(tokenizers_by_kind, kind):
+    tokenizer, _ = tokenizers_by_kind(kind)
+    text = "Unbelievably café 1848 zyxw. Then I left\nThe end"
+    tokens, marks = (column.values for column in warm_encoder(tokenizer).encode([text.encode()]))
+
+    def parts(mark):
+        decoded = (tokenizer.decode(part.tolist()) for part in np.split(tokens, np.flatnonzero(marks & mark))[1:])
+        return [part.strip().lower()[:3] for part in decoded]
+
+    assert parts(WORD) == ["unb", "caf", "184", "zyx", ".", "the", "i", "lef", "the", "end"]
+    assert parts(SENTENCE) == ["unb", "the", "the"]
+    assert parts(PARAGRAPH) == ["unb", "the"]
+    assert np.count_nonzero(marks & UPPERCASE) == 4
+    assert not (marks & ~np.uint8(WORD | SENTENCE | PARAGRAPH | UPPERCASE)).any()
+
+
+def test_the_bytes_of_a_rare_character_are_one_word(tokenizers_by_kind):
+    _, marks = warm_encoder(tokenizers_by_kind("bpe")[0]).encode(["龘。龘".encode()])
+    assert (marks.values & WORD).tolist() == [1, 0, 0, 0, 1, 0, 0, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Dr. J. R. Smith met Mrs. Jones, e.g. in St. Louis.", "It cost 3.50 dollars!", "Why?"],
+        ['"Stop!" she cried.', '"Never."', "(He left.)", "I don't.", "1848 came."],
+        ["all small letters.", "still two sentences"],
+        ["Wait... then go.", "See example.Com now."],
+        ["Это А. Пушкин.", "Он поэт."],
+        ["यह घर है।", "वह नहीं।"],
+    ],
+)
+def test_sentences(sentences):
+    assert split_at(" ".join(sentences), SENTENCE) == sentences
+
+
+def test_chinese_sentences_and_words():
+    assert split_at("他说：“好。”我们走！对吗？", SENTENCE) == ["他说：“好。”", "我们走！", "对吗？"]
+    assert split_at("用BERT模型, cafe\u0301s", WORD) == ["用", "BERT", "模", "型", ",", "cafe\u0301s"]

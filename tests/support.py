@@ -1,0 +1,124 @@
+"""What several test modules use: made-up text, the real command, and stores built in memory."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+
+from pipeline.marks import SENTENCE, WORD
+from pipeline.ragged import Ragged, offsets_of
+from pipeline.shards.arrow_file import Strings
+from pipeline.shards.store import Store
+from pipeline.tokenizer.base import Specials
+
+COMMAND = str(Path(sys.executable).with_name("maskwright"))
+
+# An odd vocabulary, so that two processes do not divide every tensor.
+SMALL = {
+    "model.size": "tiny",
+    "model.width": 32,
+    "model.ffn_width": 48,
+    "tokenizer.vocab_size": 401,
+    "data.seq_len": 48,
+    "data.shard_size": "20KB",
+    "data.valid_fraction": 0.1,
+    "data.passes": 2,
+    "train.steps": 10,
+    "train.batch_size": 8,
+    "train.log_every": 1,
+    "train.eval_examples": 13,
+    "train.precision": "fp32",
+    "wandb.mode": "disabled",
+}
+# A window that these short sequences outgrow.
+PER_RECIPE = {"modernbert": {"model.local_window": 8}}
+
+# Enough of a tokenizer for a sampler.
+PLAIN_VOCABULARY = SimpleNamespace(specials=Specials(pad=0, unk=1, cls=2, sep=3, mask=4), vocab_size=60_000)
+
+
+def settings(recipe, **changes):
+    """Arguments for a small run. In `changes`, write `train__lr` for `train.lr`; None removes a key."""
+    chosen = SMALL | PER_RECIPE.get(recipe, {}) | {key.replace("__", "."): value for key, value in changes.items()}
+    return [f"{key}={value}" for key, value in chosen.items() if value is not None]
+
+
+def make_texts(count, seed=0):
+    draw = random.Random(seed)
+    syllables = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
+    words = ["".join(random.Random(i).choices(syllables, k=2 + i % 2)) for i in range(150)]
+    weights = [1 / (rank + 1) for rank in range(len(words))]
+
+    def sentence():
+        return " ".join(draw.choices(words, weights, k=draw.randint(2, 9))).capitalize() + draw.choice("..!?")
+
+    def paragraph():
+        return " ".join(sentence() for _ in range(draw.randint(1, 4)))
+
+    return ["\n".join(paragraph() for _ in range(draw.randint(1, 6))) for _ in range(count)]
+
+
+def jsonl(texts, prefix="doc"):
+    return "".join(json.dumps({"id": f"{prefix}-{i}", "text": text}) + "\n" for i, text in enumerate(texts)).encode()
+
+
+def maskwright(*arguments, status=0, cwd=None, env=None):
+    result = subprocess.run(
+        [COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        timeout=240,
+    )
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def json_lines(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def start(*arguments):
+    return psutil.Popen([COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return value
+
+
+def wait_until_gone(processes):
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_until(lambda: not any(map(is_alive, processes)), seconds=30)
+
+
+def make_store(documents):
+    """`documents` lists each one's sentence lengths. A token's id is 5 more than its place in the store."""
+    offsets = offsets_of([sum(sentences) for sentences in documents]).astype(np.int32)
+    marks = np.zeros(offsets[-1], np.uint8)
+    marks[offsets_of([length for sentences in documents for length in sentences])[:-1]] = SENTENCE | WORD
+    count = len(documents)
+    return Store(
+        id=Strings(np.zeros(count, np.uint8), np.arange(count + 1)),
+        bytes=np.ones(count, np.uint32),
+        text_hash=np.arange(count, dtype=np.uint64),
+        tokens=Ragged(np.arange(5, offsets[-1] + 5, dtype=np.uint32), offsets),
+        marks=Ragged(marks, offsets),
+    )

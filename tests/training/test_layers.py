@@ -1,0 +1,93 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from training.data.batch import Batch
+from training.layers import attention, cross_entropy
+from training.layers.attention import Visibility, attend, attend_varlen
+from training.layers.dropout import dropout
+
+
+def batch_of(rows):
+    """`rows` lists the lengths of each row's sequences."""
+    lengths = [length for row in rows for length in row]
+    nothing = torch.zeros(sum(lengths), dtype=torch.long)
+    return Batch(
+        input_ids=nothing,
+        segment_ids=nothing,
+        positions=torch.cat([torch.arange(length) for length in lengths]),
+        row_offsets=torch.tensor([0, *map(sum, rows)]).cumsum(0),
+        sequence_offsets=torch.tensor([0, *lengths]).cumsum(0).int(),
+        longest_row=max(map(sum, rows)),
+        target_indices=nothing,
+        target_ids=nothing,
+        labels={},
+    )
+
+
+def plain_attention(query, key, value, offsets, left, right):
+    """The definition, one sequence at a time. A side of -1 has no limit."""
+    mixed = []
+    for q, k, v in zip(*(part.split(offsets.diff().tolist()) for part in (query, key, value)), strict=True):
+        scores = torch.einsum("iad,jad->aij", q, k) / q.shape[-1] ** 0.5
+        ahead = torch.arange(len(q))[None] - torch.arange(len(q))[:, None]
+        hidden = ((left >= 0) & (-ahead > left)) | ((right >= 0) & (ahead > right))
+        mixed.append(torch.einsum("aij,jad->iad", scores.masked_fill(hidden, -torch.inf).softmax(-1), v))
+    return torch.cat(mixed)
+
+
+@pytest.mark.parametrize("rows", [[[9], [9]], [[9], [3], [1]], [[4, 5], [9]], [[2, 1, 6], [3, 2], [1]]])
+@pytest.mark.parametrize("reach", [None, 2, 7, 8])
+def test_fused_attention_matches_the_definition(rows, reach):
+    torch.manual_seed(0)
+    batch = batch_of(rows)
+    inputs = [torch.randn(len(batch.input_ids), 2, 8, requires_grad=True) for _ in range(3)]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # Fails if the call would leave the fused path.
+        ours = attend(*inputs, Visibility(batch), reach, dropout=0.0)
+    expected = plain_attention(*inputs, batch.sequence_offsets, reach or -1, reach or -1)
+    upstream = torch.randn_like(ours)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, expected)))
+
+
+@pytest.mark.parametrize("reach", [None, 2])
+def test_the_cuda_kernel_is_asked_for_the_same_attention(monkeypatch, reach):
+    """The kernel needs a GPU. Its call is checked on `meta`, and its arguments by their documented meaning."""
+    batch = batch_of([[2, 7], [5]])
+    on_meta = [torch.empty(14, 2, 8, device="meta", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    mixed = attend_varlen(*on_meta, Visibility(batch.to(torch.device("meta"))), reach)
+    assert mixed.shape == torch.autograd.grad(mixed.sum(), on_meta)[0].shape == (14, 2, 8)
+
+    def by_definition(query, key, value, offsets, key_offsets, longest, longest_key, window_size):
+        assert offsets.dtype == torch.int32 and offsets is key_offsets and min(longest, longest_key) >= 7
+        return plain_attention(query, key, value, offsets, *window_size)
+
+    monkeypatch.setattr(attention, "varlen_attn", by_definition)
+    inputs = torch.randn(3, 14, 2, 8)
+    visibility = Visibility(batch)
+    torch.testing.assert_close(attend_varlen(*inputs, visibility, reach), attend(*inputs, visibility, reach, 0.0))
+
+
+@pytest.mark.parametrize("spread", [1, 60])
+def test_chunked_cross_entropy_matches_torch(monkeypatch, spread):
+    monkeypatch.setitem(cross_entropy._CHUNK_LOGITS, "cpu", 1)
+    torch.manual_seed(0)
+    inputs = [torch.randn(1000, 16) * spread, torch.randn(50, 16), torch.randn(50)]
+    exact = [tensor.double().requires_grad_() for tensor in inputs]
+    targets = torch.randint(50, (1000,))
+    ours = cross_entropy.vocabulary_loss(*(tensor.requires_grad_() for tensor in inputs), targets) / 1000
+    expected = F.cross_entropy(F.linear(*exact), targets)
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-6)
+    gradients = [gradient.float() for gradient in torch.autograd.grad(expected, exact)]
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs), gradients, atol=1e-5, rtol=1e-4)
+
+
+def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean():
+    torch.manual_seed(0)
+    ones = torch.ones(200_001, 4)
+    result = dropout(ones, 0.1, training=True)
+    assert (result == 0).float().mean(0).tolist() == pytest.approx([0.1] * 4, abs=0.003)
+    assert (result[:, :2] == 0).all(1).float().mean() == pytest.approx(0.01, abs=0.001)
+    assert result.mean() == pytest.approx(1, abs=0.002)
+    assert torch.equal(dropout(ones, 0.1, training=False), ones)

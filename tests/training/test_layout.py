@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from pipeline.config.load import load_config
+from pipeline.errors import InputError
+from training.layout import choose_layout, fastest_precision
+
+
+def layout_for(*overrides, earlier=None):
+    return choose_layout(load_config("bert", ["train.batch_size=48", *overrides]), earlier)
+
+
+def test_the_automatic_micro_batch_divides_and_is_kept_on_resume():
+    assert [layout_for(f"launch.processes={count}").micro_batch_size for count in (1, 2, 8)] == [16, 12, 6]
+    assert layout_for(earlier=layout_for("launch.processes=2")).micro_batch_size == 12
+
+
+@pytest.mark.parametrize("overrides", [["launch.processes=5"], ["launch.processes=2", "train.micro_batch_size=16"]])
+def test_a_batch_that_does_not_divide(overrides):
+    with pytest.raises(InputError, match="batch_size=48 does not divide"):
+        layout_for(*overrides)
+
+
+@pytest.mark.parametrize(("capability", "expected"), [((9, 0), "bf16"), ((7, 5), "fp16"), ((6, 1), "fp32")])
+def test_automatic_precision_on_a_gpu(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    assert fastest_precision("cuda") == expected
+
+
+def test_automatic_precision_on_a_cpu_goes_by_its_instructions():
+    with open("/proc/cpuinfo") as cpuinfo:
+        assert fastest_precision("cpu") == ("bf16" if "avx512_bf16" in cpuinfo.read() else "fp32")

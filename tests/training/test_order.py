@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+
+from training.data.order import WINDOW, Order
+
+
+def examples_in(counts, pass_number):
+    return {(pass_number, shard, row) for shard, count in enumerate(counts[:, pass_number % 2]) for row in range(count)}
+
+
+@given(strategies.lists(strategies.tuples(*[strategies.integers(0, 6)] * 2), max_size=20), strategies.integers(0, 5))
+def test_each_pass_gives_each_example_once(shards, seed):
+    counts = np.array([(2, 1), *shards])
+    order = Order(counts, 1, seed)
+    position = 0
+    for pass_number in range(4):
+        expected = examples_in(counts, pass_number)
+        assert {order.locate(position + i, range(1))[0] for i in range(len(expected))} == expected
+        position += len(expected)
+
+
+def test_lanes_own_their_shards_and_read_a_window_at_a_time():
+    counts = np.full((4 * 3 * WINDOW, 2), 5)
+    order = Order(counts, 4, seed=0)
+    steps = [order.locate(step, range(4)) for step in range(3 * WINDOW * 5)]
+    assert {address for step in steps for address in step} == examples_in(counts, 0)
+    for lane in range(4):
+        shards = [step[lane].shard for step in steps]
+        assert len(set(shards)) == 3 * WINDOW
+        assert len(set(shards[: WINDOW * 5])) == WINDOW
+        assert len(set(shards[:10])) > 4
+
+
+@pytest.mark.parametrize("shards", [3, 100])
+def test_any_step_and_any_rows_are_found_directly(shards):
+    counts = np.random.default_rng(0).integers(50, 100, (shards, 2))
+    whole = Order(counts, 12, seed=1).locate(10**9, range(12))
+    assert [Order(counts, 12, seed=1).locate(10**9, range(row, row + 3)) for row in (0, 9)] == [whole[:3], whole[9:]]
+    assert Order(counts, 12, seed=2).locate(10**9, range(12)) != whole
+
+
+def test_each_pass_has_its_own_order():
+    order = Order(np.array([[20], [20]]), 40, seed=0)
+    assert [address[1:] for address in order.locate(0, range(40))] != [
+        address[1:] for address in order.locate(1, range(40))
+    ]
