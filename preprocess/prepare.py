@@ -11,7 +11,7 @@ from pipeline.errors import InputError
 from pipeline.hardware import count_cores
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest, Shard
-from pipeline.storage import write_text
+from pipeline.storage import Marker
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer, tokenizer_digest
 from pipeline.tokenizer.pretrained import load_pretrained
 from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
@@ -20,6 +20,10 @@ from preprocess.job import Job, Stage
 from preprocess.local_runner import run_locally
 from preprocess.store_stage import TOKENISE, StoredGroup, marker_paths
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
+
+
+class TrainedOn(Marker):
+    inputs: str
 
 
 def prepare(config: Config) -> None:
@@ -54,10 +58,10 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
     shared = shared_tokenizer(config)
     if config.data.dir is None:
         # The run's own folder shares with nobody yet, so its tokenizer must come from the corpus as it is now.
-        trained_on = shared.with_suffix(".inputs")
-        if not trained_on.is_file() or trained_on.read_text() != corpus.digest:
+        trained_on = shared.with_suffix(".json")
+        if not trained_on.is_file() or TrainedOn.load(trained_on).inputs != corpus.digest:
             shutil.rmtree(shared, ignore_errors=True)
-            write_text(trained_on, corpus.digest)
+            TrainedOn(inputs=corpus.digest).save(trained_on)
     if not shared.is_dir():
         return [SAMPLE, TRAIN_TOKENIZER]
     events.notice(f"Using the tokenizer that was already trained with these settings, in {shared}.")

@@ -118,7 +118,7 @@ def test_the_tokenizers_sample_is_drawn_from_the_whole_corpus(tmp_path):
     changes = {"tokenizer__sample_size": "25KB", "tokenizer__algorithm": "unigram", "tokenizer__vocab_size": 380}
     preprocess(tmp_path / "corpus.jsonl.gz", tmp_path / "run", **changes)
     tokenizer = manifest_of(tmp_path / "run").load_tokenizer(open_run(tmp_path / "run")[1])
-    assert sum("α" in tokenizer.piece(token) for token in range(380)) > 3
+    assert set("αειουβδφγκ") <= set("".join(map(tokenizer.piece, range(380))))
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ def their_loss(model, batch):
 def plain_loop(model, batches, rates, train):
     """Each step's loss and gradient norm, with Adam written out."""
     adam = train.optimizer
+    # [PAD] can be a random replacement. transformers gives its embedding no gradient there; BERT's code does.
+    model.get_input_embeddings().padding_idx = None
     (beta1, beta2), parameters = adam.betas, list(model.parameters())
     moments = [(torch.zeros_like(parameter), torch.zeros_like(parameter)) for parameter in parameters]
     losses, norms = [], []

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from training.data.batch import Batch
-from training.layers import attention, cross_entropy
+from training.layers import cross_entropy
 from training.layers.attention import Visibility, attend, attend_varlen
 from training.layers.dropout import dropout
 
@@ -63,7 +63,7 @@ def test_the_cuda_kernel_is_asked_for_the_same_attention(monkeypatch, reach):
         assert offsets.dtype == torch.int32 and offsets is key_offsets and min(longest, longest_key) >= 7
         return plain_attention(query, key, value, offsets, *window_size)
 
-    monkeypatch.setattr(attention, "varlen_attn", by_definition)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", by_definition)
     inputs = torch.randn(3, 14, 2, 8)
     visibility = Visibility(batch)
     torch.testing.assert_close(attend_varlen(*inputs, visibility, reach), attend(*inputs, visibility, reach, 0.0))

@@ -8,7 +8,6 @@ from functools import cached_property
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from training.data.batch import Batch
 
@@ -77,6 +76,8 @@ def attend(
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, reach: int | None) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn  # Takes seconds, as it brings in the compiler.
+
     offsets, longest = visibility.batch.sequence_offsets, visibility.batch.longest_row
     window = (-1, -1) if reach is None else (reach, reach)
     mixed = varlen_attn(query, key, value, offsets, offsets, longest, longest, window_size=window)
