@@ -21,17 +21,18 @@ train:
   clip: 1.0
   optimizer: {betas: [0.9, 0.98], eps: 1.0e-6, weight_decay: 0.0125}
 
+# Narrow models start from larger weights, 0.02 × √(768 / width), and so leave the unigram plateau sooner.
 sizes:
   tiny:
     tokenizer: {vocab_size: 8192, sample_size: 16MB}
     data: {seq_len: 128}
-    model: {layers: 2, width: 128, heads: 2, ffn_width: 192, local_window: 32}
-    train: {steps: 1200, batch_size: 32, lr: 3.0e-3, warmup: 0.05, eval_every: 100, eval_examples: 512, checkpoint_every: 200}
+    model: {layers: 2, width: 128, heads: 2, ffn_width: 192, local_window: 16, init_std: 0.05}
+    train: {steps: 1000, batch_size: 32, lr: 3.0e-3, warmup: 0.05, eval_every: 100, eval_examples: 512, checkpoint_every: 200}
   mini:
     tokenizer: {vocab_size: 16384, sample_size: 32MB}
     data: {seq_len: 128}
-    model: {layers: 4, width: 256, heads: 4, ffn_width: 384, local_window: 64}
-    train: {steps: 20000, batch_size: 64, lr: 2.0e-3, warmup: 0.02, eval_every: 500, checkpoint_every: 500}
+    model: {layers: 4, width: 256, heads: 4, ffn_width: 384, local_window: 64, init_std: 0.035}
+    train: {steps: 20000, batch_size: 64, lr: 1.5e-3, warmup: 0.02, eval_every: 500, checkpoint_every: 500}
   small:
     tokenizer: {vocab_size: 32768}
     data: {seq_len: 512}

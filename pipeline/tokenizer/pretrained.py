@@ -26,12 +26,12 @@ def load_pretrained(name: str, lowercase: bool | None = None) -> Tokenizer:
     if (path / MARKER_NAME).is_file() and lowercase is None:
         return load_tokenizer(path)
     file, settings = _locate(name)
-    if file.suffix == ".txt":
+    if file.suffix.lower() == ".txt":
         tokenizer = _read_vocabulary(file, settings.get("do_lower_case") if lowercase is None else lowercase)
         return _adopt_huggingface(tokenizer, settings)
     if lowercase is not None:
         raise InputError(f"tokenizer.lowercase has no effect on {name}, which fixes its own casing. Remove it.")
-    if file.suffix == ".json":
+    if file.suffix.lower() == ".json":
         return _adopt_huggingface(_read_json(file, settings), settings)
     return _adopt_sentencepiece(file, settings)
 
@@ -76,7 +76,7 @@ def _hub_fetcher(repository: str) -> Callable[[str], Path | None]:
 
 def _read_vocabulary(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer:
     try:
-        lines = file.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+        lines = file.read_text(encoding="utf-8-sig").rstrip(" \t\n").split("\n")
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8. Save it as UTF-8, one piece to a line.") from None
     # Only ASCII padding goes: public vocabularies have pieces such as U+2028.
