@@ -11,23 +11,22 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from preprocess.groups import Corpus
 
-_NOTABLE_SHARE_CUT_OFF = 0.3
+_NOTABLE_SHARE = 0.3
 
 
-def match_pinned_data(config: Config, manifest: Manifest) -> Config:
-    """Fills in what the data settled, and refuses settings that it was not made with."""
-    pinned = manifest.config
+def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Config:
+    """Fills in what the data settled, and refuses settings that it was not made with. `inputs` is as in a manifest."""
     if config.data.passes == "auto":
         config = config.updated("data", passes=pinned.data.passes)
     if not config.corpus:
         config = config.model_copy(update={"corpus": pinned.corpus})
-    inputs = None
+    found = None
     with suppress(InputError):  # A run resumes without its raw corpus.
-        inputs = Corpus.of(config).digest
-    if inputs == manifest.inputs:  # The same files, though they may have moved.
+        found = Corpus.of(config).digest
+    if found and found == inputs:  # The same files, though they may have moved.
         pinned = pinned.model_copy(update={"corpus": config.corpus}).updated("data", valid=config.data.valid)
     refuse_data_changes(pinned, config)
-    if inputs not in (None, manifest.inputs):
+    if found and inputs and found != inputs:
         say("The corpus's files have changed. This run keeps the data that it was pinned to; a new output reads them.")
     return config
 
@@ -51,5 +50,8 @@ def _summarise(manifest: Manifest) -> None:
         f"A pass has {train['examples']:,} examples and cuts off {cut_off:.1%} of the tokens; "
         f"{manifest.config.data.passes} stored."
     )
-    if cut_off > _NOTABLE_SHARE_CUT_OFF:
-        say("That is much: sentences are long for data.seq_len. Raise it, or use `modernbert`, which cuts off nothing.")
+    held_out, asked = valid["tokens"] / manifest.tokens, manifest.config.data.valid_fraction
+    if asked and held_out > asked + _NOTABLE_SHARE:
+        say(f"The held-out documents have {held_out:.0%} of the tokens. Are they too large? Check corpus.layout.")
+    if cut_off > _NOTABLE_SHARE:
+        say("Much is cut off, as sentences are long for data.seq_len. Raise it, or use `modernbert`, which keeps all.")

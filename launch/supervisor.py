@@ -17,6 +17,7 @@ from pipeline.errors import Failure, InputError, Stopped, describe_exit
 from pipeline.events import EVENTS_VARIABLE
 
 _POLL_SECONDS = 0.05
+_GRACE_SECONDS = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -33,10 +34,10 @@ def supervise(children: Sequence[Child], events_path: Path) -> None:
     with ExitStack() as stack:
         events = stack.enter_context(events_path.open("rb"))
         display = stack.enter_context(ProgressDisplay())
-        processes = []
+        processes: list[subprocess.Popen[bytes]] = []
+        stack.callback(_end, processes)
         for child in children:
             processes.append(_start(child, events_path))
-            stack.callback(_end, processes[-1])
         while True:
             statuses = [process.poll() for process in processes]
             reported = None
@@ -66,10 +67,16 @@ def _start(child: Child, events_path: Path) -> subprocess.Popen[bytes]:
         )
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+def _end(processes: list[subprocess.Popen[bytes]]) -> None:
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0, deadline - time.monotonic()))
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
 
 
 def _new_events(file: IO[bytes]) -> Iterator[dict[str, Any]]:
@@ -82,11 +89,11 @@ def _raise_cause(children: Sequence[Child], statuses: list[int | None], reported
     if reported and reported["exit_status"]:
         raise (InputError if reported["exit_status"] == InputError.exit_status else Failure)(reported["message"])
     ended = [(status, child) for status, child in zip(statuses, children, strict=True) if status]
-    # An abort is how the collectives react to a peer's death, so it is seldom the cause.
-    killed = [(status, child) for status, child in ended if status < 0 and status != -signal.SIGABRT]
+    # An exception or an abort is how the collectives react to a peer's death, so any other end is the cause.
+    killed = [(status, child) for status, child in ended if status not in (1, -signal.SIGABRT)]
     if reported and not killed:
         raise Failure(f"{reported['message']}\nThe traceback is in {children[0].log.parent}.")
     for status, child in killed or ended:
-        if -status in _STOP_SIGNALS:
-            raise Stopped(f"{describe_exit(child.title, status)} Run the same command to continue.")
+        if -status in _STOP_SIGNALS or status - 128 in _STOP_SIGNALS:
+            raise Stopped(f"{child.title} was told to stop. Run the same command to continue.")
         raise Failure(f"{describe_exit(child.title, status)} Its log is {child.log}.")

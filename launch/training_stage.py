@@ -1,7 +1,6 @@
 """Deciding where a run's training stands, and taking it to its end and its export."""
 
 import math
-import shlex
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +8,7 @@ from launch.display import say
 from launch.local import train_locally
 from pipeline.config.changes import refuse_training_changes
 from pipeline.config.schema import Config
-from pipeline.errors import DamagedError, InputError
+from pipeline.errors import InputError
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
@@ -20,29 +19,35 @@ from training.layout import Layout, choose_layout, fastest_precision
 from training.trained import load_trained
 
 
-def with_steps(config: Config, manifest: Manifest) -> Config:
-    """Turns `train.epochs` into steps."""
-    if config.train.epochs is None:
-        return config
-    steps = math.ceil(config.train.epochs * manifest.totals("train")["examples"] / config.train.batch_size)
-    return config.updated("train", steps=steps, epochs=None)
-
-
 @dataclass(frozen=True)
 class TrainingPlan:
     layout: Layout
     checkpoint: Checkpoint | None
 
     @classmethod
-    def of(cls, config: Config, manifest: Manifest | None) -> Self:
-        """Raises whatever can be known before any work."""
+    def of(cls, config: Config) -> Self:
         run = RunFolder.of(config)
         checkpoint = latest_checkpoint(run)
-        if checkpoint:
-            if manifest is None or manifest.fingerprint != checkpoint.marker.data:
-                raise DamagedError(f"{run.manifest} is missing, or not the one this run was trained on. Restore it.")
-            refuse_training_changes(checkpoint.marker.config, with_steps(config, manifest))
+        if checkpoint is None and run.export.exists():
+            raise InputError(
+                f"{run.root} holds a trained model's export, but no checkpoint to continue from. "
+                f"Choose a new output, or remove {run.export} to start over."
+            )
         return cls(choose_layout(config, checkpoint.marker.layout if checkpoint else None), checkpoint)
+
+    def settle(self, config: Config, manifest: Manifest) -> Config:
+        """Turns `train.epochs` into steps, and refuses data or settings that the checkpoint was not trained with."""
+        if config.train.epochs:
+            steps = math.ceil(config.train.epochs * manifest.totals("train")["examples"] / config.train.batch_size)
+            config = config.updated("train", steps=steps, epochs=None)
+        if self.checkpoint:
+            if manifest.fingerprint != self.checkpoint.marker.data:
+                raise InputError(
+                    f"{RunFolder.of(config).manifest} lists other data than this run was trained on. "
+                    "Remove it and restore the corpus as it was, or choose a new output."
+                )
+            refuse_training_changes(self.checkpoint.marker.config, config)
+        return config
 
     def carry_out(self, config: Config) -> None:
         run, layout = RunFolder.of(config), self.layout
@@ -60,7 +65,7 @@ class TrainingPlan:
             if changes:
                 say(f"The layout has changed ({', '.join(changes)}), so the run goes on alike but not bit for bit.")
         elif read_metrics(run.metrics):
-            say("Starting from step 0: the last attempt ended before its first checkpoint.")
+            say("Starting from step 0: the last attempt left no checkpoint.")
         if layout.device == "cpu" and layout.precision not in ("fp32", fastest_precision("cpu")):
             say(f"This CPU emulates {layout.precision}, which is far slower than train.precision=auto.")
         train_locally(run, layout, self.checkpoint.folder if self.checkpoint else None)
@@ -78,8 +83,7 @@ def can_export(config: Config) -> bool:
     return True
 
 
-def provide_export(config: Config) -> None:
-    run = RunFolder.of(config)
-    if not holds_export(run.export, config.train.steps or 0):
-        export_model(load_trained(str(run.root)), run.export)
-    say(f"Try: maskwright fill-mask {shlex.quote(str(run.root))} 'The capital of France is [MASK].'")
+def provide_export(run: RunFolder) -> None:
+    trained = load_trained(str(run.root))
+    if not holds_export(run.export, trained):
+        export_model(trained, run.export)

@@ -59,5 +59,5 @@ def open_run(root: str | Path) -> tuple[Config, RunFolder]:
     path = Path(root) / "config.yaml"
     if not path.is_file():
         raise InputError(f"{root} is not a run folder: it has no config.yaml. Give the `output` of a run.")
-    config = load_config(str(path)).model_copy(update={"output": str(Path(root).absolute())})
+    config = load_config(str(path), [f"output={Path(root).absolute()}"])
     return config, RunFolder.of(config)

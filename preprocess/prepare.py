@@ -48,12 +48,14 @@ def prepare(config: Config) -> None:
 def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
     """Puts the tokenizer into the run folder, or returns the stages that will."""
     run = RunFolder.of(config)
-    if run.manifest.is_file():
+    if run.manifest.is_file() or any(run.checkpoints.glob("step-*")):
         return []
+    name = config.tokenizer.pretrained
+    given = load_pretrained(name, config.tokenizer.lowercase) if name else None
     # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
     shutil.rmtree(run.tokenizer, ignore_errors=True)
-    if config.tokenizer.pretrained:
-        save_tokenizer(load_pretrained(config.tokenizer.pretrained, config.tokenizer.lowercase), run.tokenizer)
+    if given:
+        save_tokenizer(given, run.tokenizer)
         return []
     shared = shared_tokenizer(config)
     if config.data.dir is None:

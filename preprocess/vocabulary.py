@@ -107,6 +107,8 @@ def train_tokenizer(passages: list[bytes], config: TokenizerConfig, scratch: Pat
             pad_piece=SPECIAL_NAMES["pad"][0],
             unk_piece=SPECIAL_NAMES["unk"][0],
             control_symbols=[SPECIAL_NAMES[role][0] for role in ("cls", "sep", "mask")],
+            # With these as pieces, the exported unigram model spells the text "<0x41>" out, as SentencePiece does.
+            required_chars="<>x0123456789ABCDEF" if config.algorithm == "unigram" else "",
             num_threads=16,  # Fixed, because unigram's sums depend on it.
             minloglevel=2,
         )

@@ -14,10 +14,11 @@ from pipeline import recipes
 from tests.support import jsonl, make_texts, maskwright, settings
 
 # Kernels are compiled afresh with bounds checks, so an index error fails a test and no stale cache can pass one.
-_numba_cache = tempfile.TemporaryDirectory()
-os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=_numba_cache.name)
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _numba_cache = tempfile.TemporaryDirectory()
+    os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=_numba_cache.name)
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)

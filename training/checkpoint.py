@@ -39,6 +39,7 @@ class Progress(BaseModel):
 class CheckpointMarker(Marker):
     config: Config
     data: str  # the manifest's fingerprint
+    tokenizer: str  # as in the manifest
     layout: Layout
     progress: Progress
     files: list[StoredFile]

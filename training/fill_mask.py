@@ -18,6 +18,8 @@ def fill_masks(trained: Trained, texts: list[str], top_k: int) -> list[dict[str,
     tokenizer, mask = trained.prompt_tokenizer(), trained.special_names()["mask"]
     results = []
     for text in texts:
+        if text.encode(errors="replace").decode() != text:
+            raise InputError(f"{text!a} is not valid UTF-8. Check the terminal's encoding.")
         ids = np.array(tokenizer.encode(text.replace("[MASK]", mask)).ids)
         positions = np.flatnonzero(ids == trained.tokenizer.specials.mask)
         if not len(positions):

@@ -19,6 +19,12 @@ Callback = Callable[[Row], None]
 _MOST_SKIPS_IN_A_ROW = 25
 
 
+class Diverged(Failure):
+    def __init__(self, symptom: str, engine: Engine) -> None:
+        resume = ", or resume this one with train.precision=fp32" if engine.layout.precision == "fp16" else ""
+        super().__init__(f"{symptom} at step {engine.progress.step}. Start a run with a lower train.lr{resume}.")
+
+
 def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None:
     progress = engine.progress
     skips_in_a_row = 0
@@ -30,10 +36,9 @@ def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None
             measured = engine.train_step(batches, lr)
             skips_in_a_row = 0 if math.isfinite(measured["grad_norm"]) else skips_in_a_row + 1
             if skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
-                raise Failure(
-                    f"The gradient has not been finite for {skips_in_a_row} steps, up to step {progress.step}. "
-                    "Start a run with a lower train.lr, or resume this one with train.precision=fp32."
-                )
+                raise Diverged(f"The gradient has not been finite for {skips_in_a_row} steps", engine)
+            if progress.step == progress.horizons[-1].steps and not math.isfinite(measured["loss"]):
+                raise Diverged("The loss is not finite", engine)
             speed = (progress.tokens - tokens_before) / (time.perf_counter() - started)
             row = {"step": progress.step, **measured, "lr": lr, "tokens": progress.tokens, "tokens_per_second": speed}
             for callback in callbacks:

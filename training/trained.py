@@ -10,9 +10,9 @@ from tokenizers import AddedToken, processors
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.run_folder import open_run
-from pipeline.shards.manifest import Manifest
 from pipeline.storage import Marker, StoredFile
 from pipeline.tokenizer.base import Specials, Tokenizer
+from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.checkpoint import Checkpoint, latest_checkpoint, step_folder
 from training.export.architectures import architecture_of
@@ -26,6 +26,7 @@ EXPORT_WEIGHTS = "model.safetensors"
 class ExportMarker(Marker):
     config: Config  # without paths
     step: int
+    data: str  # the manifest's fingerprint
     specials: Specials
     files: list[StoredFile]
 
@@ -36,6 +37,7 @@ class Trained:
     step: int
     model: MaskedLM
     tokenizer: Tokenizer
+    data: str = ""  # the manifest's fingerprint
 
     def prompt_tokenizer(self) -> tokenizers.Tokenizer:
         """The form for prompts: it reads `[MASK]` as the mask, and adds `[CLS]` and `[SEP]`."""
@@ -73,10 +75,12 @@ def load_trained(location: str, step: int | None = None) -> Trained:
     checkpoint = latest_checkpoint(run) if step is None else Checkpoint.open(step_folder(run, step))
     if checkpoint is None:
         raise InputError(f"{location} has no checkpoint yet. Train it with `maskwright train {run.config}`.")
-    tokenizer = Manifest.of(run).load_tokenizer(run)
+    tokenizer = cached_tokenizer(run.tokenizer, checkpoint.marker.tokenizer)
     model = build_model(checkpoint.marker.config, tokenizer.vocab_size)
     checkpoint.load_weights(model)
-    return Trained(checkpoint.marker.config, checkpoint.marker.progress.step, model.eval(), tokenizer)
+    return Trained(
+        checkpoint.marker.config, checkpoint.marker.progress.step, model.eval(), tokenizer, checkpoint.marker.data
+    )
 
 
 def _from_export(folder: Path) -> Trained:
@@ -90,4 +94,4 @@ def _from_export(folder: Path) -> Trained:
     if not architecture.modules["pair_head.0"]:
         model.pair_head = None
     model.load_state_dict({name: architecture.restore(name, weights) for name in model.state_dict()})
-    return Trained(marker.config, marker.step, model.eval(), tokenizer)
+    return Trained(marker.config, marker.step, model.eval(), tokenizer, marker.data)

@@ -1,6 +1,7 @@
 """One training process: it puts the engine, the loader and the callbacks together, and runs the loop."""
 
 import os
+import signal
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -41,10 +42,10 @@ def run_training(config: Config, layout: Layout, checkpoint: Checkpoint | None) 
         ]
         if rank == 0:
             _describe(engine)
-            mirror = stack.enter_context(closing(WeightsAndBiases(config, run)))
+            mirror = stack.enter_context(closing(WeightsAndBiases(config, run, engine.progress.step)))
             callbacks += [MetricsLog(engine, run.metrics, mirror), ProgressReport(engine)]
         # Last, so that a step's row is logged before its checkpoint exists.
-        callbacks.append(Checkpointing(engine, run, manifest.fingerprint))
+        callbacks.append(Checkpointing(engine, run, manifest))
         train(engine, loader, callbacks)
 
 
@@ -76,6 +77,8 @@ def _describe(engine: Engine) -> None:
 def main(root: str, rendezvous: str, layout_json: str, checkpoint: str = "") -> None:
     rank = int(os.environ["RANK"])
     events.end_with_launcher()
+    # The launcher's request to stop unwinds the stack, which lets Weights & Biases write out its rows.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with events.reporting_failure(f"Training process {rank}"):
         layout = Layout.model_validate_json(layout_json)
         join_processes(layout.device, rendezvous, rank, layout.processes)

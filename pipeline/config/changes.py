@@ -38,6 +38,16 @@ def refuse_training_changes(before: Config, now: Config) -> None:
     _refuse(before, now, is_fixed, "a run that was trained")
 
 
+def training_identity(config: Config) -> dict[str, Any]:
+    """The training settings that stay the same for the whole life of a run."""
+    free = {*_FREE, "train.steps"}
+    return {
+        key: value
+        for key, value in settings_of(config).items()
+        if key.startswith(_SHAPE_THE_TRAINING) and key not in free
+    }
+
+
 def _refuse(before: Config, now: Config, is_fixed: Callable[[str], bool], holding: str) -> None:
     old, new = settings_of(before), settings_of(now)
     changes = [

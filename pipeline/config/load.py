@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,9 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     written = {"recipe": name} if name in recipes.names() else _read_file(Path(name))
     given = dict(map(_parse_override, overrides))
     _check_keys(given, "")
+    is_resolved = written.pop("format_version", None) is not None
+    if is_resolved and Path(name).name == "config.yaml" and Path(name).with_name("logs").is_dir():
+        written["output"] = str(Path(name).parent)  # A run's own config means that run, wherever it is now.
     chosen = _override(written, given)
     if not chosen.get("recipe"):
         raise InputError(f"{name} names no recipe. Begin it with `recipe: NAME`, one of {', '.join(recipes.names())}.")
@@ -44,7 +47,11 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     defaults = recipe.settings_at(str(size))
     if chosen.get("objective.kind", defaults["objective.kind"]) != defaults["objective.kind"]:
         defaults = {key: value for key, value in defaults.items() if not key.startswith("objective.")}
-    return _validate(_resolve_places(_override(defaults, chosen)))
+    config = _validate(_resolve_places(_override(defaults, chosen)))
+    # A resolved config records the passes that `auto` chose, so there both keys stand.
+    if config.data.passes != "auto" and config.data.max_passes != defaults["data.max_passes"] and not is_resolved:
+        raise InputError("data.max_passes has no effect unless data.passes=auto. Remove one of them.")
+    return config
 
 
 def _override(base: Settings, changes: Settings) -> Settings:
@@ -80,11 +87,11 @@ def _read_file(path: Path) -> Settings:
         raise InputError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold settings, such as `recipe: bert`. See `maskwright recipes bert`.")
-    check_format_version(tree.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
+    check_format_version(tree.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     # A section whose keys are all commented out reads as null.
     sections = {key.rpartition(".")[0] for key, _ in schema_fields()}
     settings = {key: value for key, value in flatten(tree).items() if value is not None or key not in sections}
-    _check_keys(settings, f" in {path}")
+    _check_keys(settings.keys() - {"format_version"}, f" in {path}")
     return settings
 
 
@@ -94,14 +101,14 @@ def _parse_override(argument: str) -> tuple[str, Any]:
         raise InputError(f"Expected key=value, but got `{argument}`. Quote a glob, so that the shell leaves it whole.")
     # Scalars stay text for the schema to convert, so that YAML cannot mistake a path for a date or an alias.
     if text.startswith(("[", "{")):
-        with suppress(yaml.YAMLError):
+        with suppress(yaml.YAMLError, ValueError):
             return key, yaml.safe_load(text)
     return key, None if text == "null" else text
 
 
-def _check_keys(settings: Settings, place: str) -> None:
+def _check_keys(keys: Iterable[str], place: str) -> None:
     known = list(dict(schema_fields()))
-    for key in settings:
+    for key in sorted(keys):
         if key in known:
             continue
         if inside := [name for name in known if name.startswith(f"{key}.")]:

@@ -81,7 +81,8 @@ class DataConfig(Section):
     valid_fraction: Share = 0.01
     """Share of documents held out, by a hash of their text; 0 for none."""
     valid: Sources = Field(default_factory=list)
-    """A validation corpus of its own, in place of `data.valid_fraction`. Written like `corpus`."""
+    """A validation corpus of its own, in place of `data.valid_fraction`. Written like `corpus`, with keys of its
+    own such as `data.valid.field`."""
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:
@@ -145,7 +146,7 @@ class TransformerConfig(Section):
     """Segment embeddings; 0 for none."""
     local_window: Annotated[int, Field(ge=2, multiple_of=2)] | None = None
     """In local layers a token sees half this many tokens to each side. Unset: every layer is global."""
-    global_every: Count | None = None
+    global_every: Annotated[int, Field(ge=2)] | None = None
     """With `model.local_window`, layers 0, n, 2n… stay global; 3 if unset."""
     local_rotary_base: Positive | None = None
     """Base of the rotary frequencies in local layers; 10,000 if unset."""
@@ -235,6 +236,8 @@ class TrainConfig(Section):
             raise ValueError("Set exactly one of train.steps and train.epochs.")
         if self.warmup > 1 and not self.warmup.is_integer():
             raise ValueError(f"train.warmup={self.warmup} is neither a share below 1 nor a whole number of steps.")
+        if self.steps and self.warmup > self.steps:
+            raise ValueError(f"train.warmup={self.warmup:.0f} outlasts train.steps={self.steps}. Shorten it.")
         return self
 
 

@@ -72,7 +72,7 @@ def _guess_format(file: CorpusFile, head: bytes) -> str:
     if kind := next(iter(kinds), _STRUCTURED_SUFFIXES.get(suffix)):
         raise InputError(
             f"{file.path} looks like {kind}, which Maskwright cannot read. {_CONVERT} "
-            "If it is plain text, set corpus.format=text."
+            f"If it is plain text, set {file.key}.format=text."
         )
     is_json = suffix in (".jsonl", ".ndjson", ".json") or re.match(rb'\{\s*"[^"\n]*"\s*:', head)
     return "jsonl" if is_json else "text"
@@ -80,7 +80,9 @@ def _guess_format(file: CorpusFile, head: bytes) -> str:
 
 def _guess_layout(lines: list[str]) -> str:
     blocks = 1 + sum(bool(line) and not previous for previous, line in itertools.pairwise(lines))
-    return "block" if blocks > 1 and len(lines) / blocks <= _MOST_LINES_PER_BLOCK else "line"
+    # The fewer the blank lines, the shorter the blocks must be for us to believe in them.
+    most_lines = min(_MOST_LINES_PER_BLOCK, 10 * (blocks - 1) ** 2)
+    return "block" if len(lines) / blocks <= most_lines else "line"
 
 
 def _is_wrapped(lines: list[str]) -> bool:

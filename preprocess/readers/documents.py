@@ -1,6 +1,7 @@
 """Reading the documents that begin in a range of a file's bytes."""
 
 import codecs
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from preprocess.readers.detect import Form
 from preprocess.readers.files import CorpusFile, open_bytes
 
 MAX_DOCUMENT_SIZE = 64_000_000
-_TOO_LARGE = f"a document is over {MAX_DOCUMENT_SIZE // 10**6} MB. Split it, or check corpus.layout."
+_TOO_LARGE = f"a document is over {MAX_DOCUMENT_SIZE // 10**6} MB. Split it, or check its layout."
 
 
 @dataclass(frozen=True)
@@ -94,14 +95,17 @@ def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str) -> Doc
     try:
         record = orjson.loads(line)
     except orjson.JSONDecodeError as error:
-        _decode(file, offset, line)
-        problem = f"not valid JSON ({error.msg}, column {error.colno}). Each line must be one whole object."
-        raise _error_at(file, offset, problem) from None
+        try:
+            # Python writes NaN, which is not JSON, but harms no other field. Half a surrogate pair still fails.
+            record = orjson.loads(orjson.dumps(json.loads(_decode(file, offset, line))))
+        except (ValueError, TypeError, RecursionError):
+            problem = f"not valid JSON ({error.msg}, column {error.colno}). Each line must be one whole object."
+            raise _error_at(file, offset, problem) from None
     if not isinstance(record, dict):
         raise _error_at(file, offset, f'not a JSON object. Each line must be like {{"{field}": "…"}}.')
     if field not in record:
         problem = f"no field `{field}`, only {', '.join(list(record)[:10]) or 'an empty object'}."
-        raise _error_at(file, offset, f"{problem} Set corpus.field to the one with the text.")
+        raise _error_at(file, offset, f"{problem} Set {file.key}.field to the one with the text.")
     if not isinstance(record[field], str):
         problem = f"`{field}` is {orjson.dumps(record[field]).decode()[:40]}, not a string. Mend or remove the line."
         raise _error_at(file, offset, problem)

@@ -21,14 +21,16 @@ class CorpusFile:
     size: int
     modified: int  # ns
     source: Source
+    key: str  # The setting that named it.
 
 
 def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = ()) -> list[CorpusFile]:
     """Every file of `sources`, leaving out hidden ones in folders and all under `excluded`."""
     files: dict[str, CorpusFile] = {}
+    excluded = [path.resolve() for path in excluded]
     for source in sources:
         root, paths = _expand(source.path)
-        paths = [path for path in paths if not any(map(path.is_relative_to, excluded))]
+        paths = [path for path in paths if not any(map(path.resolve().is_relative_to, excluded))]
         if not paths:
             where = " outside the run's own folders" if any(map(root.is_relative_to, excluded)) else ""
             raise InputError(f"{key}: no files{where} match {source.path}. Check the path.")
@@ -40,7 +42,7 @@ def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = (
                 raise InputError(f"{path} is empty. Remove it, or narrow {key} so that it is left out.")
             if (real := os.path.realpath(path)) in files:
                 raise InputError(f"{key} names {path} twice, which would double its text. Give it once.")
-            files[real] = CorpusFile(path, str(path.relative_to(root)), status.st_size, status.st_mtime_ns, source)
+            files[real] = CorpusFile(path, str(path.relative_to(root)), status.st_size, status.st_mtime_ns, source, key)
     return list(files.values())
 
 

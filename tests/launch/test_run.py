@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 
 from pipeline.metrics import read_metrics
 from tests.support import json_lines, maskwright, settings, start, wait_until, wait_until_gone
-from tests.training.wandb_log import read_records
+from tests.training.wandb_log import history_of, read_records
+from training.trained import load_trained
 
 STEPS = 120
 RUN = {
@@ -68,15 +69,8 @@ def test_the_run_folder(finished):
 
 
 def test_the_wandb_client_got_the_config_and_every_row(finished):
-    (log,) = (finished / "logs" / "wandb").glob("offline-run-*/*.wandb")
-    records = list(read_records(log))
-    history = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
-        for record in records
-        if record.HasField("history")
-    ]
-    logged = [{key: value for key, value in row.items() if not key.startswith("_")} for row in history]
-    assert logged == read_metrics(finished / "metrics.jsonl")
+    records = list(read_records(finished))
+    assert history_of(records) == read_metrics(finished / "metrics.jsonl")
     run = next(record.run for record in records if record.HasField("run"))
     assert json.loads(next(item.value_json for item in run.config.update if item.key == "train"))["steps"] == STEPS
     assert any(record.metric.step_metric == "step" for record in records)
@@ -120,6 +114,18 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(copy):
     for marker in copy.glob("checkpoints/*/checkpoint.json"):
         marker.unlink()
     assert "Every checkpoint" in maskwright(*arguments(copy), status=1).stderr
+    shutil.rmtree(copy / "checkpoints")
+    assert "no checkpoint to continue from" in maskwright(*arguments(copy), status=2).stderr
+
+
+def test_removed_data_is_made_again_as_it_was(finished, copy, corpus):
+    shutil.rmtree(copy / "data")
+    load_trained(str(copy))
+    shutil.copytree(corpus, finished.parent / "texts")
+    try:
+        assert "Training is done" in maskwright(*arguments(copy)).stderr
+    finally:
+        shutil.rmtree(finished.parent / "texts")
 
 
 def test_a_run_killed_in_every_way_ends_bit_identical(finished, bert_run):
@@ -140,15 +146,19 @@ def test_a_run_killed_in_every_way_ends_bit_identical(finished, bert_run):
     status, errors = disturb(50, lambda job: job.send_signal(signal.SIGTERM))
     assert status == 75 and "Resuming from step" in errors
     assert disturb(80, lambda job: job.kill())[0] == -signal.SIGKILL
-    maskwright(*arguments(bert_run))
+    maskwright(*arguments(bert_run, wandb__mode=None))
     assert steady(bert_run) == steady(finished)
+    mirrored = {row["step"]: row["loss"] for row in history_of(read_records(bert_run))}
+    assert mirrored == {row["step"]: row["loss"] for row in steady(finished)}
     weights = [load_file(run / "export" / "model.safetensors") for run in (bert_run, finished)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_a_workers_error_reaches_the_user(bert_run):
-    errors = maskwright(*arguments(bert_run, train__lr=1e30, launch__processes=1), status=1).stderr
-    assert "The gradient has not been finite for 25 steps" in errors.splitlines()[-1]
+@pytest.mark.parametrize(("steps", "message"), [(STEPS, "not been finite for 25 steps"), (8, "loss is not finite")])
+def test_a_diverged_run_fails_with_its_cause(bert_run, steps, message):
+    errors = maskwright(*arguments(bert_run, train__lr=1e30, train__steps=steps, launch__processes=1), status=1).stderr
+    assert message in errors.splitlines()[-1]
+    assert not (bert_run / "export").exists()
 
 
 def test_the_demo(tmp_path):

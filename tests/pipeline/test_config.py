@@ -24,7 +24,9 @@ def test_bert_holds_the_papers_settings():
     assert not config.train.optimizer.bias_correction
 
 
-@pytest.mark.parametrize("path", ["*.txt", "[ab]*.txt", "2024-01-01", "1e3", "no", "a: b #c", "{x}.txt", "a=b"])
+@pytest.mark.parametrize(
+    "path", ["*.txt", "[ab]*.txt", "2024-01-01", "1e3", "no", "a: b #c", "{x}.txt", "a=b", "[2020-13-45]"]
+)
 def test_a_path_stays_text(path):
     config = load_config("bert", [f"corpus={path}", f"output={path}"])
     assert config.corpus[0].path == config.output == str(Path.cwd() / path)
@@ -60,6 +62,8 @@ def test_a_users_choice_displaces_the_recipes():
         ("bert", ["tokenizer.pretrained=x", "tokenizer.vocab_size=500"], "vocab_size has no effect"),
         ("bert", ["train.steps=3", "train.epochs=1"], "exactly one"),
         ("bert", ["data.valid=v", "data.valid_fraction=0.1"], "no effect with data.valid"),
+        ("bert", ["data.passes=2", "data.max_passes=3"], "max_passes has no effect"),
+        ("bert", ["train.warmup=500", "train.steps=6"], "outlasts"),
         ("bert", ["corpus=s3://bucket/x"], "is a URL"),
         ("bert", ["corpus={path: a, feld: b}"], "`feld` is not a setting of corpus"),
         ("modernbert", ["objective.short_seq_rate=0.2"], "`short_seq_rate` is not a setting of objective.kind=mlm"),
@@ -95,6 +99,11 @@ def test_every_size_survives_being_written(recipe, tmp_path):
         assert load_config(str(file)) == config
         file.write_text(describe_recipe(recipe, []).replace("size: base", f"size: {size}"))
         assert load_config(str(file)) == load_config(recipe, [f"model.size={size}"])
+
+
+def test_a_runs_own_config_means_the_folder_that_it_is_in(bert_run):
+    assert load_config(str(bert_run / "config.yaml")).output == str(bert_run)
+    assert load_config(str(bert_run / "config.yaml"), ["output=/elsewhere"]).output == "/elsewhere"
 
 
 def test_a_size_that_a_resolved_config_would_hide_is_refused(tmp_path):

@@ -5,9 +5,12 @@ import sentencepiece
 import tokenizers
 from hypothesis import given
 
+from pipeline.config.schema import TokenizerConfig
 from pipeline.errors import DamagedError, InputError
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
+from preprocess.vocabulary import train_tokenizer
+from tests.support import make_texts
 from tests.tokenizer_zoo import GIVEN_SENTENCEPIECE, KINDS, LINES, TRAINED, awkward_text
 
 
@@ -35,6 +38,12 @@ def test_trained_tokenizers_lose_only_whitespace_and_convert_exactly(tokenizers_
     assert tokenizer.to_huggingface().encode(text).ids == ids
     expected = "".join(map(str.lower, text)) if "lowercase" in kind else text
     assert tokenizer.decode(ids).split() == expected.replace("▁", " ").split()
+
+
+def test_a_byte_pieces_name_is_text_even_where_the_corpus_lacked_its_characters(tmp_path):
+    config = TokenizerConfig(vocab_size=340, algorithm="unigram", sample_size=10**6)
+    tokenizer = train_tokenizer([text.encode() for text in make_texts(100)], config, tmp_path)
+    assert tokenizer.to_huggingface().encode("a <0x4F> b").ids == ids_of(tokenizer, "a <0x4F> b")
 
 
 @pytest.mark.parametrize("kind", GIVEN_SENTENCEPIECE)

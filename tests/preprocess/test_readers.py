@@ -59,8 +59,13 @@ def test_layouts(tmp_path, layout, expected):
     assert read(tmp_path / "a.txt", b"a\nb\n\n\nc\n", layout=layout) == expected
 
 
-def test_a_stray_blank_line_does_not_make_blocks(tmp_path):
-    assert len(read(tmp_path / "a.txt", b"Some text.\n" * 300 + b"\n" + b"More text.\n" * 300)) == 600
+@pytest.mark.parametrize(("lines", "strays"), [(20, 1), (50, 2), (300, 9)])
+def test_stray_blank_lines_do_not_make_blocks(tmp_path, lines, strays):
+    assert len(read(tmp_path / "a.txt", b"\n".join([b"Some text.\n" * lines] * (strays + 1)))) == lines * (strays + 1)
+
+
+def test_nan_in_another_field_is_harmless(tmp_path):
+    assert read(tmp_path / "a.jsonl", b'{"text": "a", "score": NaN}') == ["a"]
 
 
 def test_hard_wrapped_lines_are_joined_and_sentence_lines_are_not(tmp_path):
@@ -116,6 +121,7 @@ def test_pieces_give_each_document_once_wherever_they_are_cut(tmp_path, lines, c
         ("a.csv", b"id,text\n1,a\n", "a table"),
         ("wiki_00", b'<doc id="1">\ntext\n</doc>', "XML"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_read_is_refused_with_its_place(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}"):
@@ -131,7 +137,7 @@ def test_an_oversized_document_is_refused(tmp_path, monkeypatch, layout):
 
 def test_listing(tmp_path):
     folder = tmp_path / "my [texts]"
-    for name in ("a.txt", "deep/b.txt", "deep/c.md", ".hidden/d.txt", "run/logs/e.txt"):
+    for name in ("a.txt", "deep/b.txt", "deep/c.md", ".hidden/d.txt", "run/config.yaml", "run/logs/e.txt"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text("text")
     assert [file.name for file in corpus_of(folder, folder).train] == ["a.txt", "deep/b.txt", "deep/c.md"]
@@ -144,6 +150,15 @@ def test_listing(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             corpus_of(pattern, folder, *overrides).probe()
+
+
+def test_a_users_files_in_the_run_folder_are_never_dropped(tmp_path):
+    for name in ("run/data/a.txt", "run/logs/b.txt"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("text")
+    assert [file.name for file in corpus_of(tmp_path / "**/a.txt", tmp_path).train] == ["run/data/a.txt"]
+    with pytest.raises(InputError, match=r"b\.txt lies where the run keeps"):
+        corpus_of(tmp_path, tmp_path)
 
 
 def test_a_new_small_file_disturbs_one_group(tmp_path):

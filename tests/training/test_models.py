@@ -127,8 +127,11 @@ def test_prompts_are_read_as_training_examples_are(tokenizers_by_kind, kind, rec
 def test_export_refuses_what_it_cannot_or_must_not_write(prepared, tmp_path):
     root = prepared("bert")
     (tmp_path / "mine.txt").write_text("keep")
-    with pytest.raises(InputError, match="not a Maskwright export"):
+    with pytest.raises(InputError, match="not an export of this run"):
         export_model(oracle.untrained(root), tmp_path)
     with pytest.raises(InputError, match=r"BERT needs model\.positions=learned"):
         export_model(oracle.untrained(root, open_run(root)[0].updated("model", positions="rotary")), tmp_path / "new")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+    export_model(oracle.untrained(root), tmp_path / "first")
+    with pytest.raises(InputError, match="not an export of this run"):
+        export_model(oracle.untrained(root, open_run(root)[0].updated("train", lr=0.5)), tmp_path / "first")

@@ -6,7 +6,7 @@ from training.schedule import Horizon, learning_rate
 
 
 def rates(schedule, *horizons, warmup=0.1):
-    train = TrainConfig(steps=1, batch_size=1, lr=2.0, warmup=warmup, schedule=schedule)
+    train = TrainConfig(steps=horizons[-1][1], batch_size=1, lr=2.0, warmup=warmup, schedule=schedule)
     horizons = [Horizon(*horizon) for horizon in horizons]
     return [learning_rate(train, horizons, step) / 2 for step in range(1, horizons[-1].steps + 1)]
 

@@ -3,14 +3,15 @@
 import torch.distributed as dist
 
 from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
 from training.checkpoint import CheckpointMarker, prune, save_checkpoint, step_folder
 from training.engine import Engine
 from training.loop import Row, is_due
 
 
 class Checkpointing:
-    def __init__(self, engine: Engine, run: RunFolder, fingerprint: str) -> None:
-        self._engine, self._run, self._fingerprint = engine, run, fingerprint
+    def __init__(self, engine: Engine, run: RunFolder, manifest: Manifest) -> None:
+        self._engine, self._run, self._manifest = engine, run, manifest
 
     def __call__(self, row: Row) -> None:
         engine, train = self._engine, self._engine.config.train
@@ -18,7 +19,12 @@ class Checkpointing:
             return
         folder = step_folder(self._run, engine.progress.step)
         marker = CheckpointMarker(
-            config=engine.config, data=self._fingerprint, layout=engine.layout, progress=engine.progress, files=[]
+            config=engine.config,
+            data=self._manifest.fingerprint,
+            tokenizer=self._manifest.tokenizer,
+            layout=engine.layout,
+            progress=engine.progress,
+            files=[],
         )
         save_checkpoint(folder, engine.gather_state(), marker)
         if train.keep_checkpoints and dist.get_rank() == 0:

@@ -2,6 +2,7 @@
 
 import netrc
 import os
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,9 @@ import wandb
 
 from pipeline import events
 from pipeline.config.schema import Config
+from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
-from pipeline.storage import write_text
+from pipeline.storage import Marker
 from training.loop import Row
 
 _REACH_SECONDS = 3
@@ -45,22 +47,27 @@ def _is_reachable(url: str) -> bool:
     return True
 
 
+class WandbState(Marker):
+    id: str  # One for the life of the run folder, so that a resumed run continues the same charts.
+    written_step: int = 0  # The client is known to have written out the rows up to here.
+
+
 class WeightsAndBiases:
-    def __init__(self, config: Config, run: RunFolder) -> None:
+    def __init__(self, config: Config, run: RunFolder, step: int) -> None:
         self._run: Any = None
+        self._state_path = run.logs / "wandb.json"
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         with self._tolerating_failure():
             mode: Any = choose_mode(config.wandb.mode)
             if mode == "disabled":
                 return
-            # One id for the life of the run folder, so that a resumed run continues the same charts.
-            id_file = run.logs / "wandb-id"
-            if not id_file.is_file():
-                write_text(id_file, uuid.uuid4().hex[:12])
+            if not self._state_path.is_file():
+                WandbState(id=uuid.uuid4().hex[:12]).save(self._state_path)
+            self._state = WandbState.load(self._state_path)
             self._run = wandb.init(
                 project=config.wandb.project,
                 name=run.root.name,
-                id=id_file.read_text(),
+                id=self._state.id,
                 resume="allow" if mode == "online" else None,
                 mode=mode,
                 dir=run.logs,
@@ -70,17 +77,23 @@ class WeightsAndBiases:
             )
             # Our own axis: W&B drops a row whose step is below one that it has seen, as after a resume.
             self._run.define_metric("*", step_metric="step")
+            # A client that was killed loses what it had buffered. A row sent twice only repeats a point.
+            for row in read_metrics(run.metrics):
+                if self._state.written_step < row["step"] <= step:
+                    self(row)
             events.notice(f"Weights & Biases: {self._run.url if mode == 'online' else f'offline, in {run.logs}/wandb'}")
 
     def __call__(self, row: Row) -> None:
         if self._run:
             with self._tolerating_failure():
                 self._run.log(row)
+                self._state.written_step = int(row["step"])
 
     def close(self) -> None:
         if self._run:
             with self._tolerating_failure():
-                self._run.finish()
+                self._run.finish(exit_code=1 if sys.exception() else 0)
+                self._state.save(self._state_path)
 
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:

@@ -9,8 +9,9 @@ from typing import Any
 from safetensors.torch import save_file
 
 from pipeline import events
+from pipeline.config.changes import training_identity
 from pipeline.config.schema import Config
-from pipeline.errors import DamagedError, InputError
+from pipeline.errors import InputError
 from pipeline.storage import StoredFile, staged, write_text
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.export.architectures import architecture_of
@@ -18,7 +19,7 @@ from training.trained import EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Traine
 
 
 def export_model(trained: Trained, folder: Path) -> None:
-    """Replaces the files of an earlier export in `folder`, and nothing else."""
+    """Replaces the files of the same run's earlier export in `folder`, and nothing else."""
     architecture = architecture_of(trained.config)
     weights = trained.model.state_dict()
     if not all(map(architecture.names_for, weights)):
@@ -29,8 +30,8 @@ def export_model(trained: Trained, folder: Path) -> None:
         HuggingFaceTokenizer.FILE_NAME: trained.prompt_tokenizer().to_str(),
     }
     is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    if not (is_new or (folder / EXPORT_MARKER).is_file()):
-        raise InputError(f"{folder} exists and is not a Maskwright export. Choose another place, or remove it.")
+    if not (is_new or _marker_of_same_run(folder, trained)):
+        raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
     with staged(folder) if is_new else nullcontext(folder) as target:
         for name, text in documents.items():
             write_text(target / name, text)
@@ -39,17 +40,25 @@ def export_model(trained: Trained, folder: Path) -> None:
             temporary.chmod((target / "config.json").stat().st_mode)  # safetensors would keep it from other users.
         files = [StoredFile.describe(target, name) for name in (*documents, EXPORT_WEIGHTS)]
         ExportMarker(
-            config=_without_paths(trained.config), step=trained.step, specials=trained.tokenizer.specials, files=files
+            config=_without_paths(trained.config),
+            step=trained.step,
+            data=trained.data,
+            specials=trained.tokenizer.specials,
+            files=files,
         ).save(target / EXPORT_MARKER)
 
 
-def holds_export(folder: Path, step: int) -> bool:
-    """Whether `folder` is a whole export of that step."""
-    try:
-        marker = ExportMarker.load(folder / EXPORT_MARKER)
-    except DamagedError:
-        return False
-    return marker.step == step and all(file.is_present(folder) for file in marker.files)
+def holds_export(folder: Path, trained: Trained) -> bool:
+    marker = _marker_of_same_run(folder, trained)
+    return bool(marker and marker.step == trained.step and all(file.is_present(folder) for file in marker.files))
+
+
+def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
+    if not (folder / EXPORT_MARKER).is_file():
+        return None
+    marker = ExportMarker.load(folder / EXPORT_MARKER)
+    same = marker.data == trained.data and training_identity(marker.config) == training_identity(trained.config)
+    return marker if same else None
 
 
 def _tokenizer_settings(trained: Trained) -> dict[str, Any]:
