@@ -56,7 +56,6 @@ def _locate(name: str) -> tuple[Path, dict[str, Any]]:
 
 
 def _hub_fetcher(repository: str) -> Callable[[str], Path | None]:
-    import httpx
     from huggingface_hub import errors, hf_hub_download
 
     def fetch(file: str) -> Path | None:
@@ -64,8 +63,8 @@ def _hub_fetcher(repository: str) -> Callable[[str], Path | None]:
             return Path(hf_hub_download(repository, file))
         except errors.RemoteEntryNotFoundError:
             return None
-        except (OSError, ValueError, httpx.HTTPError) as error:
-            reason = str(error).strip().splitlines()[0]
+        except Exception as error:  # Their types depend on which HTTP library this version of the client uses.
+            reason = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"tokenizer.pretrained: {repository} is not a local path, and the hub did not give it ({reason}). "
                 "Check the name, or download the tokenizer and give its folder."
