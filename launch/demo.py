@@ -26,7 +26,7 @@ _SETTINGS = (
     "tokenizer.lowercase=true",
     "data.seq_len=64",
     "data.valid_fraction=0.03",
-    "train.steps=2400",
+    "train.steps=2000",
     "train.eval_every=200",
 )
 _PROMPTS = (
