@@ -90,6 +90,17 @@ def test_runs_that_share_a_folder_tokenise_once(bert_run, corpus, tmp_path):
     assert manifest_of(tmp_path / "other").tokenizer == manifest_of(bert_run).tokenizer
 
 
+def test_runs_may_fill_a_shared_folder_at_the_same_time(prepared, corpus, tmp_path):
+    outputs = [tmp_path / "first", tmp_path / "second"]
+    shared = {"corpus": corpus, "data__dir": tmp_path / "shared"}
+    jobs = [start("preprocess", "bert", *settings("bert", output=output, **shared)) for output in outputs]
+    errors = [job.communicate(timeout=240)[1] for job in jobs]
+    assert [job.returncode for job in jobs] == [0, 0], errors
+    for output in outputs:
+        (report,) = json_lines(maskwright("verify", output, "--json"))
+        assert report["fingerprint"] == manifest_of(prepared("bert")).fingerprint
+
+
 def test_a_lost_shard_is_rebuilt(bert_run, corpus):
     manifest = manifest_of(bert_run)
     for file in (manifest.shards[0].store, manifest.shards[1].examples["train"].file):
