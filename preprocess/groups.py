@@ -43,22 +43,14 @@ class Corpus:
         if not config.corpus:
             raise InputError("No corpus is given. Add corpus=PATH: a file, a folder or a quoted glob.")
         run = RunFolder.of(config)
-        own = [run.shards / name for name in ("store", "examples", "tokenizers")] + [run.logs / "lock"]
-        # Until the run has started, whatever lies in its other places is the user's.
-        others = [
-            run.tokenizer,
-            run.manifest,
-            run.checkpoints,
-            run.logs,
-            run.export,
-            run.scratch,
-            run.config,
-            run.metrics,
-        ]
-        own += others if run.config.is_file() else []
+        shards = [run.shards / name for name in ("store", "examples", "tokenizers")]
+        reserved = [*shards, run.tokenizer, run.manifest, run.checkpoints, run.logs, run.export, run.scratch]
+        reserved += [run.config, run.metrics]
+        # Until the run has started, what lies there is the user's, unless other runs share the shards.
+        own = reserved if run.config.is_file() else [run.logs / "lock", *(shards if config.data.dir else [])]
         corpus = cls(list_files(config.corpus, "corpus", own), list_files(config.data.valid, "data.valid", own))
         for file in corpus.train + corpus.valid:
-            if any(map(file.path.is_relative_to, others)):
+            if any(map(file.path.is_relative_to, reserved)):
                 raise InputError(f"{file.path} lies where the run keeps its own files. Choose another output.")
         if shared := {file.path.resolve() for file in corpus.valid} & {file.path.resolve() for file in corpus.train}:
             raise InputError(f"{min(shared)} is in both corpus and data.valid. Keep it in one.")

@@ -152,8 +152,9 @@ def test_listing(tmp_path):
             corpus_of(pattern, folder, *overrides).probe()
 
 
-def test_a_users_files_in_the_run_folder_are_never_dropped(tmp_path):
-    for name in ("run/data/a.txt", "run/logs/b.txt"):
+@pytest.mark.parametrize("place", ["logs", "data/examples"])
+def test_a_users_files_in_the_run_folder_are_never_dropped(tmp_path, place):
+    for name in ("run/data/a.txt", f"run/{place}/b.txt"):
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text("text")
     assert [file.name for file in corpus_of(tmp_path / "**/a.txt", tmp_path).train] == ["run/data/a.txt"]
