@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.errors import Failure, InputError, Stopped
+from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -163,7 +163,7 @@ def _stop(number: int, _: object) -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its effect.
             signal.signal(number, _stop)
     try:

@@ -17,7 +17,7 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
     """Runs the named stages (`preprocess`, `train`, `export`) that are not done. Returns the result's folder."""
     run = RunFolder.of(config)
     if "preprocess" not in stages:
-        Manifest.of(run)
+        Manifest.of(run)  # Refuses a run without data before its folder is made.
     elif not (run.manifest.is_file() or run.checkpoints.is_dir()):
         Corpus.of(config).probe()
     with claim(run):

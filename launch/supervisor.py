@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from launch.display import ProgressDisplay
-from pipeline.errors import Failure, InputError, Stopped, describe_exit
+from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, describe_exit
 from pipeline.events import EVENTS_VARIABLE
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 10
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -94,6 +93,6 @@ def _raise_cause(children: Sequence[Child], statuses: list[int | None], reported
     if reported and not killed:
         raise Failure(f"{reported['message']}\nThe traceback is in {children[0].log.parent}.")
     for status, child in killed or ended:
-        if -status in _STOP_SIGNALS or status - 128 in _STOP_SIGNALS:
+        if -status in STOP_SIGNALS or status - 128 in STOP_SIGNALS:
             raise Stopped(f"{child.title} was told to stop. Run the same command to continue.")
         raise Failure(f"{describe_exit(child.title, status)} Its log is {child.log}.")

@@ -2,6 +2,8 @@
 
 import signal
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 class Failure(Exception):
     """A failure whose message says all that the user needs."""

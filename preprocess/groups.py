@@ -52,7 +52,8 @@ class Corpus:
         for file in corpus.train + corpus.valid:
             if any(map(file.path.is_relative_to, reserved)):
                 raise InputError(f"{file.path} lies where the run keeps its own files. Choose another output.")
-        if shared := {file.path.resolve() for file in corpus.valid} & {file.path.resolve() for file in corpus.train}:
+        held_out = {file.path.resolve() for file in corpus.valid}
+        if held_out and (shared := held_out.intersection(file.path.resolve() for file in corpus.train)):
             raise InputError(f"{min(shared)} is in both corpus and data.valid. Keep it in one.")
         return corpus
 

@@ -67,7 +67,7 @@ def start_engine(config: Config, vocab_size: int, layout: Layout, checkpoint: Ch
 def _describe(engine: Engine) -> None:
     model, layout = engine.config.model, engine.layout
     parameters = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in engine.model.parameters())
-    kernel = choose_kernel(engine.device, DTYPES[layout.precision], model.width // model.heads, model.attention_dropout)
+    kernel = choose_kernel(engine.device, DTYPES[layout.precision], model.head_width, model.attention_dropout)
     events.notice(
         f"Training {parameters:,} parameters on {layout.processes} × {layout.device}: ZeRO {layout.zero}, "
         f"{layout.precision}, micro-batches of {layout.micro_batch_size}, attention by {kernel}."

@@ -1,11 +1,10 @@
 """Which settings may change between two starts of one run."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from pipeline.config.schema import Config
-from pipeline.config.tree import settings_of
+from pipeline.config.tree import Settings, settings_of
 from pipeline.errors import InputError
 
 _SHAPE_THE_DATA = ("corpus", "seed", "tokenizer.", "data.", "objective.")
@@ -26,37 +25,35 @@ _FREE = {
 
 
 def refuse_data_changes(before: Config, now: Config) -> None:
-    _refuse(before, now, lambda key: key.startswith(_SHAPE_THE_DATA), "data that was prepared")
+    _refuse(_fixed(before, _SHAPE_THE_DATA), _fixed(now, _SHAPE_THE_DATA), f"{now.output} holds data that was prepared")
 
 
 def refuse_training_changes(before: Config, now: Config) -> None:
-    extended = (now.train.steps or 0) >= (before.train.steps or 0)
-
-    def is_fixed(key: str) -> bool:
-        return key.startswith(_SHAPE_THE_TRAINING) and not (key == "train.steps" and extended)
-
-    _refuse(before, now, is_fixed, "a run that was trained")
+    old, new = training_identity(before), training_identity(now)
+    if (now.train.steps or 0) < (before.train.steps or 0):
+        old["train.steps"], new["train.steps"] = before.train.steps, now.train.steps
+    _refuse(old, new, f"{now.output} holds a run that was trained")
 
 
-def training_identity(config: Config) -> dict[str, Any]:
+def training_identity(config: Config) -> Settings:
     """The training settings that stay the same for the whole life of a run."""
-    free = {*_FREE, "train.steps"}
-    return {
-        key: value
-        for key, value in settings_of(config).items()
-        if key.startswith(_SHAPE_THE_TRAINING) and key not in free
-    }
+    settings = _fixed(config, _SHAPE_THE_TRAINING)
+    del settings["train.steps"]  # It may grow.
+    return settings
 
 
-def _refuse(before: Config, now: Config, is_fixed: Callable[[str], bool], holding: str) -> None:
-    old, new = settings_of(before), settings_of(now)
+def _fixed(config: Config, prefixes: tuple[str, ...]) -> Settings:
+    return {key: value for key, value in settings_of(config).items() if key.startswith(prefixes) and key not in _FREE}
+
+
+def _refuse(old: Settings, new: Settings, holding: str) -> None:
     changes = [
         f"  {key}: was {_show(old.get(key))}, now {_show(new.get(key))}"
         for key in old | new
-        if old.get(key) != new.get(key) and key not in _FREE and is_fixed(key)
+        if old.get(key) != new.get(key)
     ]
     if changes:
-        header = f"{now.output} holds {holding} with other settings:"
+        header = f"{holding} with other settings:"
         raise InputError("\n".join([header, *changes, "Restore them to continue it, or choose a new output."]))
 
 

@@ -176,8 +176,16 @@ class TransformerConfig(Section):
     def inner_width(self) -> int:
         return self.ffn_width or 4 * self.width
 
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def global_period(self) -> int:
+        return (self.global_every or 3) if self.local_window else 1
+
     def is_local(self, layer: int) -> bool:
-        return self.local_window is not None and layer % (self.global_every or 3) != 0
+        return layer % self.global_period != 0
 
     def rotary_base_of(self, local: bool) -> float:
         return (self.local_rotary_base if local else self.rotary_base) or 10_000.0

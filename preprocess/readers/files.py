@@ -26,21 +26,22 @@ class CorpusFile:
 
 def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = ()) -> list[CorpusFile]:
     """Every file of `sources`, leaving out hidden ones in folders and all under `excluded`."""
-    files: dict[str, CorpusFile] = {}
+    files: dict[Path, CorpusFile] = {}
     excluded = [path.resolve() for path in excluded]
     for source in sources:
         root, paths = _expand(source.path)
-        paths = [path for path in paths if not any(map(path.resolve().is_relative_to, excluded))]
-        if not paths:
+        resolved = ((path, Path(os.path.realpath(path))) for path in paths)
+        kept = [(path, real) for path, real in resolved if not any(map(real.is_relative_to, excluded))]
+        if not kept:
             where = " outside the run's own folders" if any(map(root.is_relative_to, excluded)) else ""
             raise InputError(f"{key}: no files{where} match {source.path}. Check the path.")
-        for path in paths:
+        for path, real in kept:
             if not path.is_file():
                 raise InputError(f"{path} is a broken link or not a regular file. Remove it from the corpus.")
             status = path.stat()
             if status.st_size == 0:
                 raise InputError(f"{path} is empty. Remove it, or narrow {key} so that it is left out.")
-            if (real := os.path.realpath(path)) in files:
+            if real in files:
                 raise InputError(f"{key} names {path} twice, which would double its text. Give it once.")
             files[real] = CorpusFile(path, str(path.relative_to(root)), status.st_size, status.st_mtime_ns, source, key)
     return list(files.values())

@@ -87,7 +87,7 @@ def _modernbert_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]
         "norm_eps": model.norm_eps,
         # The spelling that both transformers 4 and 5 read.
         "local_attention": model.local_window or 2 * config.data.seq_len,
-        "global_attn_every_n_layers": (model.global_every or 3) if model.local_window else 1,
+        "global_attn_every_n_layers": model.global_period,
         "global_rope_theta": model.rotary_base_of(local=False),
         "local_rope_theta": model.rotary_base_of(local=True),
     }

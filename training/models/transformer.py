@@ -33,7 +33,7 @@ class Transformer(nn.Module):
         visibility = Visibility(batch)
         bases = [config.rotary_base_of(config.is_local(layer)) for layer in range(config.layers)]
         rotations = {
-            base: Rotation(batch.positions, config.width // config.heads, base)
+            base: Rotation(batch.positions, config.head_width, base)
             for base in set(bases)
             if config.positions == "rotary"
         }
