@@ -17,6 +17,7 @@ from pipeline.errors import InputError
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
+PATH_KEYS = ("output", "data.dir", "data.dictionary", "objective.units")
 
 # Where the user sets a key on the left, the recipe's values on the right give way.
 _DISPLACES: dict[str, Settings] = {
@@ -129,8 +130,9 @@ def _absolute(key: str, path: Any) -> Any:
 def _resolve_places(settings: Settings) -> Settings:
     """Makes paths absolute, and hands a key such as `corpus.field` to every source."""
     settings = dict(settings)
-    for key in ("output", "data.dir"):
-        settings[key] = _absolute(key, settings.get(key))
+    for key in PATH_KEYS:
+        if key in settings:
+            settings[key] = _absolute(key, settings[key])
     for key in SOURCE_KEYS:
         shared = {name[len(key) + 1 :]: settings.pop(name) for name in list(settings) if name.startswith(f"{key}.")}
         sources = [source | shared for source in as_sources(settings.get(key)) or ([{}] if shared else [])]

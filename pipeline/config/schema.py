@@ -1,27 +1,14 @@
-"""Every setting. A field's docstring is its entry in the config reference and in `maskwright recipes`."""
+"""The tree of settings."""
 
+from functools import reduce
+from operator import getitem
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
-Count = Annotated[int, Field(ge=1)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Rate = Annotated[float, Field(gt=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Text = Annotated[str, Field(min_length=1)]
-Auto = Literal["auto"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        validate_default=True,
-    )
+from pipeline.config.model import TransformerConfig
+from pipeline.config.objectives import MaskedObjective, Objective
+from pipeline.config.section import Auto, Count, NonNegative, Positive, Section, Share, Text
 
 
 class Source(Section):
@@ -33,6 +20,14 @@ class Source(Section):
     """The JSONL field that holds the text, if it is not `text`."""
     layout: Literal["auto", "line", "block", "file"] = "auto"
     """A plain-text document is a line, a block between blank lines, or the whole file."""
+    words_field: Text | None = None
+    """A JSONL field that lists the text's words, in place of the segmenter's."""
+    entities_field: Text | None = None
+    """A JSONL field that lists the text's entities, as `[start, end]` in characters."""
+    phrases_field: Text | None = None
+    """The same for its phrases."""
+    turns_field: Text | None = None
+    """A JSONL field that lists a dialogue's turns. A record that has it needs no text."""
 
 
 def as_sources(value: Any) -> list[Any]:
@@ -48,9 +43,9 @@ class TokenizerConfig(Section):
     pretrained: Text | None = None
     """A SentencePiece model, `vocab.txt`, `tokenizer.json`, a folder with one, or a hub name. Unset: train one."""
     vocab_size: Annotated[int, Field(ge=300)] | None = None
-    """Pieces to train, counting 256 bytes and 5 special tokens."""
-    algorithm: Literal["bpe", "unigram"] | None = None
-    """The SentencePiece model to train."""
+    """Pieces to train, counting 256 bytes and the special tokens."""
+    algorithm: Literal["bpe", "unigram", "byte_bpe"] | None = None
+    """What to train: a SentencePiece model, or byte-level BPE as in GPT-2 and RoBERTa."""
     lowercase: bool | None = None
     """Lower-case the text. Applies to a trained tokenizer and to a bare `vocab.txt`, where it is otherwise inferred."""
     sample_size: Annotated[ByteSize, Field(ge=1)] | None = None
@@ -78,6 +73,10 @@ class DataConfig(Section):
     """The most that `data.passes=auto` stores."""
     shard_size: Annotated[ByteSize, Field(ge=1024, le=2**29)] = ByteSize(32_000_000)
     """Text per shard, such as `32MB`. Random partners come from the same shard."""
+    segmenter: Literal["jieba", "characters"] = "jieba"
+    """Where Chinese words start: as jieba finds them, or at every character."""
+    dictionary: Text | None = None
+    """A file of further Chinese words for the segmenter, one to a line."""
     valid_fraction: Share = 0.01
     """Share of documents held out, by a hash of their text; 0 for none."""
     valid: Sources = Field(default_factory=list)
@@ -88,107 +87,9 @@ class DataConfig(Section):
     def _one_validation_set(self) -> Self:
         if self.valid and self.valid_fraction:
             raise ValueError("data.valid_fraction has no effect with data.valid. Remove one of them.")
+        if self.dictionary and self.segmenter == "characters":
+            raise ValueError("data.dictionary has no effect with data.segmenter=characters. Remove one of them.")
         return self
-
-
-class MaskedObjective(Section):
-    mask_rate: Rate = 0.15
-    """Share of tokens to predict."""
-    valid_mask_rate: Rate | None = None
-    """The same for validation, if it differs."""
-    max_predictions: Count | None = None
-    """Most targets in an example. Unset: the rate alone decides."""
-
-
-class PairObjective(MaskedObjective):
-    kind: Literal["mlm_nsp"]
-    """`mlm_nsp`: masked tokens and next-sentence prediction on sentence pairs."""
-    short_seq_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """Share of documents cut to a random shorter length in each pass (`mlm_nsp` only)."""
-
-
-class PackedObjective(MaskedObjective):
-    kind: Literal["mlm"]
-    """`mlm`: masked tokens on packed documents that do not see each other."""
-
-
-Objective = Annotated[PairObjective | PackedObjective, Field(discriminator="kind")]
-
-
-class TransformerConfig(Section):
-    kind: Literal["transformer"] = "transformer"
-    """The model family."""
-    size: Text = "base"
-    """`tiny`, `mini`, `small`, `base` or `large`. Brings a shape, vocabulary, batch, rate and schedule to suit."""
-    layers: Count
-    """Transformer blocks."""
-    width: Count
-    """Size of a token's state."""
-    heads: Count
-    """Attention heads."""
-    ffn_width: Count | None = None
-    """Inner size of the feed-forward layers; 4 × `model.width` if unset."""
-    activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
-    """The non-linearity of the feed-forward layers and the head."""
-    gated: bool = False
-    """Gated feed-forward layers."""
-    norm: Literal["post", "pre"] = "post"
-    """Layer norm after each residual sum, or before each branch."""
-    norm_eps: Positive = 1e-5
-    """Layer norm's epsilon."""
-    bias: bool = True
-    """Biases in linear layers and norms."""
-    positions: Literal["learned", "rotary"] = "learned"
-    """How a token's position enters."""
-    rotary_base: Positive | None = None
-    """Base of the rotary frequencies; 10,000 if unset."""
-    segments: Annotated[int, Field(ge=0)] = 0
-    """Segment embeddings; 0 for none."""
-    local_window: Annotated[int, Field(ge=2, multiple_of=2)] | None = None
-    """In local layers a token sees half this many tokens to each side. Unset: every layer is global."""
-    global_every: Annotated[int, Field(ge=2)] | None = None
-    """With `model.local_window`, layers 0, n, 2n… stay global; 3 if unset."""
-    local_rotary_base: Positive | None = None
-    """Base of the rotary frequencies in local layers; 10,000 if unset."""
-    dropout: Share = 0.0
-    """Dropout on the embeddings and on each residual branch."""
-    attention_dropout: Share = 0.0
-    """Dropout on attention weights. Above 0 it rules out the fused kernels."""
-    init_std: Positive = 0.02
-    """Spread of the initial weights. Pre-norm branch outputs start smaller by √(2 × layers)."""
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        rotary = self.positions == "rotary"
-        if self.width % (self.heads * (2 if rotary else 1)):
-            twice = "twice " if rotary else ""
-            raise ValueError(f"model.width ({self.width}) must be a multiple of {twice}model.heads ({self.heads}).")
-        for key, applies, needs in (
-            ("rotary_base", rotary, "model.positions=rotary"),
-            ("global_every", self.local_window, "model.local_window"),
-            ("local_rotary_base", rotary and self.local_window, "rotary positions and model.local_window"),
-        ):
-            if getattr(self, key) is not None and not applies:
-                raise ValueError(f"model.{key} has no effect without {needs}. Set model.{key}=null.")
-        return self
-
-    @property
-    def inner_width(self) -> int:
-        return self.ffn_width or 4 * self.width
-
-    @property
-    def head_width(self) -> int:
-        return self.width // self.heads
-
-    @property
-    def global_period(self) -> int:
-        return (self.global_every or 3) if self.local_window else 1
-
-    def is_local(self, layer: int) -> bool:
-        return layer % self.global_period != 0
-
-    def rotary_base_of(self, local: bool) -> float:
-        return (self.local_rotary_base if local else self.rotary_base) or 10_000.0
 
 
 class OptimizerConfig(Section):
@@ -284,15 +185,45 @@ class Config(Section):
     objective: Objective
     model: TransformerConfig
     train: TrainConfig
+    phases: Annotated[list[dict[str, Any]], BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
+    """Parts of the run, each with a `share` of the steps and the settings that differ in it, such as
+    `[{share: 0.9}, {share: 0.1, data.seq_len: 512}]`. A key that you set yourself holds in all of a recipe's phases."""
     preprocess: PreprocessConfig = PreprocessConfig()
     launch: LaunchConfig = LaunchConfig()
     wandb: WandbConfig = WandbConfig()
 
-    @model_validator(mode="after")
-    def _segments_suffice(self) -> Self:
-        if self.objective.kind == "mlm_nsp" and self.model.segments == 1:
-            raise ValueError("Sentence pairs have two segments. Set model.segments to 2, or to 0 for none.")
-        return self
+    @property
+    def phase_shares(self) -> list[float]:
+        return [float(phase["share"]) for phase in self.phases] or [1.0]
+
+    @property
+    def in_phases(self) -> list[Self]:
+        """The settings in force in each phase."""
+        if not self.phases:
+            return [self]
+        configs = [self._with(phase) for phase in self.phases]
+        if self.model.positions != "learned" or self.model.max_positions:
+            return configs
+        longest = max(config.data.seq_len for config in configs)
+        return [config.updated("model", max_positions=longest) for config in configs]
+
+    def _with(self, phase: dict[str, Any]) -> Self:
+        tree = self.model_dump(exclude={"phases"})
+        for key in phase.keys() - {"share"}:
+            *sections, name = key.split(".")
+            reduce(getitem, sections, tree)[name] = phase[key]
+        return self.model_validate(tree)
+
+    @property
+    def context(self) -> int:
+        """Most tokens that the model reads at once, its memory aside."""
+        return self.model.max_positions or max(config.data.seq_len for config in self.in_phases)
+
+    @property
+    def maskings(self) -> set[str]:
+        """Those of every phase, in training and in validation."""
+        objectives = [config.objective for config in self.in_phases if isinstance(config.objective, MaskedObjective)]
+        return {used.masking for objective in objectives for used in (objective, objective.for_validation())}
 
     def updated(self, section: str, **values: Any) -> Self:
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})

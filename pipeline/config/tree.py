@@ -5,7 +5,8 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from pipeline.config.schema import Config, Section
+from pipeline.config.schema import Config
+from pipeline.config.section import Section
 
 Settings = dict[str, Any]
 

@@ -40,7 +40,7 @@ def _copy_ranges(
     num_examples = len(range_offsets) - 1
     total = np.int64(ranges[:, 2].sum()) + len(ranges) + (len(ranges) if isolate else num_examples)
     tokens = np.empty(total, stored_tokens.dtype)
-    marks = np.empty(total, np.uint8)
+    marks = np.empty(total, np.uint16)
     segments = np.empty(total, np.uint8)
     offsets = np.zeros(num_examples + 1, np.int64)
     end = 0

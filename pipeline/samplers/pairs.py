@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from pipeline.config.schema import PairObjective
+from pipeline.config.objectives import PairObjective
 from pipeline.draws import below, open_stream, uniform
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Cuts, Sampler

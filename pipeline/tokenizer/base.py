@@ -28,6 +28,12 @@ class Specials:
     sep: int
     mask: int
     unk: int | None = None  # Byte-level tokenizers have none.
+    eod: int | None = None  # Not every given tokenizer has a token for the end of a document.
+
+    @property
+    def separator(self) -> int:
+        """The token between joined documents."""
+        return self.sep if self.eod is None else self.eod
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ class TokenizerMarker(Marker):
 
 def tokenizer_digest(folder: Path) -> str:
     marker = TokenizerMarker.load(folder / MARKER_NAME)
-    return digest(marker.file.sha256, asdict(marker.specials))
+    specials = {role: token for role, token in asdict(marker.specials).items() if role != "eod" or token is not None}
+    return digest(marker.file.sha256, specials)
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.schema import TransformerConfig
+from pipeline.config.model import TransformerConfig
 from training.layers.attention import Visibility, attend
 from training.layers.dropout import dropout
 from training.layers.rotary import Rotation

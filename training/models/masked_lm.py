@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.config.schema import TransformerConfig
+from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS, layer_norm
 from training.layers.cross_entropy import vocabulary_loss

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pipeline.config.schema import TransformerConfig
+from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch
 from training.layers.attention import Visibility
 from training.layers.block import Block, layer_norm

@@ -1,0 +1,127 @@
+"""The `model` section."""
+
+import json
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from pipeline.config.section import Count, Positive, Section, Share, Text
+
+
+class TransformerConfig(Section):
+    kind: Literal["transformer"] = "transformer"
+    """The model family."""
+    size: Text = "base"
+    """`tiny`, `mini`, `small`, `base` or `large`. Brings a shape, vocabulary, batch, rate and schedule to suit."""
+    layers: Count
+    """Transformer blocks."""
+    decoder_layers: Count | None = None
+    """Blocks of the decoder, where there is one; as many as `model.layers` if unset."""
+    width: Count
+    """Size of a token's state."""
+    heads: Count
+    """Attention heads."""
+    ffn_width: Count | None = None
+    """Inner size of the feed-forward layers; 4 × `model.width` if unset."""
+    activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
+    """The non-linearity of the feed-forward layers and the head."""
+    gated: bool = False
+    """Gated feed-forward layers."""
+    norm: Literal["post", "pre"] = "post"
+    """Layer norm after each residual sum, or before each branch."""
+    norm_eps: Positive = 1e-5
+    """Layer norm's epsilon."""
+    bias: bool = True
+    """Biases in linear layers and norms."""
+    attention_bias: bool = True
+    """Off: no biases in attention's projections, whatever `model.bias` says."""
+    output_bias: bool = True
+    """A bias on the vocabulary's logits."""
+    embedding_norm: bool = True
+    """Layer norm on the embeddings."""
+    scale_embeddings: bool = False
+    """Multiply token embeddings by √`model.width`."""
+    positions: Literal["learned", "sinusoidal", "rotary", "relative"] = "learned"
+    """How a token's position enters. `relative` is Transformer-XL's score on distances."""
+    max_positions: Count | None = None
+    """Learned positions; the longest `data.seq_len` of any phase if unset."""
+    rotary_base: Positive | None = None
+    """Base of the rotary frequencies; 10,000 if unset."""
+    segments: Annotated[int, Field(ge=0)] = 0
+    """Segment embeddings; 0 for none."""
+    relative_segments: bool = False
+    """A score for whether two tokens are in the same segment, with relative positions."""
+    memory: Annotated[int, Field(ge=0)] = 0
+    """Earlier tokens of a stream whose states each layer keeps and attends to."""
+    local_window: Annotated[int, Field(ge=2, multiple_of=2)] | None = None
+    """In local layers a token sees half this many tokens to each side. Unset: every layer is global."""
+    global_every: Annotated[int, Field(ge=2)] | None = None
+    """With `model.local_window`, layers 0, n, 2n… stay global; 3 if unset."""
+    local_rotary_base: Positive | None = None
+    """Base of the rotary frequencies in local layers; 10,000 if unset."""
+    block_size: Count | None = None
+    """Layers 0, 2, 4… attend only within blocks of this many tokens (causal models)."""
+    compression: Annotated[int, Field(ge=2)] | None = None
+    """Layers 1, 3, 5… attend to keys and values shortened by this factor (causal models)."""
+    adaptive_cutoffs: list[Count] = Field(default_factory=list)
+    """Adaptive softmax: the frequency ranks at which its clusters begin, such as `[2000, 10000]` (causal models)."""
+    dropout: Share = 0.0
+    """Dropout on the embeddings and on each residual branch."""
+    attention_dropout: Share = 0.0
+    """Dropout on attention weights. Above 0 it rules out the fused kernels."""
+    init_std: Positive = 0.02
+    """Spread of the initial weights. Pre-norm branch outputs start smaller by √(2 × layers)."""
+    position_init_std: Positive | None = None
+    """The same for learned positions, if it differs."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        rotary = self.positions == "rotary"
+        if self.width % (self.heads * (2 if rotary else 1)):
+            twice = "twice " if rotary else ""
+            raise ValueError(f"model.width ({self.width}) must be a multiple of {twice}model.heads ({self.heads}).")
+        if self.positions in ("sinusoidal", "relative") and self.width % 2:
+            raise ValueError(f"model.width ({self.width}) must be even for {self.positions} positions.")
+        if any(first >= second for first, second in pairwise(self.adaptive_cutoffs)):
+            raise ValueError(f"model.adaptive_cutoffs={self.adaptive_cutoffs} must rise. Sort them.")
+        learned, relative = self.positions == "learned", self.positions == "relative"
+        by_blocks = self.positions in ("learned", "sinusoidal") and not self.local_window
+        for key, applies, needs in (
+            ("max_positions", learned, "model.positions=learned"),
+            ("position_init_std", learned, "model.positions=learned"),
+            ("relative_segments", relative, "model.positions=relative"),
+            ("memory", relative, "model.positions=relative"),
+            ("block_size", by_blocks, "learned or sinusoidal positions and no model.local_window"),
+            ("compression", by_blocks, "learned or sinusoidal positions and no model.local_window"),
+            ("compression", self.layers > 1, "a second layer"),
+            ("rotary_base", rotary, "model.positions=rotary"),
+            ("global_every", self.local_window, "model.local_window"),
+            ("local_rotary_base", rotary and self.local_window, "rotary positions and model.local_window"),
+        ):
+            if getattr(self, key) and not applies:
+                raise ValueError(f"model.{key} has no effect without {needs}. {self.how_to_unset(key)}")
+        return self
+
+    @classmethod
+    def how_to_unset(cls, key: str) -> str:
+        default = cls.model_fields[key].get_default(call_default_factory=True)
+        return f"Set model.{key}={json.dumps(default)}."
+
+    @property
+    def inner_width(self) -> int:
+        return self.ffn_width or 4 * self.width
+
+    @property
+    def head_width(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def global_period(self) -> int:
+        return (self.global_every or 3) if self.local_window else 1
+
+    def is_local(self, layer: int) -> bool:
+        return layer % self.global_period != 0
+
+    def rotary_base_of(self, local: bool) -> float:
+        return (self.local_rotary_base if local else self.rotary_base) or 10_000.0
