@@ -1,0 +1,35 @@
+"""Phrases and entities for a corpus that comes with none."""
+
+import numpy as np
+
+from preprocess.reduce import Counts
+from preprocess.units.collocations import find_collocations, run_keys
+from preprocess.units.mentions import Mentions
+from preprocess.units.names import case_keys, name_lengths
+from preprocess.units.words import CASED, Words
+
+_PHRASE_TIGHTNESS = 0.45
+_ENTITY_TIGHTNESS = 0.65  # Where there are no capitals to go by.
+_FEWEST_OCCURRENCES = 5
+# Asking for one occurrence in so many tokens bounds the table of counts, however large the corpus.
+_RAREST = 5_000_000
+_ALL_WORDS = np.zeros(1, np.uint64)  # The key under which they are counted.
+
+
+def fewest_occurrences(tokens: int) -> int:
+    return max(_FEWEST_OCCURRENCES, tokens // _RAREST)
+
+
+def count(words: Words) -> Counts:
+    return Counts.of(np.concatenate([_ALL_WORDS.repeat(len(words)), *run_keys(words), *case_keys(words)]))
+
+
+def mine(words: Words, counts: Counts) -> dict[str, Mentions]:
+    """`counts` are the whole corpus's, without the rare keys."""
+    phrases, entities = np.zeros(len(words), np.int32), name_lengths(words, counts)
+    caseless = ~(words.have(CASED) & words.in_cased_document)
+    for runs in find_collocations(words, counts, int(counts[_ALL_WORDS][0])):
+        phrases[runs.first[runs.tightness >= _PHRASE_TIGHTNESS]] = runs.length
+        tight = runs.first[runs.tightness >= _ENTITY_TIGHTNESS]
+        entities[tight[caseless[tight[:, None] + np.arange(runs.length)].all(axis=1)]] = runs.length
+    return {"phrase": Mentions.leftmost(phrases), "entity": Mentions.leftmost(entities)}
