@@ -1,5 +1,6 @@
 """Where words, sentences and paragraphs start. The marks come from the text, so they hold for every tokenizer."""
 
+import re
 import unicodedata
 from functools import cache
 
@@ -9,13 +10,17 @@ from numba import njit
 from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
 
 # Part of a store shard's key: raise it with any change to the rules.
-SEGMENTER_VERSION = 1
+SEGMENTER_VERSION = 2
+
+HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # For a regular expression's brackets.
 
 SPACE = 128  # On every byte of a whitespace character. Never reaches a token.
 
 # Classes of character. From _IDEOGRAPH on, each character is a word by itself.
-_BLANK, _NEWLINE, _JOINER, _LETTER, _LOWER, _UPPER, _IDEOGRAPH, _SYMBOL, _CLOSER, _PERIOD, _STOP, _FULL_STOP = range(12)
+_BLANK, _NEWLINE, _JOINER, _LETTER, _LOWER, _UPPER = range(6)
+_IDEOGRAPH, _SYMBOL, _CONTINUER, _CLOSER, _PERIOD, _STOP, _FULL_STOP = range(6, 13)
 _LAST_CLASSIFIED = 0x20000  # From here on there are mostly ideographs.
+_is_han = re.compile(f"[{HAN}]").match
 _ABBREVIATIONS = (
     "mr mrs ms dr prof st mt ft jr sr rev hon gen col lt capt sgt maj gov sen rep messrs mme mlle "
     "vs cf al ca approx no vol pp fig figs eq sec ch ed eds jan feb aug sept oct nov dec inc ltd co corp dept"
@@ -30,10 +35,12 @@ def _classify(character: str) -> int:
         for members, kind in ((".", _PERIOD), ("!?…।॥؟۔։።", _STOP), ("。！？｡", _FULL_STOP), ("\"'", _CLOSER)):
             if character in members:
                 return kind
+        if character in "，、；：》〉":  # The stop before one of these ended a quotation or a title, not the sentence.
+            return _CONTINUER
         return _CLOSER if category in ("Pe", "Pf") else _SYMBOL
     if category[0] == "M" or category in ("Cc", "Cf"):
         return _JOINER
-    if "\u3400" <= character <= "\u9fff" or "\uf900" <= character <= "\ufaff" or ord(character) >= _LAST_CLASSIFIED:
+    if category in ("Lo", "Cn") and _is_han(character):
         return _IDEOGRAPH
     return {"Ll": _LOWER, "Lu": _UPPER, "Lt": _UPPER}.get(category, _LETTER)
 
@@ -47,6 +54,58 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 def mark_text(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """A mark for each byte of the UTF-8 documents `text[offsets[i]:offsets[i + 1]]`."""
     return _mark_documents(text, offsets, *_tables())
+
+
+def han_runs(text: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The code points of the runs of Han characters, a line to a run, and the byte at which each stands.
+
+    A run takes in the ASCII letters and digits that touch it, as words such as T恤 do.
+    """
+    leads = np.flatnonzero(text >= 0xE3)  # No Han character starts with a lower byte.
+    return _find_han_runs(text, offsets, leads, _tables()[0]) if len(leads) else (leads, leads)
+
+
+@njit(cache=True, inline="always")
+def _character_at(text: np.ndarray, position: int) -> tuple[int, int]:
+    """Its code point, and its size in bytes."""
+    code, size = int(np.int64(text[position])), 1
+    if code >= 0x80:
+        size = 2 if code < 0xE0 else 3 if code < 0xF0 else 4
+        code &= 0xFF >> (size + 1)
+        for k in range(1, size):
+            code = code << 6 | text[position + k] & 0x3F
+    return code, size
+
+
+@njit(cache=True)
+def _is_alphanumeric(code: int, classes: np.ndarray) -> bool:
+    return code < 0x80 and _LETTER <= classes[code] <= _UPPER
+
+
+@njit(cache=True)
+def _find_han_runs(
+    text: np.ndarray, offsets: np.ndarray, leads: np.ndarray, classes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    codes, positions = np.empty(len(text), np.uint32), np.empty(len(text), np.int32)
+    count = position = document = 0
+    for lead in leads:
+        if lead < position or classes[min(_character_at(text, lead)[0], _LAST_CLASSIFIED)] != _IDEOGRAPH:
+            continue
+        while offsets[document + 1] <= lead:
+            document += 1
+        position = int(lead)
+        while position > offsets[document] and _is_alphanumeric(text[position - 1], classes):
+            position -= 1
+        while position < offsets[document + 1]:
+            code, size = _character_at(text, position)
+            if not (classes[min(code, _LAST_CLASSIFIED)] == _IDEOGRAPH or _is_alphanumeric(code, classes)):
+                break
+            codes[count], positions[count] = code, position
+            count += 1
+            position += size
+        codes[count], positions[count] = 0x0A, position
+        count += 1
+    return codes[:count], positions[:count]
 
 
 @njit(cache=True)
@@ -71,12 +130,7 @@ def _mark_document(
     has_capital = False
     position = word_start = 0
     while position < len(text):
-        code, size = int(np.int64(text[position])), 1
-        if code >= 0x80:
-            size = 2 if code < 0xE0 else 3 if code < 0xF0 else 4
-            code &= 0xFF >> (size + 1)
-            for k in range(1, size):
-                code = code << 6 | text[position + k] & 0x3F
+        code, size = _character_at(text, position)
         kind = classes[min(code, _LAST_CLASSIFIED)]
         if kind <= _NEWLINE:
             for k in range(size):
@@ -88,7 +142,8 @@ def _mark_document(
                 mark, ending = WORD | SENTENCE | PARAGRAPH, 0
             elif ending and not (kind >= _PERIOD or (kind == _CLOSER and previous != _BLANK)):
                 spaced = previous == _BLANK and not (trust_case and kind == _LOWER)
-                mark, ending = WORD | SENTENCE if spaced or ending == _FULL_STOP else WORD, 0
+                ends = (spaced or ending == _FULL_STOP) and kind != _CONTINUER
+                mark, ending = WORD | SENTENCE if ends else WORD, 0
             if kind > _PERIOD or (
                 kind == _PERIOD
                 and not (_LOWER <= previous <= _UPPER and _is_abbreviation(text, word_start, position, abbreviations))

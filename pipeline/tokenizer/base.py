@@ -18,6 +18,7 @@ SPECIAL_NAMES = {
     "cls": ("[CLS]", "<cls>", "<s>"),
     "sep": ("[SEP]", "<sep>", "</s>"),
     "mask": ("[MASK]", "<mask>"),
+    "eod": ("[EOD]", "<eod>", "<|endoftext|>", "<|end_of_text|>", "<|eod|>", "<eos>", "[EOS]"),
 }
 
 
@@ -27,7 +28,7 @@ class Specials:
     cls: int
     sep: int
     mask: int
-    unk: int | None = None  # Byte-level tokenizers have none.
+    unk: int | None = None  # Some byte-level tokenizers have none.
     eod: int | None = None  # Not every given tokenizer has a token for the end of a document.
 
     @property

@@ -15,6 +15,8 @@ from pipeline.tokenizer.base import Encoded, Specials, Tokenizer
 
 _CHARACTER_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
 _DROP_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+HAN_CHARACTER = r"\p{Han}"
+_HAN_SPLIT = {"type": "Split", "pattern": {"Regex": HAN_CHARACTER}, "behavior": "Isolated", "invert": False}
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -76,6 +78,9 @@ def _find_word_separators(spec: dict[str, Any]) -> bytes:
     normalizer = spec["normalizer"] or {"normalizers": []}
     normalizers = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
     splitter = spec["pre_tokenizer"] or {"type": None}
+    # Setting single characters apart, as our own byte-level BPE does with Han, moves no other cut.
+    if splitter["type"] == "Sequence" and splitter["pretokenizers"][:-1] == [_HAN_SPLIT]:
+        splitter = splitter["pretokenizers"][-1]
     if splitter["type"] == "ByteLevel":
         # Whitespace is kept here, so a normaliser that deletes or adds any could join two of its runs.
         splits = splitter["use_regex"] and not splitter["add_prefix_space"] and normalizers <= {"NFC", "Lowercase"}

@@ -111,13 +111,21 @@ def _name_specials(vocabulary: Collection[str], settings: dict[str, Any]) -> dic
     """The spelling for each role. One that is not in `vocabulary` has to be added to it."""
     names: dict[str, str] = {}
     for role, usual in SPECIAL_NAMES.items():
-        declared = settings.get(f"{role}_token")
-        candidates = (declared.get("content") if isinstance(declared, dict) else declared, *usual)
-        if found := next((name for name in candidates if name in vocabulary), None if role == "unk" else usual[0]):
+        candidates = [_declared(settings, role), *usual]
+        if role == "eod":
+            # The declared end of a sequence comes last, since in a chat model it ends a turn.
+            candidates = [name for name in (*usual, _declared(settings, "eos")) if name != names["sep"]]
+        fallback = None if role in ("unk", "eod") else usual[0]
+        if found := next((name for name in candidates if name in vocabulary), fallback):
             names[role] = found
     if added := [name for name in names.values() if name not in vocabulary]:
         events.notice(f"The tokenizer lacks {', '.join(added)}. They get new ids at the end of its vocabulary.")
     return names
+
+
+def _declared(settings: dict[str, Any], role: str) -> Any:
+    token = settings.get(f"{role}_token")
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def _adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> Tokenizer:
@@ -126,7 +134,11 @@ def _adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]
     tokenizer.no_padding()
     if isinstance(tokenizer.model, models.BPE):
         tokenizer.model.dropout = None
-    names = _name_specials(tokenizer.get_vocab(), settings)
+    vocabulary = set(tokenizer.get_vocab())
+    if added := {token.content for token in tokenizer.get_added_tokens_decoder().values()}:
+        # RoBERTa's vocabulary keeps GPT-2's <|endoftext|>, but as a piece that it never uses.
+        vocabulary -= set(SPECIAL_NAMES["eod"]) - added - {_declared(settings, "eos")}
+    names = _name_specials(vocabulary, settings)
     tokenizer.add_special_tokens(list(names.values()))
     specials = Specials(**{role: tokenizer.get_vocab()[name] for role, name in names.items()})
     spec = json.loads(tokenizer.to_str()) | {"post_processor": None}

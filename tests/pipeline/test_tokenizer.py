@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import regex
 import sentencepiece
 import tokenizers
 from hypothesis import given
@@ -11,7 +12,7 @@ from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
 from preprocess.vocabulary import train_tokenizer
 from tests.support import make_texts
-from tests.tokenizer_zoo import GIVEN_SENTENCEPIECE, KINDS, LINES, TRAINED, awkward_text
+from tests.tokenizer_zoo import BYTE_LEVEL, CHINESE, GIVEN_SENTENCEPIECE, KINDS, LINES, TRAINED, awkward_text
 
 
 def ids_of(tokenizer, text):
@@ -24,6 +25,7 @@ def test_special_strings_stay_text(tokenizers_by_kind, kind):
     specials = tokenizer.specials
     reserved = {specials.pad, specials.cls, specials.sep, specials.mask}
     assert len(reserved) == 4 and max(reserved) < tokenizer.vocab_size
+    reserved.add(specials.separator)
     for name in map(tokenizer.piece, reserved):
         ids = ids_of(tokenizer, f"{name} a{name}b {name}")
         assert len(ids) > 5 and reserved.isdisjoint(ids)
@@ -38,6 +40,59 @@ def test_trained_tokenizers_lose_only_whitespace_and_convert_exactly(tokenizers_
     assert tokenizer.to_huggingface().encode(text).ids == ids
     expected = "".join(map(str.lower, text)) if "lowercase" in kind else text
     assert tokenizer.decode(ids).split() == expected.replace("▁", " ").split()
+
+
+@pytest.mark.parametrize("kind", BYTE_LEVEL)
+@given(text=awkward_text)
+def test_byte_level_bpe_loses_nothing(tokenizers_by_kind, kind, text):
+    tokenizer, _ = tokenizers_by_kind(kind)
+    assert tokenizer.decode(ids_of(tokenizer, text)) == ("".join(map(str.lower, text)) if "lowercase" in kind else text)
+
+
+def test_byte_level_bpe_has_robertas_ids_and_is_the_same_every_time(tokenizers_by_kind, tmp_path):
+    tokenizer, roberta = (tokenizers_by_kind(kind)[0] for kind in ("byte_bpe", "FacebookAI/roberta-base"))
+    for role in ("cls", "pad", "sep", "unk"):
+        assert getattr(tokenizer.specials, role) == getattr(roberta.specials, role)
+    config = TokenizerConfig(vocab_size=900, algorithm="byte_bpe", sample_size=10**6)
+    again = train_tokenizer([line.encode() for line in reversed(LINES + CHINESE)], config, tmp_path)
+    assert again.serialized == tokenizer.serialized
+
+
+@pytest.mark.parametrize("kind", TRAINED + BYTE_LEVEL)
+def test_a_han_character_is_a_token_by_itself(tokenizers_by_kind, kind):
+    tokenizer, _ = tokenizers_by_kind(kind)
+    pieces = [tokenizer.decode([token]) for token in ids_of(tokenizer, CHINESE[0])]
+    assert [piece for piece in pieces if regex.search(r"\p{Han}", piece)] == regex.findall(r"\p{Han}", CHINESE[0])
+    assert not any(regex.search(r".\p{Han}|\p{Han}.", tokenizer.piece(token)) for token in range(900))
+    assert (tokenizer.vocab_size, tokenizer.piece(tokenizer.specials.eod)) == (900, "[EOD]")
+
+
+@pytest.mark.parametrize("algorithm", ["bpe", "byte_bpe"])
+def test_a_small_corpus_is_told_a_size_that_works(tmp_path, algorithm):
+    def train(size):
+        config = TokenizerConfig(vocab_size=size, algorithm=algorithm, sample_size=10**6)
+        return train_tokenizer([("Some text，" + "".join(map(chr, range(0x4E00, 0x4F00)))).encode()], config, tmp_path)
+
+    with pytest.raises(InputError, match="corpus is too small") as refusal:
+        train(5000)
+    most = int(regex.search(r"at most (\d+)", str(refusal.value))[1])
+    assert train(most).vocab_size == most
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("openai-community/gpt2", 50256), ("FacebookAI/roberta-base", None), ("vocab.txt", None), ("given-bpe", None)],
+)
+def test_a_given_tokenizer_ends_documents_only_with_a_token_that_it_has(tokenizers_by_kind, kind, expected):
+    assert tokenizers_by_kind(kind)[0].specials.eod == expected
+
+
+@pytest.mark.parametrize(("declared", "expected"), [("[SEP]", None), ("[END]", 5), ("[ABSENT]", None)])
+def test_a_declared_end_of_sequence_ends_documents_unless_it_is_the_separator(tmp_path, declared, expected):
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n[END]\n")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": declared}))
+    tokenizer = load_pretrained(str(tmp_path), True)
+    assert (tokenizer.specials.eod, tokenizer.vocab_size) == (expected, 6)
 
 
 def test_a_byte_pieces_name_is_text_even_where_the_corpus_lacked_its_characters(tmp_path):
