@@ -1,6 +1,7 @@
 """From documents' text to their tokens and marks."""
 
 import gc
+from collections.abc import Sequence
 
 import numpy as np
 from numba import njit
@@ -8,20 +9,35 @@ from numba import njit
 from pipeline.marks import PARAGRAPH, SENTENCE, WORD
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.tokenizer.base import Tokenizer
+from preprocess.chinese import ChineseSegmenter
+from preprocess.readers.annotations import Annotations
 from preprocess.segment import SPACE, mark_text
+from preprocess.supplied import mark_spans_and_turns, mark_words, places_of
 from preprocess.word_table import WordTable
 
 
 class DocumentEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, segmenter: ChineseSegmenter | None = None) -> None:
+        """Without a segmenter, each Han character is a word."""
+        self.tokenizer, self._segmenter = tokenizer, segmenter
         self._table = WordTable(tokenizer) if tokenizer.word_separators else None
 
-    def encode(self, texts: list[bytes]) -> tuple[Ragged, Ragged]:
+    def encode(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> tuple[Ragged, Ragged]:
         """Token ids and marks, a row for each text."""
         text = np.frombuffer(b"".join(texts), np.uint8)
         text_offsets = offsets_of(list(map(len, texts)))
         byte_marks = mark_text(text, text_offsets)
+        if self._segmenter:
+            self._segmenter.join_words(text, text_offsets, byte_marks)
+        text_rows, byte_mark_rows = Ragged(text, text_offsets), Ragged(byte_marks, text_offsets)
+        annotated = [
+            (row, given, places_of(text_rows[row], byte_mark_rows[row]))
+            for row, given in enumerate(annotations)
+            if given
+        ]
+        for row, given, places in annotated:
+            if given.words is not None:
+                mark_words(byte_mark_rows[row], places[given.words])
         # The tokenizers return a tuple for each token, and the collector would walk them again and again.
         gc.disable()
         try:
@@ -32,18 +48,21 @@ class DocumentEncoder:
                 ids, starts, offsets = encoded.ids, encoded.spans[:, 0].copy(), encoded.offsets
         finally:
             gc.enable()
-        marks = _mark_tokens(byte_marks, text_offsets, starts, offsets)
-        return Ragged(ids.astype(self.tokenizer.id_type), offsets), Ragged(marks, offsets)
+        marks = Ragged(_mark_tokens(byte_marks, text_offsets, starts, offsets), offsets)
+        for row, given, places in annotated:
+            mark_spans_and_turns(marks[row], Ragged(starts, offsets)[row] - text_offsets[row], places, given)
+        return Ragged(ids.astype(self.tokenizer.id_type), offsets), marks
 
 
 @njit(cache=True)
 def _mark_tokens(
     byte_marks: np.ndarray, text_offsets: np.ndarray, starts: np.ndarray, offsets: np.ndarray
 ) -> np.ndarray:
-    """Gives each token the marks of the bytes that it covers.
+    """Gives each token the marks of the bytes that it covers, and moves `starts` to the first of them.
 
     Whitespace belongs to the word after it. Where several tokens start at one character (a lone space and its word, or
-    the bytes of a rare character), the first takes the marks.
+    the bytes of a rare character), the first takes the marks. A token that begins within one word and reaches into the
+    next starts neither, so that masking whole words hides all of both.
     """
     marks = np.zeros(len(starts), np.uint8)
     for document in range(len(offsets) - 1):
@@ -59,7 +78,11 @@ def _mark_tokens(
                 covered = 0
                 for position in range(np.uint64(owner_start), np.uint64(start)):
                     covered |= byte_marks[position]
+                if not (byte_marks[owner_start] & WORD or covered & SENTENCE):
+                    covered &= ~WORD
                 marks[owner] |= covered & ~SPACE
                 owner, owner_start = token, start
+            if token < offsets[document + 1]:
+                starts[token] = owner_start
         marks[first] |= WORD | SENTENCE | PARAGRAPH
     return marks

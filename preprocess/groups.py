@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from pipeline.config.schema import Config, Source
+from pipeline.config.schema import Config, DataConfig, Source
 from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder
 from pipeline.storage import digest
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import Piece, read_documents
+from preprocess.chinese import ChineseSegmenter
+from preprocess.readers.dictionary import dictionary_digest
+from preprocess.readers.documents import Piece
 from preprocess.readers.files import CorpusFile, is_compressed, list_files
+from preprocess.readers.probe import probe_source
 
 _GZIP_RATIO = 3
-_FILES_TO_PROBE = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Group:
 class Corpus:
     train: list[CorpusFile]
     valid: list[CorpusFile]
+    data: DataConfig
 
     @classmethod
     def of(cls, config: Config) -> "Corpus":
@@ -48,7 +50,9 @@ class Corpus:
         reserved += [run.config, run.metrics]
         # Until the run has started, what lies there is the user's, unless other runs share the shards.
         own = reserved if run.config.is_file() else [run.logs / "lock", *(shards if config.data.dir else [])]
-        corpus = cls(list_files(config.corpus, "corpus", own), list_files(config.data.valid, "data.valid", own))
+        corpus = cls(
+            list_files(config.corpus, "corpus", own), list_files(config.data.valid, "data.valid", own), config.data
+        )
         for file in corpus.train + corpus.valid:
             if any(map(file.path.is_relative_to, reserved)):
                 raise InputError(f"{file.path} lies where the run keeps its own files. Choose another output.")
@@ -60,18 +64,15 @@ class Corpus:
     @property
     def digest(self) -> str:
         """Stays the same when the files move."""
-        return digest(*([_describe(file) for file in files] for files in (self.train, self.valid)))
+        words = [dictionary_digest(Path(self.data.dictionary))] if self.data.dictionary else []
+        return digest(*([_describe(file) for file in files] for files in (self.train, self.valid)), *words)
 
     def probe(self) -> None:
-        """Finds the usual mistakes at once, from the first record of some files."""
+        """Finds the usual mistakes at once, before any work."""
         for source, files in _by_source(self.train + self.valid).items():
-            forms = [detect_form(file) for file in files[:_FILES_TO_PROBE]]
-            for file, form in zip(files, forms, strict=False):
-                list(islice(read_documents(Piece(file), form), 1))
-            kinds = {"jsonl" if form.field else "text" for form in forms}
-            for key, is_set, kind in (("field", source.field, "jsonl"), ("layout", source.layout != "auto", "text")):
-                if is_set and kind not in kinds and len(forms) == len(files):
-                    raise InputError(f"`{key}` has no effect on {source.path}, which has no {kind} file. Remove it.")
+            probe_source(source, files)
+        if segmenter := ChineseSegmenter.of(self.data):
+            segmenter.check_dictionary()
 
     def groups(self, shard_size: int) -> list[Group]:
         return [

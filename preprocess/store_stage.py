@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline.marks import SENTENCE
+from pipeline.marks import IN_ENTITY, IN_PHRASE, SENTENCE, TURN
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile, Strings
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from preprocess.chinese import ChineseSegmenter
 from preprocess.encode import DocumentEncoder
 from preprocess.groups import Group
 from preprocess.job import Job, Stage
@@ -33,6 +34,8 @@ class StoredShard(BaseModel):
     unknown_tokens: int
     sentences: int
     lowest_hash: int
+    dialogues: int = 0
+    supplied_units: int = 0  # tokens that continue a supplied entity or phrase
 
 
 class StoredGroup(Marker):
@@ -42,7 +45,14 @@ class StoredGroup(Marker):
 
 
 def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
-    settings = [FORMAT_VERSION, SEGMENTER_VERSION, tokenizer_digest(job.run.tokenizer), job.config.data.shard_size]
+    settings: list[object] = [
+        FORMAT_VERSION,
+        SEGMENTER_VERSION,
+        tokenizer_digest(job.run.tokenizer),
+        job.config.data.shard_size,
+    ]
+    if segmenter := ChineseSegmenter.of(job.config.data):
+        settings.append(segmenter.identity)
     return [job.run.shards / "store" / f"{digest(settings, group.identity)}.json" for group in groups]
 
 
@@ -58,14 +68,14 @@ def _plan(job: Job) -> list[Group]:
 
 
 @cache
-def _encoder(folder: Path, tokenizer: str) -> DocumentEncoder:
+def _encoder(folder: Path, tokenizer: str, segmenter: ChineseSegmenter | None) -> DocumentEncoder:
     """One for each process, so that its table of words serves every task."""
-    return DocumentEncoder(cached_tokenizer(folder, tokenizer))
+    return DocumentEncoder(cached_tokenizer(folder, tokenizer), segmenter)
 
 
 def _tokenise(job: Job, group: Group) -> None:
     (marker,) = marker_paths(job, [group])
-    encoder = _encoder(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
+    encoder = _encoder(job.run.tokenizer, tokenizer_digest(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
     read = [(piece, detect_form(piece.file)) for piece in group.pieces]
     documents = chain.from_iterable(read_documents(piece, form) for piece, form in read)
     dropped: Counter[str] = Counter()
@@ -100,7 +110,10 @@ def _batches(documents: Iterable[Document], size: int) -> Iterator[list[Document
 def build_store(documents: list[Document], encoder: DocumentEncoder, dropped: Counter[str]) -> Store:
     """Counts in `dropped` the documents that it leaves out."""
     texts = [document for document in documents if document.text.strip()]
-    blocks = [encoder.encode([document.text for document in block]) for block in _batches(texts, _BLOCK_SIZE)]
+    blocks = [
+        encoder.encode([document.text for document in block], [document.annotations for document in block])
+        for block in _batches(texts, _BLOCK_SIZE)
+    ]
     blocks = blocks or [encoder.encode([])]
     lengths = np.concatenate([tokens.lengths for tokens, _ in blocks])
     kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
@@ -123,6 +136,8 @@ def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredS
         unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(store.tokens.values == unknown_id)),
         sentences=int(np.count_nonzero(store.marks.values & SENTENCE)),
         lowest_hash=int(store.text_hash.min()),
+        dialogues=int(np.count_nonzero(store.marks.values[store.marks.offsets[:-1]] & TURN)),
+        supplied_units=int(np.count_nonzero(store.marks.values & (IN_ENTITY | IN_PHRASE))),
     )
 
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from pipeline.errors import InputError
+from preprocess.readers.annotations import named_fields
 from preprocess.readers.files import CorpusFile, open_bytes
 
 _HEAD_SIZE = 2**18
@@ -39,10 +40,13 @@ class Form:
     field: str | None = None  # For JSONL; None for plain text.
     layout: str = "line"
     wrapped: bool = False  # Single line ends are only where a line was full.
+    annotations: tuple[tuple[str, str], ...] = ()  # For JSONL: each kind, and its field.
 
     def __str__(self) -> str:
         if self.field:
-            return f"JSONL, text in `{self.field}`"
+            return "JSONL" + "".join(
+                f", {kind} in `{name}`" for kind, name in (("text", self.field), *self.annotations)
+            )
         unit = {"block": "block between blank lines"}.get(self.layout, self.layout)
         return f"plain text, a document per {unit}" + (", hard-wrapped" if self.wrapped else "")
 
@@ -60,7 +64,7 @@ def detect_form(file: CorpusFile) -> Form:
         raise InputError(f"{file.path} ends its lines with a lone carriage return. Convert it: tr '\\r' '\\n'.")
     source = file.source
     if (_guess_format(file, head) if source.format == "auto" else source.format) == "jsonl":
-        return Form(field=source.field or "text")
+        return Form(field=source.field or "text", annotations=tuple(named_fields(source).items()))
     lines = [line.strip() for line in head.rstrip().decode(errors="replace").split("\n")]
     layout = _guess_layout(lines) if source.layout == "auto" else source.layout
     return Form(layout=layout, wrapped=layout != "line" and _is_wrapped(lines))

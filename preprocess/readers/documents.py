@@ -4,11 +4,12 @@ import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
 from pipeline.errors import InputError
+from preprocess.readers.annotations import Annotations, MalformedRecord, annotate, show
 from preprocess.readers.detect import Form
 from preprocess.readers.files import CorpusFile, open_bytes
 
@@ -28,6 +29,7 @@ class Piece:
 class Document(NamedTuple):
     id: str
     text: bytes  # UTF-8
+    annotations: Annotations | None = None
 
 
 def read_documents(piece: Piece, form: Form) -> Iterator[Document]:
@@ -38,7 +40,7 @@ def read_documents(piece: Piece, form: Form) -> Iterator[Document]:
         if piece.end is not None and offset >= piece.end:
             return
         if form.field and line:
-            yield _parse_record(piece.file, offset, line, form.field)
+            yield _parse_record(piece.file, offset, line, form.field, dict(form.annotations))
         elif text := _decode(piece.file, offset, line):
             yield Document(_positional_id(piece.file, offset), text.encode())
 
@@ -91,7 +93,7 @@ def _decode(file: CorpusFile, offset: int, line: bytes) -> str:
         raise _error_at(file, offset, problem) from None
 
 
-def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str) -> Document:
+def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str, names: dict[str, str]) -> Document:
     try:
         record = orjson.loads(line)
     except orjson.JSONDecodeError as error:
@@ -103,16 +105,28 @@ def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str) -> Doc
             raise _error_at(file, offset, problem) from None
     if not isinstance(record, dict):
         raise _error_at(file, offset, f'not a JSON object. Each line must be like {{"{field}": "…"}}.')
-    if field not in record:
-        problem = f"no field `{field}`, only {', '.join(list(record)[:10]) or 'an empty object'}."
-        raise _error_at(file, offset, f"{problem} Set {file.key}.field to the one with the text.")
-    if not isinstance(record[field], str):
-        problem = f"`{field}` is {orjson.dumps(record[field]).decode()[:40]}, not a string. Mend or remove the line."
-        raise _error_at(file, offset, problem)
+    text: Any = record.get(field)
+    annotations = None
+    try:
+        if not isinstance(text, str) and record.get(names.get("turns")) is None:
+            raise MalformedRecord(_explain_no_text(record, field, file.key))
+        if names:
+            text, annotations = annotate(record, text, names)
+    except MalformedRecord as error:
+        raise _error_at(file, offset, str(error)) from None
     given = record.get("id")
-    return Document(
-        str(given) if isinstance(given, str | int) else _positional_id(file, offset), record[field].encode()
-    )
+    name = str(given) if isinstance(given, str | int) else _positional_id(file, offset)
+    return Document(name, text.encode(), annotations)
+
+
+def _explain_no_text(record: dict[str, Any], field: str, key: str) -> str:
+    if field in record:
+        problem = f"`{field}` is {show(record[field])}, not a string. Mend or remove the line."
+    else:
+        problem = f"no field `{field}`, only {', '.join(list(record)[:10]) or 'an empty object'}."
+        problem += f" Set {key}.field to the one with the text."
+    lists = [name for name, value in record.items() if isinstance(value, list)]
+    return f"{problem} If `{lists[0]}` is a dialogue, set {key}.turns_field={lists[0]}." if lists else problem
 
 
 def _positional_id(file: CorpusFile, offset: int) -> str:

@@ -78,7 +78,7 @@ def test_marks_hold_for_every_tokenizer(tokenizers_by_kind, kind):
 
 
 def test_the_bytes_of_a_rare_character_are_one_word(tokenizers_by_kind):
-    _, marks = warm_encoder(tokenizers_by_kind("bpe")[0]).encode(["龘。龘".encode()])
+    _, marks = warm_encoder(tokenizers_by_kind("bpe")[0]).encode(["龘！龘".encode()])
     assert (marks.values & WORD).tolist() == [1, 0, 0, 0, 1, 0, 0, 1, 0, 0]
 
 
@@ -99,4 +99,8 @@ def test_sentences(sentences):
 
 def test_chinese_sentences_and_words():
     assert split_at("他说：“好。”我们走！对吗？", SENTENCE) == ["他说：“好。”", "我们走！", "对吗？"]
+    assert split_at("他说「好！」，就看《你好！》去了。对。", SENTENCE) == [
+        "他说「好！」，就看《你好！》去了。",
+        "对。",
+    ]
     assert split_at("用BERT模型, cafe\u0301s", WORD) == ["用", "BERT", "模", "型", ",", "cafe\u0301s"]

@@ -1,0 +1,41 @@
+"""Turning a document's annotations into marks."""
+
+import numpy as np
+
+from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
+from preprocess.readers.annotations import Annotations
+from preprocess.segment import SPACE
+
+
+def places_of(text: np.ndarray, byte_marks: np.ndarray) -> np.ndarray:
+    """The byte at each place that an annotation can name, the document's end included."""
+    return np.append(np.flatnonzero((text & 0xC0 != 0x80) & (byte_marks != SPACE)), len(text))
+
+
+def mark_words(byte_marks: np.ndarray, word_starts: np.ndarray) -> None:
+    """Replaces one document's words. A sentence no longer starts within one, though a line end still cuts it."""
+    is_start = byte_marks & PARAGRAPH != 0
+    is_start[word_starts] = True
+    byte_marks[is_start] |= WORD
+    byte_marks[~is_start] &= ~np.uint8(WORD | SENTENCE)
+
+
+def mark_spans_and_turns(marks: np.ndarray, starts: np.ndarray, places: np.ndarray, given: Annotations) -> None:
+    """`marks` and `starts` are those of one document's tokens. `starts` and `places` count bytes alike."""
+    if not len(marks):
+        return
+    for spans, inside in ((given.entities, IN_ENTITY), (given.phrases, IN_PHRASE)):
+        if spans is not None:
+            # A span may begin within a token, and several tokens may begin at one character.
+            covering = np.maximum(np.searchsorted(starts, places[spans[:, 0]], side="right") - 1, 0)
+            firsts, afters = np.searchsorted(starts, starts[covering]), np.searchsorted(starts, places[spans[:, 1]])
+            for first, after in zip(firsts.tolist(), afters.tolist(), strict=True):
+                marks[first + 1 : after] |= inside
+            marks[firsts] &= ~np.uint8(inside)  # A token that two neighbours share goes to the second.
+            marks[firsts] |= WORD
+            marks[afters[afters < len(marks)]] |= WORD
+    if given.turns is not None:
+        firsts = np.searchsorted(starts, places[given.turns[:, 0]])
+        has_tokens = np.diff(firsts, append=len(marks)) > 0
+        marks[firsts[has_tokens]] |= TURN | PARAGRAPH | SENTENCE | WORD
+        marks[firsts[has_tokens & (given.turns[:, 1] == 1)]] |= RESPONSE
