@@ -27,8 +27,6 @@ from preprocess.units.stages import BY_MINING, FROM_LIST
 def check_units(config: Config) -> None:
     """Refuses a missing or malformed list before any work."""
     if path := list_path(config):
-        if not masked_kinds(config):
-            raise InputError("objective.units has no effect unless objective.masking is phrase or entity. Remove it.")
         deque(read_list(path), maxlen=0)
 
 

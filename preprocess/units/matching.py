@@ -1,7 +1,7 @@
 """Finding a list's entries in a shard, by a table of the hashes of their prefixes."""
 
 from collections.abc import Iterable
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pipeline.marks import IN_ENTITY, IN_PHRASE, SENTENCE, UPPERCASE, WORD
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.tokenizer.base import Tokenizer
 from preprocess.reduce import Counts
-from preprocess.units.mentions import KINDS, Mentions
+from preprocess.units.mentions import KINDS, Mentions, spread
 from preprocess.units.words import UNKNOWN, Words, extended
 
 # The table holds bits for each key: that a longer entry begins so, and the kinds of the entries that end there.
@@ -27,7 +27,7 @@ def build_table(entries: Iterable[tuple[str, int]], tokenizer: Tokenizer, spelli
     keys, bits = [], []
     unspellable = 0
     while block := list(islice(entries, _ENTRIES_AT_ONCE)):
-        parts = _spell([text for text, _ in block], tokenizer, spellings)
+        parts = Words.of_texts(_respell([text for text, _ in block], tokenizer, spellings))
         bounds = np.searchsorted(parts.starts, parts.documents)
         usable = (np.diff(bounds) > 0) & (np.diff(offsets_of(parts.have(UNKNOWN))[bounds]) == 0)
         unspellable += int(np.count_nonzero(~usable))
@@ -44,28 +44,30 @@ def build_table(entries: Iterable[tuple[str, int]], tokenizer: Tokenizer, spelli
 
 
 def _has_later_capital(text: str) -> bool:
-    rest = text.partition(" ")[2]
-    return rest != rest.lower()
+    return any(rest != rest.lower() for rest in text.split(maxsplit=1)[1:])
 
 
-def _spell(texts: list[str], tokenizer: Tokenizer, spellings: Ragged) -> Words:
-    """By way of the tokenizer, so that entries lose the same accents and variants of characters as the corpus did."""
-    numbers: dict[str, int] = {}
-    rows = [[numbers.setdefault(word, len(numbers)) for word in text.split()] for text in texts]
-    encoded = tokenizer.encode([word.encode() for word in numbers])
-    words = np.array([number for row in rows for number in row], np.int64)
-    lengths = np.diff(encoded.offsets)[words]
-    offsets = offsets_of(lengths)
-    tokens = encoded.ids[np.arange(offsets[-1]) + np.repeat(encoded.offsets[words] - offsets[:-1], lengths)]
-    marks = np.zeros(len(tokens), np.uint8)
-    marks[offsets[:-1][lengths > 0]] = WORD
-    return Words.read(Ragged(tokens, offsets[offsets_of(list(map(len, rows)))]), marks, spellings, split=True)
+def _respell(texts: list[str], tokenizer: Tokenizer, spellings: Ragged) -> list[bytes]:
+    """By way of the tokenizer, so that entries lose the same accents and variants of characters as the corpus did.
+
+    ASCII has none to lose, and skipping it saves most of the time.
+    """
+    words = list({word for text in texts if not text.isascii() for word in text.split() if not word.isascii()})
+    encoded = tokenizer.encode([word.encode() for word in words])
+    lengths = spellings.lengths[encoded.ids]
+    spelled = spellings.values[spread(spellings.offsets[encoded.ids], lengths)].tobytes()
+    bounds = pairwise(offsets_of(lengths)[encoded.offsets].tolist())
+    respelled = {word: spelled[start:end] for word, (start, end) in zip(words, bounds, strict=True)}
+    return [
+        text.encode() if text.isascii() else b" ".join(respelled.get(word, word.encode()) for word in text.split())
+        for text in texts
+    ]
 
 
 def _merge(keys: np.ndarray, bits: np.ndarray) -> Counts:
     order = np.argsort(keys)
-    distinct, starts = np.unique(keys[order], return_index=True)
-    return Counts(distinct, np.bitwise_or.reduceat(bits[order], starts))
+    distinct = Counts.of(keys)
+    return Counts(distinct.keys, np.bitwise_or.reduceat(bits[order], offsets_of(distinct.counts)[:-1]))
 
 
 def match(parts: Words, table: Counts) -> tuple[dict[str, Mentions], np.ndarray]:

@@ -32,8 +32,12 @@ class Mentions:
 
     def continuing_tokens(self, words: Words) -> np.ndarray:
         starts = words.starts[self.first] + 1
-        lengths = words.ends[self.last] - starts
-        return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+        return spread(starts, words.ends[self.last] - starts)
+
+
+def spread(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The indices in these ranges, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
 @njit(cache=True)

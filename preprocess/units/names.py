@@ -55,4 +55,4 @@ def _are_joined(words: Words, left: np.ndarray, right: np.ndarray) -> np.ndarray
     joined = (between == 0) | (between == 1) & np.isin(after, keys_of(_CONNECTORS))
     joined |= (between == 2) & np.isin(extended(after, before), extended(pairs[::2], pairs[1::2]))
     opens = words.have(SENTENCE)
-    return joined & ~(opens[left + 1] | opens[right - 1] | opens[right])
+    return joined & ~(opens[left + 1] | opens[np.minimum(left + 2, right)] | opens[right])

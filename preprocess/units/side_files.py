@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Self
 
 from pipeline.config.schema import Config
-from pipeline.errors import InputError
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.storage import Marker, digest, file_sha256
 from pipeline.tokenizer.folder import tokenizer_digest
@@ -28,10 +27,8 @@ def supplied_kinds(config: Config) -> set[str]:
 
 
 def list_path(config: Config) -> Path | None:
-    paths = {getattr(phase.objective, "units", None) for phase in config.in_phases} - {None}
-    if len(paths) > 1:
-        raise InputError("objective.units differs between phases. Give one list, with a kind after each entry.")
-    return Path(str(paths.pop())) if paths else None
+    units = getattr(config.objective, "units", None)
+    return Path(units) if units else None
 
 
 def needs_side_files(config: Config) -> bool:

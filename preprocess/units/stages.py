@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.ragged import Ragged
+from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import Store
 from pipeline.storage import Marker
@@ -44,8 +44,8 @@ def _write_marks(job: Job, task: UnitTask, store: Store, words: Words, mentions:
     marks = np.array(store.marks.values)
     for kind, found in mentions.items():
         marks[found.continuing_tokens(words)] |= KINDS[kind]
-    columns = {"marks": Ragged(marks, store.marks.offsets)}
-    file = ArrowFile.write(job.run.shards, f"units/{task.marker.stem}.arrow", [{**columns}])
+    columns: Columns = {"marks": Ragged(marks, store.marks.offsets)}
+    file = ArrowFile.write(job.run.shards, f"units/{task.marker.stem}.arrow", [columns])
     return StoredUnits(marks=file, mentions={kind: len(found) for kind, found in mentions.items()})
 
 

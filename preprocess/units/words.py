@@ -55,6 +55,13 @@ class Words:
         keys, traits, starts, ends = (column[:count] for column in columns)
         return cls(keys, traits, starts, ends, tokens.offsets)
 
+    @classmethod
+    def of_texts(cls, texts: list[bytes]) -> Self:
+        """Split, with each text as a document of one token."""
+        spellings = Ragged(np.frombuffer(b"".join(texts), np.uint8), offsets_of(list(map(len, texts))))
+        tokens = Ragged(np.arange(len(texts)), np.arange(len(texts) + 1))
+        return cls.read(tokens, np.full(len(texts), WORD, np.uint8), spellings, split=True)
+
     def __len__(self) -> int:
         return len(self.keys)
 
@@ -70,10 +77,7 @@ class Words:
 
 
 def keys_of(text: str) -> np.ndarray:
-    """Of the words between its spaces."""
-    spelled = Ragged(np.frombuffer(text.encode(), np.uint8), offsets_of([len(text.encode())]))
-    token = Ragged(np.zeros(1, np.uint32), offsets_of([1]))
-    return Words.read(token, np.full(1, WORD, np.uint8), spelled, split=True).keys
+    return Words.of_texts([text.encode()]).keys
 
 
 def _classify(character: str) -> int:
