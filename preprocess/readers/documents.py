@@ -109,7 +109,7 @@ def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str, names:
     annotations = None
     try:
         if not isinstance(text, str) and record.get(names.get("turns")) is None:
-            raise MalformedRecord(_explain_no_text(record, field, file.key))
+            raise MalformedRecord(_explain_no_text(record, field, names, file.key))
         if names:
             text, annotations = annotate(record, text, names)
     except MalformedRecord as error:
@@ -119,13 +119,13 @@ def _parse_record(file: CorpusFile, offset: int, line: bytes, field: str, names:
     return Document(name, text.encode(), annotations)
 
 
-def _explain_no_text(record: dict[str, Any], field: str, key: str) -> str:
+def _explain_no_text(record: dict[str, Any], field: str, names: dict[str, str], key: str) -> str:
     if field in record:
         problem = f"`{field}` is {show(record[field])}, not a string. Mend or remove the line."
     else:
         problem = f"no field `{field}`, only {', '.join(list(record)[:10]) or 'an empty object'}."
         problem += f" Set {key}.field to the one with the text."
-    lists = [name for name, value in record.items() if isinstance(value, list)]
+    lists = [name for name, value in record.items() if isinstance(value, list) and name not in names.values()]
     return f"{problem} If `{lists[0]}` is a dialogue, set {key}.turns_field={lists[0]}." if lists else problem
 
 
