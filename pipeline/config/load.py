@@ -11,6 +11,8 @@ import yaml
 from pydantic import ValidationError
 
 from pipeline import recipes
+from pipeline.config import phases
+from pipeline.config.compatibility import check_compatibility
 from pipeline.config.schema import Config, as_sources
 from pipeline.config.tree import SOURCE_KEYS, Settings, flatten, nest, schema_fields
 from pipeline.errors import InputError
@@ -25,6 +27,8 @@ _DISPLACES: dict[str, Settings] = {
         ["tokenizer.vocab_size", "tokenizer.algorithm", "tokenizer.lowercase", "tokenizer.sample_size"]
     ),
     "train.epochs": {"train.steps": None},
+    "objective.masking": {"objective.valid_masking": None},
+    "objective.fragment_tokens": {"objective.fragment_rate": None},
     "data.valid": {"data.valid_fraction": 0},
 }
 DISPLACED_KEYS = {key for displaced in _DISPLACES.values() for key in displaced}
@@ -47,8 +51,11 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"model.size={size} cannot take effect, as {name} sets {', '.join(fixed)}. Remove those.")
     defaults = recipe.settings_at(str(size))
     if chosen.get("objective.kind", defaults["objective.kind"]) != defaults["objective.kind"]:
-        defaults = {key: value for key, value in defaults.items() if not key.startswith("objective.")}
-    config = _validate(_resolve_places(_override(defaults, chosen)))
+        defaults = _without_objective(defaults)
+    settings = _resolve_places(_override(defaults, chosen))
+    config = _validate(settings)
+    _check_phases(settings)
+    check_compatibility(config)
     # A resolved config records the passes that `auto` chose, so there both keys stand.
     if config.data.passes != "auto" and config.data.max_passes != defaults["data.max_passes"] and not is_resolved:
         raise InputError("data.max_passes has no effect unless data.passes=auto. Remove one of them.")
@@ -59,8 +66,27 @@ def _override(base: Settings, changes: Settings) -> Settings:
     settings = dict(base)
     for key, displaced in _DISPLACES.items():
         if changes.get(key):
-            settings |= displaced
+            settings |= {name: value for name, value in displaced.items() if name in settings or value is not None}
+    if "phases" in changes:
+        return settings | changes | {"phases": phases.read_phases(changes["phases"] or [])}
+    if settings.get("phases"):
+        settings["phases"] = phases.without(phases.read_phases(settings["phases"]), changes)
     return settings | changes
+
+
+def _without_objective(settings: Settings) -> Settings:
+    keys = {key for key, _ in schema_fields() if key.startswith("objective.")}
+    kept = {key: value for key, value in settings.items() if key not in keys}
+    return kept | {"phases": phases.without(settings.get("phases", []), keys)}
+
+
+def _check_phases(settings: Settings) -> None:
+    for number, phase in enumerate(settings.get("phases", []), 1):
+        _check_keys(phases.keys_of([phase]), f" in phase {number}")
+        try:
+            _validate(settings | {key: phase[key] for key in phases.keys_of([phase])})
+        except InputError as error:
+            raise InputError(f"Phase {number}: {error}") from None
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

@@ -7,6 +7,8 @@ from pydantic import Field, model_validator
 from pipeline.config.section import Chance, Count, NonNegative, Rate, Section, Text
 
 Masking = Literal["token", "word", "span", "ngram", "basic", "phrase", "entity"]
+# The keys that only some maskings use.
+MASKING_KEYS = {"span_stop": {"span"}, "span_words": {"span"}, "units": {"phrase", "entity"}}
 
 
 class BaseObjective(Section):
@@ -40,8 +42,11 @@ class MaskedObjective(BaseObjective):
     """When training outlasts the stored passes, repeat their masks and draw no fresh ones."""
 
     def for_validation(self) -> Self:
-        rate, masking = self.valid_mask_rate or self.mask_rate, self.valid_masking or self.masking
-        return self.model_copy(update={"mask_rate": rate, "masking": masking})
+        """Without the settings that only training's masking uses."""
+        masking = self.valid_masking or self.masking
+        idle = [key for key, users in MASKING_KEYS.items() if masking not in users]
+        chosen = {"mask_rate": self.valid_mask_rate or self.mask_rate, "masking": masking}
+        return self.model_copy(update=dict.fromkeys(idle) | chosen)
 
 
 class PairedObjective(MaskedObjective):

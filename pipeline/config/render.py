@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from pipeline import recipes
 from pipeline.config.load import DISPLACED_KEYS, FORMAT_VERSION, load_config
@@ -23,7 +24,8 @@ def describe_recipe(name: str, overrides: Sequence[str]) -> str:
     recipe = recipes.load(name)
     config = load_config(name, overrides)
     # Left in force, these would keep an edit of `size` or `pretrained` from taking effect.
-    commented_out = (recipe.sized_keys | DISPLACED_KEYS) - {override.partition("=")[0] for override in overrides}
+    commented_out = recipe.sized_keys | DISPLACED_KEYS | recipe.phased_keys
+    commented_out -= {override.partition("=")[0] for override in overrides}
     descriptions = _descriptions()
     lines = [f"# {recipe.summary}", "# Commented-out values are in force too: they follow from other settings.", ""]
     open_sections: list[str] = []
@@ -69,24 +71,26 @@ model: {size: small}
 train: {steps: 50000}
 ```
 
-`maskwright recipes bert model.size=tiny` prints every value in force. The tables give them at `model.size=base`.
+`maskwright recipes bert model.size=tiny` prints every value in force. The last table gives each recipe's sizes.
 """
 
 
 def reference() -> str:
-    configs = {name: settings_of(load_config(name)) for name in recipes.names()}
-    fields = dict(schema_fields())
-    lines = [_INTRODUCTION, "## Keys", "", *_table_head("Key", *configs, "Meaning")]
+    defaults = {key: _default(field) for key, field in reversed(list(schema_fields()))}
+    lines = [_INTRODUCTION, "## Keys", "", "A recipe overrides many of these defaults.", ""]
+    lines += _table_head("Key", "Default", "Meaning")
     for key, description in _descriptions().items():
         if not key.startswith("data.valid."):
-            values = [_cell(key, settings, fields[key]) for settings in configs.values()]
-            lines.append(f"| `{key}` | {' | '.join(values)} | {description} |")
-    for name in configs:
-        recipe = recipes.load(name)
-        sized = [settings_of(load_config(name, [f"model.size={size}"])) for size in recipe.sizes]
-        lines += ["", f"## Sizes of `{name}`", "", *_table_head("Key", *recipe.sizes)]
-        for key in (key for key in fields if key in recipe.sized_keys):
-            lines.append(f"| `{key}` | {' | '.join(_cell(key, settings, fields[key]) for settings in sized)} |")
+            lines.append(f"| `{key}` | {defaults[key]} | {description} |")
+    lines += ["", "## Sizes", ""]
+    lines += _table_head("Recipe", "Size", "Shape", "Vocabulary", "Length", "Batch", "Steps", "Rate")
+    for name in recipes.names():
+        for size in recipes.load(name).sizes:
+            config = load_config(name, [f"model.size={size}"])
+            model, train = config.model, config.train
+            lengths = ", ".join(dict.fromkeys(f"{phase.data.seq_len}" for phase in config.in_phases))
+            figures = [config.tokenizer.vocab_size, lengths, train.batch_size, train.steps, f"{train.lr:g}"]
+            lines.append(f"| `{name}` | `{size}` | {model.layers} × {model.width} | {' | '.join(map(str, figures))} |")
     return "\n".join(lines)
 
 
@@ -94,9 +98,9 @@ def _table_head(*titles: str) -> list[str]:
     return [f"| {' | '.join(titles)} |", "|---" * len(titles) + "|"]
 
 
-def _cell(key: str, settings: dict[str, Any], field: FieldInfo) -> str:
-    value = field.default if key.startswith("corpus.") and not field.is_required() else settings.get(key)
-    return "" if value in (None, []) else f"`{_inline(value)}`"
+def _default(field: FieldInfo) -> str:
+    value = None if field.is_required() else field.get_default(call_default_factory=True)
+    return "" if value in (None, []) else f"`{_inline(to_jsonable_python(value))}`"
 
 
 if __name__ == "__main__":

@@ -119,8 +119,9 @@ class TrainConfig(Section):
     """The peak learning rate."""
     warmup: NonNegative = 0.01
     """Linear warm-up: a share of the run if below 1, otherwise steps."""
-    schedule: Literal["linear", "cosine", "wsd", "constant"] = "linear"
-    """What follows the warm-up. `wsd` holds the peak, then falls over the last fifth by 1 − √progress."""
+    schedule: Literal["linear", "cosine", "wsd", "inverse_sqrt", "constant"] = "linear"
+    """What follows the warm-up. `wsd` holds the peak, then falls over the last fifth by 1 − √progress.
+    `inverse_sqrt` falls as √(warm-up / step)."""
     clip: NonNegative = 1.0
     """Largest gradient norm; 0 for no clipping."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -145,6 +146,8 @@ class TrainConfig(Section):
             raise ValueError("Set exactly one of train.steps and train.epochs.")
         if self.warmup > 1 and not self.warmup.is_integer():
             raise ValueError(f"train.warmup={self.warmup} is neither a share below 1 nor a whole number of steps.")
+        if self.schedule == "inverse_sqrt" and not self.warmup:
+            raise ValueError("train.schedule=inverse_sqrt falls from the end of the warm-up. Set train.warmup above 0.")
         if self.steps and self.warmup > self.steps:
             raise ValueError(f"train.warmup={self.warmup:.0f} outlasts train.steps={self.steps}. Shorten it.")
         return self

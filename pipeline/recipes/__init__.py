@@ -1,10 +1,15 @@
-"""A recipe is a YAML file in this folder: a method's settings, and what each `model.size` changes in them."""
+"""A recipe is a YAML file in this folder: a method's settings, and what each `model.size` changes in them.
+
+One that `extends` another starts from that one's settings and sizes.
+"""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import yaml
 
+from pipeline.config.phases import keys_of
 from pipeline.config.tree import Settings, flatten
 from pipeline.errors import InputError
 
@@ -22,6 +27,12 @@ class Recipe:
     def sized_keys(self) -> set[str]:
         return {key for changes in self.sizes.values() for key in changes}
 
+    @property
+    def phased_keys(self) -> set[str]:
+        """`phases`, and the keys that they set at any size."""
+        written = (layer.get("phases") or [] for layer in (self.settings, *self.sizes.values()))
+        return {"phases"}.union(*map(keys_of, written))
+
     def settings_at(self, size: str) -> Settings:
         if size not in self.sizes:
             raise InputError(f"model.size={size} is not a size of {self.name}. Choose from {', '.join(self.sizes)}.")
@@ -32,9 +43,15 @@ def names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 
 
+@cache
 def load(name: str) -> Recipe:
     if name not in names():
         raise InputError(f"There is no recipe `{name}`. Choose from {', '.join(names())}.")
     tree = yaml.safe_load((_FOLDER / f"{name}.yaml").read_bytes())
-    summary, sizes = tree.pop("summary"), tree.pop("sizes")
-    return Recipe(name, summary, flatten(tree), {size: flatten(changes) for size, changes in sizes.items()})
+    summary, parent = tree.pop("summary"), tree.pop("extends", None)
+    sizes = {size: flatten(changes) for size, changes in tree.pop("sizes", {}).items()}
+    if parent is None:
+        return Recipe(name, summary, flatten(tree), sizes)
+    base = load(parent)
+    merged = {size: base.sizes.get(size, {}) | sizes.get(size, {}) for size in base.sizes | sizes}
+    return Recipe(name, summary, base.settings | flatten(tree), merged)

@@ -2,7 +2,7 @@ summary: Masked tokens and next-sentence prediction on sentence pairs (Devlin et
 
 tokenizer: {vocab_size: 30522, algorithm: bpe, lowercase: true, sample_size: 64MB}
 data: {seq_len: 128, max_passes: 10}
-objective: {kind: mlm_nsp, mask_rate: 0.15, short_seq_rate: 0.1}
+objective: {kind: mlm_nsp}
 model:
   size: base
   norm: post
@@ -19,13 +19,16 @@ train:
   schedule: linear
   clip: 1.0
   optimizer: {betas: [0.9, 0.999], eps: 1.0e-6, weight_decay: 0.01, bias_correction: false}
+phases: [{share: 0.9, data.seq_len: 128}, {share: 0.1, data.seq_len: 512}]
 
 sizes:
   tiny:
+    phases: []
     tokenizer: {vocab_size: 8192, sample_size: 16MB}
     model: {layers: 2, width: 128, heads: 2}
     train: {steps: 2000, batch_size: 32, lr: 5.0e-4, warmup: 0.1, eval_every: 100, eval_examples: 512, checkpoint_every: 200}
   mini:
+    phases: []
     tokenizer: {vocab_size: 16384, sample_size: 32MB}
     model: {layers: 4, width: 256, heads: 4}
     train: {steps: 20000, batch_size: 64, lr: 3.0e-4, warmup: 0.05, eval_every: 500, checkpoint_every: 500}

@@ -1,0 +1,93 @@
+"""Settings that are sound alone, but that the chosen method cannot honour."""
+
+from collections.abc import Iterator
+
+from pipeline.config.objectives import (
+    MASKING_KEYS,
+    CausalObjective,
+    FragmentObjective,
+    MaskedObjective,
+    NextTokenObjective,
+    PermutationObjective,
+    StreamObjective,
+)
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+
+COIN_MASKINGS = {"basic", "phrase", "entity"}
+_SEGMENTS = {"mlm_nsp": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutation": 3}
+
+
+def check_compatibility(config: Config) -> None:
+    for problem in _idle_masking_settings(config):
+        raise InputError(problem)
+    for phase in config.in_phases:
+        for problem in (*_model_problems(phase), *_length_problems(phase)):
+            raise InputError(problem)
+    if config.tokenizer.vocab_size:
+        check_vocabulary(config, config.tokenizer.vocab_size)
+
+
+def check_vocabulary(config: Config, vocab_size: int) -> None:
+    if max(config.model.adaptive_cutoffs, default=0) >= vocab_size:
+        raise InputError(f"model.adaptive_cutoffs must stay below the vocabulary's size, {vocab_size}. Lower them.")
+
+
+def _idle_masking_settings(config: Config) -> Iterator[str]:
+    for phase in config.in_phases:
+        objective = phase.objective
+        if not isinstance(objective, MaskedObjective):
+            return
+        for key, users in MASKING_KEYS.items():
+            if getattr(objective, key) and not users & config.maskings:
+                needed = " or ".join(sorted(users))
+                yield f"objective.{key} has no effect without objective.masking={needed}. Remove it."
+        if objective.max_predictions and COIN_MASKINGS & phase.maskings:
+            yield "objective.max_predictions cannot hold where each unit has a coin of its own. Remove it."
+
+
+def _model_problems(config: Config) -> Iterator[str]:
+    model, objective = config.model, config.objective
+    kind = f"objective.kind={objective.kind}"
+    is_causal, is_fragment = isinstance(objective, NextTokenObjective), isinstance(objective, FragmentObjective)
+    is_permutation = isinstance(objective, PermutationObjective)
+    for key, applies, needs in (
+        ("memory", isinstance(objective, StreamObjective), "a stream, as in `transformer-xl` and `xlnet`"),
+        ("decoder_layers", is_fragment, "a decoder, as in `mass`"),
+        ("adaptive_cutoffs", is_causal, "a causal method"),
+        ("block_size", is_causal, "a causal method"),
+        ("compression", is_causal, "a causal method"),
+        ("local_window", not (is_permutation or is_fragment), "a method with one stream and no decoder"),
+        ("relative_segments", objective.kind in _SEGMENTS.keys() - {"summary"}, "pairs of segments"),
+    ):
+        if getattr(model, key) and not applies:
+            yield f"model.{key} needs {needs}, which {kind} is not. {model.how_to_unset(key)}"
+    if 0 < model.segments < (needed := _SEGMENTS.get(objective.kind, 1)):
+        yield f"Examples of {kind} have {needed} segments. Set model.segments to {needed}, or to 0 for none."
+    if is_permutation and (model.positions != "relative" or model.segments):
+        yield f"{kind} needs model.positions=relative and model.segments=0: its two streams share relative scores."
+    if is_fragment and model.positions not in ("learned", "sinusoidal"):
+        yield f"{kind} tells the decoder where its fragment is, so model.positions must be learned or sinusoidal."
+    if (
+        isinstance(objective, CausalObjective)
+        and objective.isolate_documents
+        and (model.block_size or model.compression)
+    ):
+        yield "objective.isolate_documents cannot hold with model.block_size or model.compression. Remove one."
+    if isinstance(objective, MaskedObjective) and objective.span_boundary and objective.kind == "unified":
+        yield f"objective.span_boundary would show {kind} the tokens that its attention masks hide. Set it to false."
+
+
+def _length_problems(config: Config) -> Iterator[str]:
+    seq_len, objective = config.data.seq_len, config.objective
+    if (config.model.max_positions or seq_len) < seq_len:
+        yield f"model.max_positions={config.model.max_positions} is below data.seq_len={seq_len}. Raise it."
+    if isinstance(objective, PermutationObjective) and seq_len - objective.reused(seq_len) < 5:
+        yield (
+            f"data.seq_len={seq_len} leaves no room for two segments after the {objective.reused(seq_len)} reused "
+            "tokens. Make it at least 5 more than objective.reuse_len."
+        )
+    if isinstance(objective, PermutationObjective) and round(objective.mask_rate * seq_len) == 0:
+        yield f"objective.mask_rate={objective.mask_rate} gives no target in {seq_len} tokens. Raise it."
+    if isinstance(objective, FragmentObjective) and (objective.fragment_tokens or 0) >= seq_len:
+        yield f"objective.fragment_tokens must be below data.seq_len ({seq_len}). For all, set fragment_rate=1."

@@ -1,0 +1,50 @@
+"""The `phases` key as written: what a phase may set, and how other layers of settings act on it."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from pipeline.config.tree import Settings, flatten
+from pipeline.errors import InputError
+
+# The weights' shapes, the tokens and the run's length hold for the whole run.
+_MAY_DIFFER = (
+    "data.seq_len",
+    "objective.",
+    "model.dropout",
+    "model.attention_dropout",
+    "train.batch_size",
+    "train.lr",
+    "train.clip",
+    "train.optimizer.",
+)
+_MUST_NOT_DIFFER = ("objective.kind", "objective.span_boundary", "objective.units", "train.optimizer.kind")
+
+
+def read_phases(written: Any) -> list[Settings]:
+    """With dotted keys."""
+    if not isinstance(written, list) or not all(isinstance(phase, dict) for phase in written):
+        raise InputError("phases must be a list, such as [{share: 0.9}, {share: 0.1, data.seq_len: 512}].")
+    phases = list(map(flatten, written))
+    for number, phase in enumerate(phases, 1):
+        share = phase.get("share")
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            raise InputError(f"Phase {number} needs a `share` of the steps, above 0 and at most 1.")
+        for key in sorted(phase.keys() - {"share"}):
+            if not key.startswith(_MAY_DIFFER) or key in _MUST_NOT_DIFFER:
+                allowed = ", ".join(f"{name}*" if name.endswith(".") else name for name in _MAY_DIFFER)
+                fixed = ", ".join(_MUST_NOT_DIFFER)
+                raise InputError(f"Phase {number} cannot set `{key}`. A phase may set {allowed}, but not {fixed}.")
+    if phases and not math.isclose(total := sum(phase["share"] for phase in phases), 1):
+        raise InputError(f"The phases' shares add up to {total:g}. Make them add up to 1.")
+    return phases
+
+
+def keys_of(phases: list[Settings]) -> set[str]:
+    return {key for phase in phases for key in phase} - {"share"}
+
+
+def without(phases: list[Settings], keys: Collection[str]) -> list[Settings]:
+    """Phases that have nothing left to set are no phases."""
+    kept = [{key: value for key, value in phase.items() if key not in keys} for phase in phases]
+    return kept if keys_of(kept) else []
