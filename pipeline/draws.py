@@ -47,6 +47,23 @@ def below(stream: np.ndarray, limit: int) -> int:
     return int(uniform(stream) * limit)
 
 
+@njit(cache=True, inline="always")
+def weighted(stream: np.ndarray, cumulative: np.ndarray) -> int:
+    """The next draw, an index whose chance follows the weights that `cumulative` sums up."""
+    point, index = uniform(stream) * cumulative[-1], 0
+    while cumulative[index] <= point and index < len(cumulative) - 1:
+        index += 1
+    return index
+
+
+@njit(cache=True, inline="always")
+def draw_next(stream: np.ndarray, items: np.ndarray, done: int) -> int:
+    """One step of a Fisher-Yates shuffle: moves a random one of `items[done:]` to `items[done]`, and returns it."""
+    chosen = done + below(stream, len(items) - done)
+    items[done], items[chosen] = items[chosen], items[done]
+    return items[done]
+
+
 @njit(cache=True)
 def permute(key: int, size: int, indices: np.ndarray) -> np.ndarray:
     """Where a permutation of range(size) sends `indices`, without building it: a Feistel network, cycle-walked."""

@@ -4,18 +4,21 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.config.schema import Config
+import numpy as np
+
 from pipeline.errors import InputError
 from pipeline.ragged import Columns
 from pipeline.samplers import build_sampler
 from pipeline.samplers.base import Sampler
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
+from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import ExampleSet
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
 from preprocess.job import Job, Stage
 from preprocess.store_stage import StoredGroup, StoredShard, marker_paths
+from preprocess.units import unit_files
 
 _ALL_HASHES = 2**64
 # Below this many documents, none is held out unless its hash says so.
@@ -29,6 +32,7 @@ class StoredExamples(Marker):
 @dataclass(frozen=True)
 class ExampleTask:
     store: ArrowFile
+    units: ArrowFile | None
     held_out_below: int
     passes: int
     marker: Path
@@ -39,7 +43,7 @@ class ExampleTask:
         return all(part.file.is_present(root) for part in StoredExamples.load(self.marker).datasets.values())
 
 
-def _sampler(job: Job, dataset: str) -> Sampler:
+def _sampler(job: Job, dataset: Dataset) -> Sampler:
     return build_sampler(job.config, cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer)), dataset)
 
 
@@ -54,30 +58,36 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     documents = sum(shard.file.rows[0] for shard in training)
     if not documents:
         raise InputError("The corpus has no text. Check its files and corpus.field.")
-    if problem := _sampler(job, "train").shortcoming(documents, sum(shard.sentences for shard in training)):
+    if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.sentences for shard in training)):
         raise InputError(problem)
     config = job.config
     threshold = int(config.data.valid_fraction * _ALL_HASHES)
     if threshold and documents >= _FEWEST_TO_FORCE_A_SPLIT:
         threshold = max(threshold, min(shard.lowest_hash for shard in training) + 1)
-    passes = _count_passes(config, training)
-    settings = [FORMAT_VERSION, config.seed, config.data.seq_len, config.objective.model_dump(), passes]
-    settings.append(tokenizer_digest(job.run.tokenizer))
+    passes = _count_passes(job, training)
+    phases = [[phase.data.seq_len, phase.objective.model_dump(exclude={"units"})] for phase in config.in_phases]
+    settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
+    side_files = unit_files(job)
     tasks = []
     for shard, held_out in shards:
         below = _ALL_HASHES if held_out else threshold
-        marker = job.run.shards / "examples" / f"{digest(settings, shard.file.content, below)}.json"
-        tasks.append(ExampleTask(shard.file, below, passes, marker))
+        units = side_files.get(shard.file.content)
+        key = digest(settings, shard.file.content, units and units.content, below)
+        tasks.append(ExampleTask(shard.file, units, below, passes, job.run.shards / "examples" / f"{key}.json"))
     return tasks
 
 
-def _count_passes(config: Config, shards: list[StoredShard]) -> int:
-    data, train = config.data, config.train
+def _count_passes(job: Job, shards: list[StoredShard]) -> int:
+    """As many as the phase that reads most needs."""
+    config, data = job.config, job.config.data
     if data.passes != "auto":
         return data.passes
-    # No example is longer than seq_len, so this errs towards more passes.
-    examples = sum(shard.tokens for shard in shards) * (1 - data.valid_fraction) / data.seq_len
-    return min(data.max_passes, math.ceil(train.epochs or (train.steps or 0) * train.batch_size / examples))
+    tokens, sentences = sum(shard.tokens for shard in shards), sum(shard.sentences for shard in shards)
+    needed = []
+    for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True)):
+        examples = _sampler(job, Dataset("train", index)).fewest_examples(tokens, sentences) * (1 - data.valid_fraction)
+        needed.append(config.train.epochs or share * (config.train.steps or 0) * phase.train.batch_size / examples)
+    return min(data.max_passes, math.ceil(max(needed)))
 
 
 def _plan(job: Job) -> list[ExampleTask]:
@@ -86,26 +96,32 @@ def _plan(job: Job) -> list[ExampleTask]:
 
 
 def _write_examples(job: Job, task: ExampleTask) -> None:
-    store = Store.open(job.run.shards, task.store)
-    datasets = {}
-    for name, documents in store.split(task.held_out_below).items():
-        if not len(documents):
-            continue
-        sampler = _sampler(job, name)
-        passes: list[Columns] = []
-        cut_off = []
-        for pass_number in range(task.passes if name == "train" else 1):
-            cuts = sampler.cut(store, documents, pass_number, task.store.content)
-            corruption = sampler.corrupt(sampler.lay_out(store, cuts.ranges), pass_number, task.store.content)
-            passes.append({"ranges": cuts.ranges, **cuts.labels, **corruption})
-            cut_off.append(cuts.cut_off)
-        datasets[name] = ExampleSet(
-            file=ArrowFile.write(job.run.shards, f"examples/{task.marker.stem}-{name}.arrow", passes),
-            documents=len(documents),
-            tokens=int(store.tokens.lengths[documents].sum()),
-            cut_off=cut_off,
-        )
-    StoredExamples(datasets=datasets).save(task.marker)
+    store = Store.open(job.run.shards, task.store, task.units)
+    parts = [
+        (Dataset(split, phase), documents)
+        for phase in range(len(job.config.phase_shares))
+        for split, documents in store.split(task.held_out_below).items()
+        if len(documents)
+    ]
+    written = {str(dataset): _write_dataset(job, task, store, dataset, documents) for dataset, documents in parts}
+    StoredExamples(datasets=written).save(task.marker)
+
+
+def _write_dataset(job: Job, task: ExampleTask, store: Store, dataset: Dataset, documents: np.ndarray) -> ExampleSet:
+    sampler = _sampler(job, dataset)
+    passes: list[Columns] = []
+    cut_off = []
+    for pass_number in range(task.passes if dataset.split == "train" else 1):
+        cuts = sampler.cut(store, documents, pass_number, task.store.content)
+        corruption = sampler.corrupt(sampler.lay_out(store, cuts.ranges), pass_number, task.store.content)
+        passes.append({"ranges": cuts.ranges, **cuts.labels, **corruption})
+        cut_off.append(cuts.cut_off)
+    return ExampleSet(
+        file=ArrowFile.write(job.run.shards, f"examples/{task.marker.stem}-{dataset}.arrow", passes),
+        documents=len(documents),
+        tokens=int(store.tokens.lengths[documents].sum()),
+        cut_off=cut_off,
+    )
 
 
 WRITE_EXAMPLES = Stage("Writing examples", _plan, _write_examples)

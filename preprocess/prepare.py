@@ -4,12 +4,15 @@ import os
 import shutil
 import sys
 from collections import Counter
+from collections.abc import Callable, Sequence
 
 from pipeline import events
+from pipeline.config.compatibility import check_vocabulary
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
 from pipeline.run_folder import RunFolder, open_run
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest, Shard
 from pipeline.storage import Marker
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer, tokenizer_digest
@@ -19,22 +22,26 @@ from preprocess.groups import Corpus
 from preprocess.job import Job, Stage
 from preprocess.local_runner import run_locally
 from preprocess.store_stage import TOKENISE, StoredGroup, marker_paths
+from preprocess.units import report_units, unit_stages
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
+
+# Runs the stages on so many workers.
+Runner = Callable[[Job, Sequence[Stage], int], None]
 
 
 class TrainedOn(Marker):
     inputs: str
 
 
-def prepare(config: Config) -> None:
+def prepare(config: Config, runner: Runner = run_locally) -> None:
     """With a manifest already in place, this rebuilds the shards that are missing."""
     run = RunFolder.of(config)
     corpus = Corpus.of(config)
     job = Job(config, corpus.groups(config.data.shard_size))
     shutil.rmtree(run.scratch, ignore_errors=True)
-    stages = [*_provide_tokenizer(config, corpus), TOKENISE, WRITE_EXAMPLES]
+    stages = [*_provide_tokenizer(config, corpus), TOKENISE, *unit_stages(config), WRITE_EXAMPLES]
     workers = config.preprocess.workers
-    run_locally(job, stages, min(count_cores(), len(job.groups)) if workers == "auto" else workers)
+    runner(job, stages, min(count_cores(), len(job.groups)) if workers == "auto" else workers)
     shutil.rmtree(run.scratch, ignore_errors=True)
     manifest = _build_manifest(job, corpus)
     if run.manifest.is_file() and Manifest.of(run).fingerprint != manifest.fingerprint:
@@ -52,6 +59,8 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
         return []
     name = config.tokenizer.pretrained
     given = load_pretrained(name, config.tokenizer.lowercase) if name else None
+    if given:
+        check_vocabulary(config, given.vocab_size)
     # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
     shutil.rmtree(run.tokenizer, ignore_errors=True)
     if given:
@@ -81,7 +90,10 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         tokenizer=tokenizer_digest(job.run.tokenizer),
         shards=[
             Shard(
-                store=task.store, held_out_below=task.held_out_below, examples=StoredExamples.load(task.marker).datasets
+                store=task.store,
+                units=task.units,
+                held_out_below=task.held_out_below,
+                examples=StoredExamples.load(task.marker).datasets,
             )
             for task in tasks
         ],
@@ -91,14 +103,22 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         dropped=sum((Counter(group.dropped) for group in groups), Counter()),
     )
     _report_forms(groups)
-    if not manifest.totals("train")["examples"]:
-        raise InputError("The corpus gives no training examples. Add text, or lower data.valid_fraction.")
-    if not manifest.totals("valid")["examples"]:
-        if job.config.data.valid:
-            raise InputError("data.valid gives no examples. Check its files, or add text to them.")
-        if job.config.data.valid_fraction:
-            events.notice("The corpus is too small to hold out validation examples, so there will be no valid_loss.")
+    report_units(job)
+    _check_examples(manifest)
     return manifest
+
+
+def _check_examples(manifest: Manifest) -> None:
+    data, phases = manifest.config.data, range(len(manifest.config.phase_shares))
+    if not all(manifest.totals(Dataset("train", phase))["examples"] for phase in phases):
+        raise InputError(
+            "The corpus gives no training examples. Add text, or lower data.valid_fraction or data.seq_len."
+        )
+    if not all(manifest.totals(Dataset("valid", phase))["examples"] for phase in phases):
+        if data.valid:
+            raise InputError("data.valid gives no examples. Check its files, or add text to them.")
+        if data.valid_fraction:
+            events.notice("The corpus is too small to hold out validation examples, so there will be no valid_loss.")
 
 
 def _report_forms(groups: list[StoredGroup]) -> None:

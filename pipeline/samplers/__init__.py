@@ -2,12 +2,30 @@
 
 from pipeline.config.schema import Config
 from pipeline.samplers.base import Sampler
-from pipeline.samplers.packing import PackedSampler
+from pipeline.samplers.causal import CausalSampler, SummarySampler
+from pipeline.samplers.fragment import FragmentSampler
+from pipeline.samplers.knowledge import KnowledgeSampler
+from pipeline.samplers.packing import DocumentSentencesSampler, FullSentencesSampler, PackedSampler
 from pipeline.samplers.pairs import PairSampler
+from pipeline.samplers.permutation import PermutationSampler
+from pipeline.samplers.unified import UnifiedSampler
+from pipeline.shards.dataset import Dataset
 from pipeline.tokenizer.base import Tokenizer
 
-_SAMPLERS: dict[str, type[Sampler]] = {"mlm": PackedSampler, "mlm_nsp": PairSampler}
+_SAMPLERS: dict[str, type[Sampler]] = {
+    "mlm_nsp": PairSampler,
+    "mlm": PackedSampler,
+    "mlm_full": FullSentencesSampler,
+    "mlm_doc": DocumentSentencesSampler,
+    "knowledge": KnowledgeSampler,
+    "unified": UnifiedSampler,
+    "causal": CausalSampler,
+    "causal_stream": CausalSampler,
+    "summary": SummarySampler,
+    "permutation": PermutationSampler,
+    "fragment": FragmentSampler,
+}
 
 
-def build_sampler(config: Config, tokenizer: Tokenizer, dataset: str) -> Sampler:
-    return _SAMPLERS[config.objective.kind](config, tokenizer, dataset)
+def build_sampler(config: Config, tokenizer: Tokenizer, dataset: Dataset) -> Sampler:
+    return _SAMPLERS[config.objective.kind](config.in_phases[dataset.phase], tokenizer, dataset)

@@ -2,55 +2,75 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
+from pipeline.config.objectives import BaseObjective
 from pipeline.config.schema import Config
-from pipeline.draws import derive_key
+from pipeline.draws import derive_key, permutation
 from pipeline.ragged import Columns, Ragged
+from pipeline.samplers.example import Example
 from pipeline.samplers.layout import Rows, lay_out
-from pipeline.samplers.masking import mask_tokens
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
+
+Settings = TypeVar("Settings", bound=BaseObjective)
+Plan = dict[str, Any]  # One example's stored columns.
 
 
 @dataclass(frozen=True)
 class Cuts:
-    ranges: Ragged  # For each example, [ranges, 4] uint32: document, start, length, segment.
+    ranges: Ragged  # For each example, [ranges, 4] uint32: document, start, length, and segment with flags.
     cut_off: int  # tokens of the documents that these examples leave out
     labels: dict[str, np.ndarray] = field(default_factory=dict)  # [examples] each; names end in `_label`
 
 
-class Sampler(ABC):
-    # Whether each range is a sequence of its own, or all of an example's ranges are one.
-    ISOLATES_RANGES: ClassVar[bool]
-    # Whether special tokens count in the length that the mask rate applies to.
-    RATE_COUNTS_SPECIALS: ClassVar[bool]
+class Sampler(ABC, Generic[Settings]):
+    # The layout flags that the first range of an example has, and that every range has, without their being stored.
+    FIRST_RANGE: ClassVar[int] = 0
+    EVERY_RANGE: ClassVar[int] = 0
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, dataset: str) -> None:
-        self.config, self.tokenizer, self.dataset = config, tokenizer, dataset
+    def __init__(self, config: Config, tokenizer: Tokenizer, dataset: Dataset) -> None:
+        """`config` is that of the dataset's phase."""
+        objective: Any = config.objective.for_validation() if dataset.split == "valid" else config.objective
+        self.objective: Settings = objective
+        self.seq_len, self.tokenizer = config.data.seq_len, tokenizer
+        # Each phase trains on draws of its own. Validation draws alike in all, so that its curve is one curve.
+        self._stem = config.seed, dataset.split if dataset.split == "valid" else str(dataset)
 
     def key(self, purpose: str, pass_number: int, shard: str) -> int:
         """`shard` is the hash of a store shard's content, so nothing depends on where or when it was written."""
-        return derive_key(self.config.seed, self.dataset, purpose, pass_number, shard)
+        return derive_key(*self._stem, purpose, pass_number, shard)
+
+    def shuffled(self, documents: np.ndarray, pass_number: int, shard: str) -> np.ndarray:
+        return documents[permutation(self.key("cut", pass_number, shard), len(documents))]
 
     @abstractmethod
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
         """One pass over `documents`, which are ascending rows of `store`. No other row is used."""
 
+    def lay_out(self, store: Store, ranges: Ragged) -> Rows:
+        return lay_out(store, ranges, self.tokenizer.specials, self.FIRST_RANGE, self.EVERY_RANGE)
+
+    def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
+        """`rows` are consecutive examples from `first_row` on. Each gets the same result alone as in any company."""
+        return {}
+
+    @abstractmethod
+    def fill(self, row: Rows, plan: Plan) -> Example:
+        """Applies one example's stored columns to its laid-out tokens."""
+
     def shortcoming(self, documents: int, sentences: int) -> str | None:
         """Why a corpus of this many training documents and sentences cannot serve, if it cannot."""
         return None
 
-    def lay_out(self, store: Store, ranges: Ragged) -> Rows:
-        return lay_out(store, ranges, self.tokenizer.specials, self.ISOLATES_RANGES)
+    def fewest_examples(self, tokens: int, sentences: int) -> float:
+        """A pass over this much text gives about so many examples, or more."""
+        return tokens / self.seq_len
 
-    def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
-        """`rows` are consecutive examples from `first_row` on. Each gets the same result alone as in any company."""
-        objective = self.config.objective
-        rate = (self.dataset == "valid" and objective.valid_mask_rate) or objective.mask_rate
-        key = self.key("corrupt", pass_number, shard)
-        return mask_tokens(
-            rows, self.tokenizer, rate, objective.max_predictions, self.RATE_COUNTS_SPECIALS, key, first_row
-        )
+    @property
+    def repeats_corruption(self) -> bool:
+        """Whether passes beyond the stored ones repeat them whole."""
+        return False

@@ -1,29 +1,43 @@
-"""From ranges to tokens: `[CLS] A [SEP] B [SEP]`, or `[CLS] A [SEP] [CLS] B [SEP]` where ranges are isolated."""
+"""From ranges to tokens. A range's flags say which special tokens frame it, and which way it is read."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numba import njit
 
-from pipeline.marks import SEQUENCE, SPECIAL, WORD
+from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, SEPARATOR, SEQUENCE, SPECIAL, WORD
 from pipeline.ragged import Ragged
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Specials
+
+# A range's fourth number holds its segment in the low byte, and these above it.
+SEGMENT = 0xFF
+OPENS_DOCUMENT = 1 << 8  # The separator is at its start. Such a range may have no other token.
+CLS_BEFORE = 1 << 9
+SEP_AFTER = 1 << 10
+CLS_AFTER = 1 << 11  # After the [SEP], in the next segment.
+SEP_AFTER_LINES = 1 << 12
+NEW_SEQUENCE = 1 << 13
+BACKWARDS = 1 << 14
+
+Range = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Rows:
     """Examples laid end to end."""
 
+    store: Store
     tokens: np.ndarray  # [total]
     marks: np.ndarray  # [total]
     segments: np.ndarray  # [total]
     offsets: np.ndarray  # [examples + 1]
 
 
-def lay_out(store: Store, ranges: Ragged, specials: Specials, isolate: bool) -> Rows:
+def lay_out(store: Store, ranges: Ragged, specials: Specials, first_flags: int, flags: int) -> Rows:
     source = store.tokens.values, store.marks.values, store.tokens.offsets
-    return Rows(*_copy_ranges(*source, ranges.values, ranges.offsets, specials.cls, specials.sep, isolate))
+    ids = specials.cls, specials.sep, specials.separator
+    return Rows(store, *_copy_ranges(*source, ranges.values, ranges.offsets, *ids, first_flags, flags))
 
 
 @njit(cache=True, nogil=True)
@@ -35,36 +49,67 @@ def _copy_ranges(
     range_offsets: np.ndarray,
     cls: int,
     sep: int,
-    isolate: bool,
+    separator: int,
+    first_flags: int,
+    every_flags: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    num_examples = len(range_offsets) - 1
-    total = np.int64(ranges[:, 2].sum()) + len(ranges) + (len(ranges) if isolate else num_examples)
-    tokens = np.empty(total, stored_tokens.dtype)
-    marks = np.empty(total, np.uint16)
-    segments = np.empty(total, np.uint8)
-    offsets = np.zeros(num_examples + 1, np.int64)
+    most = np.int64(ranges[:, 2].sum()) * (2 if every_flags & SEP_AFTER_LINES else 1) + 4 * len(ranges)
+    tokens, marks = np.empty(most, stored_tokens.dtype), np.empty(most, np.uint16)
+    segments = np.empty(most, np.uint8)
+    offsets = np.zeros(len(range_offsets), np.int64)
     end = 0
-    for example in range(num_examples):
+    for example in range(len(range_offsets) - 1):
         for index in range(range_offsets[example], range_offsets[example + 1]):
-            document, start, length, segment = ranges[index]
+            flags = np.int64(ranges[index, 3]) | every_flags
+            if index == range_offsets[example]:
+                flags |= first_flags | NEW_SEQUENCE
+            source = np.int64(document_offsets[ranges[index, 0]]) + np.int64(ranges[index, 1])
+            text_tokens = stored_tokens[source : source + np.int64(ranges[index, 2])]
+            text_marks = stored_marks[source : source + len(text_tokens)]
             begin = end
-            if isolate or index == range_offsets[example]:
-                tokens[end], marks[end] = cls, SPECIAL | SEQUENCE | WORD
+            if flags & CLS_BEFORE:
+                tokens[end], marks[end] = cls, SPECIAL | WORD
                 end += 1
-            source = np.int64(document_offsets[document]) + np.int64(start)
-            _copy(stored_tokens[source:], tokens[end : end + length])
-            _copy(stored_marks[source:], marks[end : end + length])
-            marks[end] |= WORD  # A range that starts inside a word must not join the word before it.
-            end += length
-            tokens[end], marks[end] = sep, SPECIAL | WORD
-            end += 1
-            segments[begin:end] = segment
+            opening = end
+            if flags & OPENS_DOCUMENT:
+                tokens[end], marks[end] = separator, SPECIAL | SEPARATOR | WORD
+                end += 1
+            first = end
+            for i in range(len(text_tokens)):
+                if flags & SEP_AFTER_LINES and i and text_marks[i] & PARAGRAPH:
+                    tokens[end], marks[end] = sep, SPECIAL | WORD
+                    end += 1
+                tokens[end], marks[end] = text_tokens[i], text_marks[i]
+                end += 1
+            if end > first:  # A range that starts inside a word or unit must not join what comes before it.
+                marks[first] = (marks[first] | WORD) & ~(IN_PHRASE | IN_ENTITY)
+            if flags & BACKWARDS:
+                for i in range((end - opening) // 2):
+                    tokens[opening + i], tokens[end - 1 - i] = tokens[end - 1 - i], tokens[opening + i]
+                    marks[opening + i], marks[end - 1 - i] = marks[end - 1 - i], marks[opening + i]
+            if flags & SEP_AFTER:
+                tokens[end], marks[end] = sep, SPECIAL | WORD
+                end += 1
+            for position in range(begin, end):
+                segments[position] = flags & SEGMENT
+            if flags & CLS_AFTER:
+                tokens[end], marks[end], segments[end] = cls, SPECIAL | WORD, (flags & SEGMENT) + 1
+                end += 1
+            if flags & NEW_SEQUENCE:
+                marks[begin] |= SEQUENCE
         offsets[example + 1] = end
-    return tokens, marks, segments, offsets
+    return tokens[:end], marks[:end], segments[:end], offsets
 
 
-@njit(cache=True, inline="always")
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    # Several times as fast as numba's slice assignment.
-    for i in range(len(target)):
-        target[i] = source[i]
+@njit(cache=True)
+def new_ranges() -> list[Range]:
+    """An empty list of the right type, for a kernel to append to."""
+    return [(0, 0, 0, 0)][:0]
+
+
+@njit(cache=True)
+def as_arrays(ranges: list[Range], offsets: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    values = np.empty((len(ranges), 4), np.uint32)
+    for index, (document, start, length, flags) in enumerate(ranges):
+        values[index, 0], values[index, 1], values[index, 2], values[index, 3] = document, start, length, flags
+    return values, np.array(offsets)

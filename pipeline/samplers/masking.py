@@ -1,79 +1,99 @@
-"""BERT's corruption: a fixed count of uniform targets, each masked (80%), replaced at random (10%) or kept."""
+"""What all masked methods share: how many targets an example has, and which way they are chosen."""
+
+from dataclasses import astuple, replace
+from functools import cached_property
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from numba import njit
 
-from pipeline.draws import below, open_stream, uniform
-from pipeline.marks import SPECIAL
-from pipeline.ragged import Columns, Ragged
-from pipeline.samplers.layout import Rows
-from pipeline.tokenizer.base import Tokenizer
+from pipeline.config.objectives import MaskedObjective
+from pipeline.draws import open_stream, uniform
+from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL
+from pipeline.ragged import Columns
+from pipeline.samplers import selection
+from pipeline.samplers.base import Plan, Sampler
+from pipeline.samplers.example import Example
+from pipeline.samplers.layout import CLS_BEFORE, SEP_AFTER, Rows
+from pipeline.samplers.targets import pack_chosen, positions_of
+
+Settings = TypeVar("Settings", bound=MaskedObjective)
+
+# How the mask rate times an example's length becomes a whole number. BERT alone counts the special tokens.
+NEAREST, NEAREST_WITH_SPECIALS, UP, AT_RANDOM = range(4)
+# Tokens further into a span get no boundary loss.
+BOUNDARY_REACH = 15
+
+_UNIT_MARKS = {"basic": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}
+_BY_BUDGET = {"token": selection.choose_tokens, "word": selection.choose_words, "ngram": selection.choose_ngrams}
 
 
-def mask_tokens(
-    rows: Rows, tokenizer: Tokenizer, rate: float, cap: int | None, count_specials: bool, key: int, first_row: int
-) -> Columns:
-    """`target_bits` has a bit for each token; `replacements` has the input id of each target, in order."""
-    bits, bit_offsets, replacements, replacement_offsets = _mask(
-        rows.tokens,
-        rows.marks,
-        rows.offsets,
-        tokenizer.specials.mask,
-        tokenizer.vocab_size,
-        rate,
-        cap or len(rows.tokens),
-        count_specials,
-        key,
-        first_row,
-    )
-    return {"target_bits": Ragged(bits, bit_offsets), "replacements": Ragged(replacements, replacement_offsets)}
+class MaskedSampler(Sampler[Settings]):
+    FIRST_RANGE = CLS_BEFORE
+    EVERY_RANGE = SEP_AFTER
+    ROUNDING: ClassVar[int] = NEAREST
+    DRAWS_SPECIALS: ClassVar[bool] = True  # Whether a random replacement may be a special token.
+
+    def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
+        """`target_bits` has a bit for each token; `replacements` has the input id of each target, in order."""
+        objective, masking = self.objective, self.objective.masking
+        # A token of the shard is a draw by corpus frequency.
+        pool = rows.store.tokens.values if masking == "span" else self._vocabulary
+        key = self.key("corrupt", pass_number, shard)
+        shared = rows.tokens, rows.marks, rows.offsets, self.tokenizer.specials.mask, pool, key, first_row
+        if masking in _UNIT_MARKS:
+            shown = selection.choose_units(*shared, objective.mask_rate, _UNIT_MARKS[masking])
+        else:
+            cap = objective.max_predictions or self.seq_len
+            budgets = _budgets(rows.marks, rows.offsets, objective.mask_rate, self.ROUNDING, cap, key + 1, first_row)
+            if masking == "span":
+                weights = selection.span_length_weights(objective.span_stop or 0.2, objective.span_words or 10)
+                shown = selection.choose_spans(*shared, budgets, weights)
+            else:
+                shown = _BY_BUDGET[masking](*shared, budgets)
+        bits, replacements = pack_chosen(shown, rows.offsets, rows.tokens.dtype)
+        return {"target_bits": bits, "replacements": replacements}
+
+    @cached_property
+    def _vocabulary(self) -> np.ndarray:
+        ids = np.arange(self.tokenizer.vocab_size, dtype=np.uint32)
+        specials = [token for token in astuple(self.tokenizer.specials) if token is not None]
+        return ids if self.DRAWS_SPECIALS else np.delete(ids, specials)
+
+    def fill(self, row: Rows, plan: Plan) -> Example:
+        targets = positions_of(plan["target_bits"])
+        input_ids = row.tokens.copy()
+        input_ids[targets] = plan["replacements"]
+        example = Example(row.tokens, input_ids, row.marks, row.segments, targets, row.tokens[targets])
+        return replace(example, boundaries=_boundaries(example)) if self.objective.span_boundary else example
+
+    @property
+    def repeats_corruption(self) -> bool:
+        return self.objective.static_masks
+
+
+def _boundaries(example: Example) -> np.ndarray:
+    """For the targets of spans that have text on both sides."""
+    spans, targets = example.spans, example.target_positions
+    start, end = spans.repeat(spans[:, 1] - spans[:, 0], axis=0).T
+    enclosed = (example.marks[start - 1] | example.marks[end]) & SPECIAL == 0
+    return np.column_stack([targets, start - 1, end])[enclosed & (targets - start < BOUNDARY_REACH)]
 
 
 @njit(cache=True, nogil=True)
-def _mask(
-    tokens: np.ndarray,
-    marks: np.ndarray,
-    offsets: np.ndarray,
-    mask_id: int,
-    vocab_size: int,
-    rate: float,
-    cap: int,
-    count_specials: bool,
-    key: int,
-    first_row: int,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    num_rows = len(offsets) - 1
-    bits = np.zeros(len(tokens) // 8 + num_rows, np.uint8)
-    replacements = np.empty(int(rate * len(tokens)) + num_rows + 1, tokens.dtype)
-    bit_offsets = np.zeros(num_rows + 1, np.int64)
-    replacement_offsets = np.zeros(num_rows + 1, np.int64)
-    for row in range(num_rows):
-        stream = open_stream(key, first_row + row)
-        row_tokens, row_marks = tokens[offsets[row] : offsets[row + 1]], marks[offsets[row] : offsets[row + 1]]
-        length = len(row_tokens)
-        candidates = np.empty(length, np.int32)
-        num_candidates = 0
-        for position in range(length):
-            candidates[num_candidates] = position
-            num_candidates += not row_marks[position] & SPECIAL
-        wanted = int(np.rint(rate * (length if count_specials else num_candidates)))
-        num_targets = min(cap, max(1, wanted), num_candidates)
-
-        # The first steps of a Fisher-Yates shuffle; `chosen` then holds each target's input id.
-        chosen = np.full(length, -1, np.int32)
-        for i in range(num_targets):
-            j = i + below(stream, num_candidates - i)
-            position, candidates[j] = candidates[j], candidates[i]
-            bits[bit_offsets[row] + (position >> 3)] |= 1 << (position & 7)
-            fate = uniform(stream)
-            chosen[position] = (
-                mask_id if fate < 0.8 else row_tokens[position] if fate < 0.9 else below(stream, vocab_size)
-            )
-
-        end = replacement_offsets[row]
-        for position in range(length):
-            replacements[end] = chosen[position]  # Overwritten unless it is a target, which saves a branch.
-            end += chosen[position] >= 0
-        replacement_offsets[row + 1] = end
-        bit_offsets[row + 1] = bit_offsets[row] + (length + 7) // 8
-    return bits[: bit_offsets[-1]], bit_offsets, replacements[: replacement_offsets[-1]], replacement_offsets
+def _budgets(
+    marks: np.ndarray, offsets: np.ndarray, rate: float, rounding: int, cap: int, key: int, first_row: int
+) -> np.ndarray:
+    budgets = np.empty(len(offsets) - 1, np.int64)
+    for row in range(len(budgets)):
+        text = 0
+        for mark in marks[offsets[row] : offsets[row + 1]]:
+            text += not mark & SPECIAL
+        if rounding == AT_RANDOM:
+            wanted = np.floor(rate * text + uniform(open_stream(key, first_row + row)))
+        elif rounding == UP:
+            wanted = np.ceil(rate * text - 1e-9)
+        else:
+            wanted = max(1.0, np.rint(rate * (text if rounding == NEAREST else offsets[row + 1] - offsets[row])))
+        budgets[row] = min(int(wanted), cap, text)
+    return budgets

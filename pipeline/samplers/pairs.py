@@ -1,30 +1,33 @@
 """BERT's sentence pairs, drawn as its authors' code draws them. `pair_label` is 1 where B is random."""
 
+from typing import ClassVar, TypeVar
+
 import numpy as np
 from numba import njit
 
-from pipeline.config.objectives import PairObjective
+from pipeline.config.objectives import PairedObjective
 from pipeline.draws import below, open_stream, uniform
 from pipeline.ragged import Ragged
-from pipeline.samplers.base import Cuts, Sampler
+from pipeline.samplers.base import Cuts
+from pipeline.samplers.layout import Range, as_arrays, new_ranges
+from pipeline.samplers.masking import NEAREST_WITH_SPECIALS, MaskedSampler
 from pipeline.shards.store import Store
 
+Settings = TypeVar("Settings", bound=PairedObjective)
 
-class PairSampler(Sampler):
-    ISOLATES_RANGES = False
-    RATE_COUNTS_SPECIALS = True
+
+class PairSampler(MaskedSampler[Settings]):
+    ROUNDING = NEAREST_WITH_SPECIALS
+    # BERT gathers one sentence where that is long enough, and must then draw B at random.
+    FEWEST_SENTENCES: ClassVar[int] = 1
 
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
-        assert isinstance(self.config.objective, PairObjective)
-        ranges, is_random, cut_off = _cut_pairs(
-            store.sentence_bounds,
-            np.searchsorted(store.sentence_bounds, store.tokens.offsets),
-            documents,
-            self.config.data.seq_len - 3,
-            self.config.objective.short_seq_rate,
-            self.key("cut", pass_number, shard),
+        text = store.sentence_bounds, store.first_sentences, documents
+        key = self.key("cut", pass_number, shard)
+        ranges, offsets, is_random, cut_off = _cut_pairs(
+            text, self.seq_len - 3, self.objective.short_seq_rate, self.FEWEST_SENTENCES, key
         )
-        return Cuts(Ragged(ranges, np.arange(0, len(ranges) + 1, 2)), cut_off, {"pair_label": is_random})
+        return Cuts(Ragged(ranges, offsets), cut_off, {"pair_label": is_random})
 
     def shortcoming(self, documents: int, sentences: int) -> str | None:
         remedy = "Check corpus.layout, which says where plain-text documents end, or use `modernbert`."
@@ -35,48 +38,77 @@ class PairSampler(Sampler):
         return None
 
 
+# Sentence s starts at token bounds[s], and document d at sentence first_sentences[d]. Last, the documents to use.
+Text = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
 @njit(cache=True)
 def _cut_pairs(
-    bounds: np.ndarray, first_sentences: np.ndarray, documents: np.ndarray, room: int, short_rate: float, key: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Sentence s starts at token bounds[s], and document d at sentence first_sentences[d]."""
-    ranges = np.empty((2 * len(bounds), 4), np.uint32)
+    text: Text, room: int, short_rate: float, fewest: int, key: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    bounds, first_sentences, documents = text
+    ranges, offsets, cut_off = new_ranges(), [0], 0
     is_random = np.empty(len(bounds), np.uint8)
-    count = cut_off = 0
     for index, document in enumerate(documents):
         stream = open_stream(key, document)
-        target = 2 + below(stream, room - 1) if uniform(stream) < short_rate else room
-        a_first, last = first_sentences[document], first_sentences[document + 1]
-        while a_first < last:
-            chunk_end = _gather(bounds, a_first, last, target)
-            a_end = a_first + 1 + below(stream, chunk_end - a_first - 1)
-            partner, b_first, b_limit = document, -1, 0
-            if a_end == chunk_end or uniform(stream) < 0.5:
-                partner, b_first, b_limit = _draw_partner(stream, first_sentences, documents, index, a_first, a_end)
-            random = b_first >= 0
-            a_size = bounds[a_end] - bounds[a_first]
-            if random:
-                b_end = _gather(bounds, b_first, b_limit, target - a_size)
-            else:
-                b_first, b_end = a_end, chunk_end
-            b_size = bounds[b_end] - bounds[b_first]
-            if b_size:
-                a_skip, a_kept, b_skip, b_kept = _truncate(stream, a_size, b_size, room)
-                a_start = bounds[a_first] - bounds[first_sentences[document]] + a_skip
-                b_start = bounds[b_first] - bounds[first_sentences[partner]] + b_skip
-                for column, value in enumerate((document, a_start, a_kept, 0, partner, b_start, b_kept, 1)):
-                    ranges[2 * count + column // 4, column % 4] = value
-                is_random[count] = random
-                count += 1
-                cut_off += a_size - a_kept + (0 if random else b_size - b_kept)
-            else:
-                cut_off += a_size
-            a_first = a_end if random else chunk_end
-    return ranges[: 2 * count].copy(), is_random[:count].copy(), cut_off
+        target = draw_target(stream, room, short_rate)
+        first, last = first_sentences[document], first_sentences[document + 1]
+        while first < last:
+            end = max(gather(bounds, first, last, target), min(first + fewest, last))
+            first, random, lost = add_pair(ranges, stream, text, index, first, end, target, room, 0.5, 0)
+            cut_off += lost
+            if len(ranges) > offsets[-1]:
+                is_random[len(offsets) - 1] = random
+                offsets.append(len(ranges))
+    values, row_offsets = as_arrays(ranges, offsets)
+    return values, row_offsets, is_random[: len(offsets) - 1].copy(), cut_off
 
 
 @njit(cache=True)
-def _gather(bounds: np.ndarray, first: int, limit: int, target: int) -> int:
+def draw_target(stream: np.ndarray, room: int, short_rate: float) -> int:
+    return 2 + below(stream, room - 1) if uniform(stream) < short_rate else room
+
+
+@njit(cache=True)
+def add_pair(
+    ranges: list[Range],
+    stream: np.ndarray,
+    text: Text,
+    index: int,
+    a_first: int,
+    chunk_end: int,
+    target: int,
+    room: int,
+    random_rate: float,
+    segment: int,
+) -> tuple[int, bool, int]:
+    """Makes a pair, if it can, of document number `index`'s sentences from `a_first` to `chunk_end`.
+
+    Returns the first sentence that is still unused, whether B is random, and the tokens cut off.
+    """
+    bounds, first_sentences, documents = text
+    document = documents[index]
+    a_end = a_first + 1 + below(stream, chunk_end - a_first - 1)
+    partner, b_first, b_limit = document, -1, 0
+    if a_end == chunk_end or uniform(stream) < random_rate:
+        partner, b_first, b_limit = draw_partner(stream, first_sentences, documents, index, a_first, a_end)
+    random = b_first >= 0
+    a_size = bounds[a_end] - bounds[a_first]
+    if random:
+        b_end = gather(bounds, b_first, b_limit, target - a_size)
+    else:
+        b_first, b_end = a_end, chunk_end
+    b_size = bounds[b_end] - bounds[b_first]
+    if not b_size:
+        return chunk_end, False, a_size
+    a_skip, a_kept, b_skip, b_kept = _truncate(stream, a_size, b_size, room)
+    ranges.append((document, bounds[a_first] - bounds[first_sentences[document]] + a_skip, a_kept, segment))
+    ranges.append((partner, bounds[b_first] - bounds[first_sentences[partner]] + b_skip, b_kept, segment + 1))
+    return a_end if random else chunk_end, random, a_size - a_kept + (0 if random else b_size - b_kept)
+
+
+@njit(cache=True)
+def gather(bounds: np.ndarray, first: int, limit: int, target: int) -> int:
     """The end of the shortest run of sentences from `first` that has `target` tokens; at least one sentence."""
     end = first + 1
     while end < limit and bounds[end] - bounds[first] < target:
@@ -85,7 +117,7 @@ def _gather(bounds: np.ndarray, first: int, limit: int, target: int) -> int:
 
 
 @njit(cache=True)
-def _draw_partner(
+def draw_partner(
     stream: np.ndarray, first_sentences: np.ndarray, documents: np.ndarray, index: int, a_first: int, a_end: int
 ) -> tuple[int, int, int]:
     """A document, B's first sentence (-1 if there is none to draw), and the sentence before which B must end."""

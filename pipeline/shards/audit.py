@@ -7,7 +7,8 @@ import numpy as np
 
 from pipeline.errors import DamagedError
 from pipeline.shards.arrow_file import ArrowFile, content_hash
-from pipeline.shards.manifest import Manifest, Shard
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import ExampleSet, Manifest
 from pipeline.shards.store import Store
 
 
@@ -18,13 +19,16 @@ def audit(manifest: Manifest, root: Path, vocab_size: int) -> dict[str, Any]:
     for shard in manifest.shards:
         store = Store(**_read(shard.store, root)[0])
         documents += len(store)
+        if shard.units:
+            _read(shard.units, root)
         for name, rows in store.split(shard.held_out_below).items():
             in_split = np.isin(np.arange(len(store)), rows)
             counts[name] += np.bincount(
                 store.tokens.values[in_split.repeat(store.tokens.lengths)], minlength=vocab_size
             )
-            if name in shard.examples:
-                _audit_examples(shard, name, store, in_split, root)
+            for phase in range(len(manifest.config.phase_shares)):
+                if part := shard.examples.get(str(Dataset(name, phase))):
+                    _audit_examples(part, store, in_split, root)
     tokens = int(sum(count.sum() for count in counts.values()))
     if (documents, tokens) != (manifest.documents, manifest.tokens):
         raise DamagedError(f"The shards hold {documents} documents and {tokens} tokens, not what the manifest lists.")
@@ -39,7 +43,7 @@ def audit(manifest: Manifest, root: Path, vocab_size: int) -> dict[str, Any]:
         "passes": manifest.config.data.passes,
         "unknown_tokens": manifest.unknown_tokens,
         "unigram_loss": float(-(frequencies * np.log(frequencies)).sum()),
-        **{name: dict(manifest.totals(name)) for name in counts},
+        **{name: dict(manifest.totals(Dataset(name))) for name in counts},
     }
 
 
@@ -50,8 +54,7 @@ def _read(file: ArrowFile, root: Path) -> list[dict[str, Any]]:
     return batches
 
 
-def _audit_examples(shard: Shard, name: str, store: Store, in_split: np.ndarray, root: Path) -> None:
-    part = shard.examples[name]
+def _audit_examples(part: ExampleSet, store: Store, in_split: np.ndarray, root: Path) -> None:
     for pass_number, columns in enumerate(_read(part.file, root)):
         place = f"{root / part.file.path}, pass {pass_number}"
         document, start, length, _ = columns["ranges"].values.astype(np.int64).T

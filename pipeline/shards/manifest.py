@@ -10,6 +10,7 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
+from pipeline.shards.dataset import Dataset
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
@@ -27,7 +28,8 @@ class ExampleSet(BaseModel):
 class Shard(BaseModel):
     store: ArrowFile
     held_out_below: int  # Documents whose `text_hash` is lower are for validation.
-    examples: dict[str, ExampleSet]  # by dataset: "train" and "valid"
+    examples: dict[str, ExampleSet]  # by dataset: "train", "valid", and for later phases "train-2" and so on
+    units: ArrowFile | None = None  # The store's marks, with the phrases and entities of a list or the whole corpus.
 
 
 class Manifest(Marker):
@@ -51,21 +53,21 @@ class Manifest(Marker):
     def load_tokenizer(self, run: RunFolder) -> Tokenizer:
         return cached_tokenizer(run.tokenizer, self.tokenizer)
 
-    def dataset(self, name: str) -> list[tuple[ArrowFile, ExampleSet]]:
-        """The store shards that have examples for `name`, each with them."""
-        return [(shard.store, shard.examples[name]) for shard in self.shards if name in shard.examples]
+    def dataset(self, dataset: Dataset) -> list[tuple[Shard, ExampleSet]]:
+        """The store shards that have examples for `dataset`, each with them."""
+        return [(shard, shard.examples[str(dataset)]) for shard in self.shards if str(dataset) in shard.examples]
 
-    def totals(self, name: str) -> Counter[str]:
+    def totals(self, dataset: Dataset) -> Counter[str]:
         """Documents and their tokens, and the examples and cut-off tokens of the first pass."""
         totals: Counter[str] = Counter()
-        for _, part in self.dataset(name):
+        for _, part in self.dataset(dataset):
             totals.update(documents=part.documents, tokens=part.tokens)
             totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
         return totals
 
     def files(self) -> Iterator[ArrowFile]:
         for shard in self.shards:
-            yield shard.store
+            yield from filter(None, (shard.store, shard.units))
             yield from (part.file for part in shard.examples.values())
 
     def is_present(self, root: Path) -> bool:

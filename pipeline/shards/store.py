@@ -23,8 +23,9 @@ class Store:
     marks: Ragged  # uint8, one for each token
 
     @classmethod
-    def open(cls, root: Path, file: ArrowFile) -> Self:
-        columns: dict[str, Any] = file.read(root)[0]
+    def open(cls, root: Path, file: ArrowFile, units: ArrowFile | None = None) -> Self:
+        """`units` is a side file, whose marks add the phrases and entities found in the whole corpus."""
+        columns: dict[str, Any] = file.read(root)[0] | (units.read(root)[0] if units else {})
         return cls(**columns)
 
     def __len__(self) -> int:
@@ -41,6 +42,11 @@ class Store:
     def sentence_bounds(self) -> np.ndarray:
         """[sentences + 1] indices into `tokens.values`. Every document starts a sentence."""
         return np.append(np.flatnonzero(self.marks.values & SENTENCE != 0), len(self.marks.values))
+
+    @cached_property
+    def first_sentences(self) -> np.ndarray:
+        """[documents + 1] indices into `sentence_bounds`."""
+        return np.searchsorted(self.sentence_bounds, self.tokens.offsets)
 
     def split(self, held_out_below: int) -> dict[str, np.ndarray]:
         """The rows for training and for validation. Equal texts fall on the same side."""

@@ -1,0 +1,49 @@
+"""An example with its tokens filled in, as a model gets it."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from pipeline.marks import MASKED, SEQUENCE
+
+NO_LABEL = 255  # The row has no such label, and adds nothing to its loss.
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: np.ndarray  # [length] before corruption
+    input_ids: np.ndarray  # [length]
+    marks: np.ndarray  # [length]
+    segment_ids: np.ndarray  # [length]
+    target_positions: np.ndarray  # [targets], ascending
+    target_ids: np.ndarray  # [targets]
+    documents: list[str] = field(default_factory=list)  # an id for each range
+    labels: dict[str, int] = field(default_factory=dict)  # such as `pair_label`
+    levels: np.ndarray | None = None  # [length]: a token sees those whose level is at most its own
+    boundaries: np.ndarray | None = None  # [n, 3]: a target's position, and those just before and after its span
+    decoder_ids: np.ndarray | None = None  # [targets]: what a decoder reads in order to predict each
+    is_reversed: bool = False
+
+    @classmethod
+    def of(cls, ids: np.ndarray, targets: np.ndarray, mask_id: int | None = None) -> Self:
+        """One sequence that is not from the store, such as a prompt."""
+        marks = np.where(ids == mask_id, MASKED, 0)
+        marks[0] |= SEQUENCE
+        return cls(ids, ids, marks, np.zeros_like(ids), targets, ids[targets])
+
+    def without_targets(self) -> Self:
+        """Stands in for a row that has nothing to read."""
+        return replace(
+            self,
+            target_positions=self.target_positions[:0],
+            target_ids=self.target_ids[:0],
+            labels=dict.fromkeys(self.labels, NO_LABEL),
+        )
+
+    @property
+    def spans(self) -> np.ndarray:
+        """[spans, 2]: the start and end of each run of neighbouring targets."""
+        is_target = np.zeros(len(self.tokens) + 2, np.int8)
+        is_target[self.target_positions + 1] = 1
+        return np.flatnonzero(np.diff(is_target)).reshape(-1, 2)

@@ -1,0 +1,33 @@
+"""The stored form of an example's targets: a bit for each token, and a value for each chosen one."""
+
+import numpy as np
+from numba import njit
+
+from pipeline.ragged import Ragged
+
+
+def pack_chosen(values: np.ndarray, offsets: np.ndarray, dtype: np.dtype) -> tuple[Ragged, Ragged]:
+    """`values` [tokens] is negative where a token is not chosen. Returns each row's bits, and its values in order."""
+    bits, bit_offsets, kept, kept_offsets = _pack(values, offsets)
+    return Ragged(bits, bit_offsets), Ragged(kept.astype(dtype), kept_offsets)
+
+
+def positions_of(bits: np.ndarray) -> np.ndarray:
+    return np.unpackbits(bits, bitorder="little").nonzero()[0]
+
+
+@njit(cache=True, nogil=True)
+def _pack(values: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    bits = np.zeros(len(values) // 8 + len(offsets), np.uint8)
+    kept = np.empty(len(values) + 1, values.dtype)
+    bit_offsets, kept_offsets = np.zeros(len(offsets), np.int64), np.zeros(len(offsets), np.int64)
+    end = 0
+    for row in range(len(offsets) - 1):
+        row_values, row_bits = values[offsets[row] : offsets[row + 1]], bits[bit_offsets[row] :]
+        for position in range(len(row_values)):
+            chosen = row_values[position] >= 0
+            kept[end] = row_values[position]  # Overwritten unless it is chosen, which saves a branch.
+            end += chosen
+            row_bits[position >> 3] |= chosen << (position & 7)
+        kept_offsets[row + 1], bit_offsets[row + 1] = end, bit_offsets[row] + (len(row_values) + 7) // 8
+    return bits[: bit_offsets[-1]], bit_offsets, kept[:end], kept_offsets

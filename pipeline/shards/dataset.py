@@ -1,0 +1,14 @@
+"""Names one set of examples."""
+
+from typing import NamedTuple
+
+
+class Dataset(NamedTuple):
+    split: str  # "train" or "valid"
+    phase: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.split}-{self.phase + 1}" if self.phase else self.split
+
+
+TRAIN, VALID = Dataset("train"), Dataset("valid")
