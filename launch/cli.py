@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import signal
 import sys
 from typing import Annotated
@@ -62,7 +63,7 @@ def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
         print(describe_recipe(name, overrides or []), end="")
     else:
         for known in recipes.names():
-            print(f"{known:12}{recipes.load(known).summary}")
+            print(f"{known:16}{recipes.load(known).summary}")
 
 
 def _run_stages(config: str, overrides: list[str] | None, *stages: str) -> None:
@@ -95,20 +96,25 @@ def inspect(
     run: Run,
     rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 5, or all with --json.")] = None,
     pass_number: Annotated[int | None, typer.Option("--pass", min=0, help="The pass, from 0; stored or not.")] = None,
+    phase: Annotated[int | None, typer.Option(min=1, help="The phase, from 1.")] = None,
     valid: Annotated[bool, typer.Option("--valid", help="Show validation examples.")] = False,
     documents: Annotated[bool, typer.Option("--documents", help="Show the stored documents.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show examples as the model gets them."""
     from launch import inspection
+    from pipeline.shards.dataset import Dataset
 
     limit = rows or (None if as_json else 5)
-    if documents and (valid or pass_number is not None):
-        raise InputError("--documents shows the whole store, so --valid and --pass have no effect. Remove them.")
+    if documents and (valid or phase or pass_number is not None):
+        raise InputError(
+            "--documents shows the whole store, so --valid, --phase and --pass have no effect. Remove them."
+        )
     if documents:
         inspection.show_documents(run, limit, as_json)
     else:
-        inspection.show_examples(run, "valid" if valid else "train", pass_number or 0, limit, as_json)
+        dataset = Dataset("valid" if valid else "train", (phase or 1) - 1)
+        inspection.show_examples(run, dataset, pass_number or 0, limit, as_json)
 
 
 @app.command()
@@ -154,6 +160,64 @@ def fill_mask(
 
     for result in fill_masks(load_trained(model, step), texts, top_k):
         print(json.dumps(result)) if as_json else show_filled(result)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="A text to continue, or a source text.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="Most tokens to write.")] = 50,
+    temperature: Annotated[float | None, typer.Option(help="Sample, with the logits divided by this.")] = None,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest tokens up to this share.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Sample with this seed; 0 if unset.")] = None,
+    beams: Annotated[int, typer.Option(min=1, help="Search with this many beams.")] = 1,
+    length_penalty: Annotated[
+        float | None, typer.Option(help="Beams compare by log-probability / length to this power; 1 if unset.")
+    ] = None,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write text: greedily, by sampling, or by beam search."""
+    samples = any(option is not None for option in (temperature, top_k, top_p, seed))
+    for is_wrong, problem in (
+        (temperature is not None and not 0 < temperature < math.inf, "--temperature must be above 0."),
+        (top_p is not None and not 0 < top_p <= 1, "--top-p must be above 0 and at most 1."),
+        (length_penalty is not None and not 0 <= length_penalty <= 10, "--length-penalty must be from 0 to 10."),
+        (samples and beams > 1, "Beam search does not sample. Remove --beams, or the options of sampling."),
+        (length_penalty is not None and beams == 1, "--length-penalty has no effect without --beams. Remove it."),
+    ):
+        if is_wrong:
+            raise InputError(problem)
+
+    from launch.display import printable
+    from training.generation.search import Beams, Sampling
+    from training.generation.text import generate_texts
+    from training.trained import load_trained
+
+    sampling = Sampling(temperature or 1.0, top_k, top_p, seed or 0) if samples else None
+    search = Beams(beams, 1.0 if length_penalty is None else length_penalty) if beams > 1 else sampling
+    for result in generate_texts(load_trained(model, step).on_best_device(), prompts, max_tokens, search):
+        print(json.dumps(result) if as_json else printable(result["whole"]))
+
+
+@app.command()
+def evaluate(
+    model: Model,
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[corpus=PATH]...", help="Held-out text, if not the run's own.")
+    ] = None,
+    memory: Annotated[int | None, typer.Option(min=0, help="Tokens of memory, if not as in training.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Most examples to read.")] = None,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure loss, perplexity and bits per byte on held-out text."""
+    from launch.evaluation import evaluate_model
+
+    report = evaluate_model(model, settings or [], step, memory, rows)
+    shown = {name: f"{value:,.4f}" if isinstance(value, float) else value for name, value in report.items() if value}
+    print(json.dumps(report) if as_json else "\n".join(f"{name:16}{value}" for name, value in shown.items()))
 
 
 def _stop(number: int, _: object) -> None:

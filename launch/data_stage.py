@@ -8,10 +8,12 @@ from pipeline.config.changes import refuse_data_changes
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder
+from pipeline.shards.dataset import VALID, Dataset
 from pipeline.shards.manifest import Manifest
 from preprocess.groups import Corpus
 
 _NOTABLE_SHARE = 0.3
+_NOTABLE_UNKNOWN = 0.03
 
 
 def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Config:
@@ -41,17 +43,24 @@ def provide_data(config: Config, manifest: Manifest | None) -> Manifest:
 
 
 def _summarise(manifest: Manifest) -> None:
-    train, valid = manifest.totals("train"), manifest.totals("valid")
+    config, valid = manifest.config, manifest.totals(VALID)
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items()) or "none"
-    cut_off = train["cut_off"] / train["tokens"]
+    unknown = manifest.unknown_tokens / manifest.tokens
     say(
         f"Data: {manifest.documents:,} documents ({valid['documents']:,} held out; dropped: {dropped}), "
-        f"{manifest.tokens:,} tokens ({manifest.unknown_tokens / manifest.tokens:.2%} unknown). "
-        f"A pass has {train['examples']:,} examples and cuts off {cut_off:.1%} of the tokens; "
-        f"{manifest.config.data.passes} stored."
+        f"{manifest.tokens:,} tokens ({unknown:.2%} unknown)."
     )
-    held_out, asked = valid["tokens"] / manifest.tokens, manifest.config.data.valid_fraction
+    if unknown > _NOTABLE_UNKNOWN:
+        say("The tokenizer does not know much of this text. Train one on it, or choose another tokenizer.pretrained.")
+    held_out, asked = valid["tokens"] / manifest.tokens, config.data.valid_fraction
     if asked and held_out > asked + _NOTABLE_SHARE:
         say(f"The held-out documents have {held_out:.0%} of the tokens. Are they too large? Check corpus.layout.")
-    if cut_off > _NOTABLE_SHARE:
-        say("Much is cut off, as sentences are long for data.seq_len. Raise it, or use `modernbert`, which keeps all.")
+    for phase in range(len(config.phase_shares)):
+        train = manifest.totals(Dataset("train", phase))
+        cut_off = train["cut_off"] / train["tokens"]
+        say(
+            f"A pass{f' of phase {phase + 1}' if config.phases else ''} has {train['examples']:,} examples "
+            f"and cuts off {cut_off:.1%} of the tokens; {config.data.passes} stored."
+        )
+        if cut_off > _NOTABLE_SHARE:
+            say("Much is cut off, as sentences are long for data.seq_len. Raise it, or use a recipe with no pairs.")

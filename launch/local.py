@@ -1,5 +1,6 @@
 """The processes of each stage, on this machine."""
 
+import json
 import os
 import socket
 import tempfile
@@ -23,10 +24,12 @@ def preprocess_locally(run: RunFolder) -> None:
     supervise([driver], run.logs / "preprocess.events.jsonl")
 
 
-def train_locally(run: RunFolder, layout: "Layout", checkpoint: Path | None) -> None:
+def train_locally(run: RunFolder, layouts: "list[Layout]", checkpoint: Path | None) -> None:
+    """`layouts` has one for each phase."""
+    layout, described = layouts[0], json.dumps([layout.model_dump() for layout in layouts])
     # The processes meet through a file, so no port is open to other machines.
     with tempfile.TemporaryDirectory(prefix="maskwright-") as meeting:
-        arguments = ["training.worker", str(run.root), f"file://{meeting}/rendezvous", layout.model_dump_json()]
+        arguments = ["training.worker", str(run.root), f"file://{meeting}/rendezvous", described]
         children = [
             Child(
                 f"Training process {rank}",

@@ -11,6 +11,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
 from preprocess.groups import Corpus
+from preprocess.units import check_units
 
 
 def run_stages(config: Config, stages: Collection[str]) -> Path:
@@ -20,6 +21,7 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
         Manifest.of(run)  # Refuses a run without data before its folder is made.
     elif not (run.manifest.is_file() or run.checkpoints.is_dir()):
         Corpus.of(config).probe()
+        check_units(config)
     with claim(run):
         manifest = Manifest.of(run) if run.manifest.is_file() else None
         if manifest:

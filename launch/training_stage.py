@@ -11,6 +11,7 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from training.checkpoint import Checkpoint, latest_checkpoint
 from training.export.architectures import architecture_of
@@ -21,7 +22,7 @@ from training.trained import load_trained
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    layout: Layout
+    layouts: list[Layout]  # one for each phase
     checkpoint: Checkpoint | None
 
     @classmethod
@@ -33,12 +34,17 @@ class TrainingPlan:
                 f"{run.root} holds a trained model's export, but no checkpoint to continue from. "
                 f"Choose a new output, or remove {run.export} to start over."
             )
-        return cls(choose_layout(config, checkpoint.marker.layout if checkpoint else None), checkpoint)
+        earlier = {checkpoint.marker.progress.phase: checkpoint.marker.layout} if checkpoint else {}
+        return cls([choose_layout(phase, earlier.get(i)) for i, phase in enumerate(config.in_phases)], checkpoint)
 
     def settle(self, config: Config, manifest: Manifest) -> Config:
         """Turns `train.epochs` into steps, and refuses data or settings that the checkpoint was not trained with."""
         if config.train.epochs:
-            steps = math.ceil(config.train.epochs * manifest.totals("train")["examples"] / config.train.batch_size)
+            passes_per_step = sum(
+                share * phase.train.batch_size / manifest.totals(Dataset("train", index))["examples"]
+                for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True))
+            )
+            steps = math.ceil(round(config.train.epochs / passes_per_step, 6))
             config = config.updated("train", steps=steps, epochs=None)
         if self.checkpoint:
             if manifest.fingerprint != self.checkpoint.marker.data:
@@ -50,7 +56,10 @@ class TrainingPlan:
         return config
 
     def carry_out(self, config: Config) -> None:
-        run, layout = RunFolder.of(config), self.layout
+        run, layout = (
+            RunFolder.of(config),
+            self.layouts[self.checkpoint.marker.progress.phase if self.checkpoint else 0],
+        )
         if self.checkpoint:
             earlier = self.checkpoint.marker
             if earlier.progress.step == config.train.steps:
@@ -68,7 +77,7 @@ class TrainingPlan:
             say("Starting from step 0: the last attempt left no checkpoint.")
         if layout.device == "cpu" and layout.precision not in ("fp32", fastest_precision("cpu")):
             say(f"This CPU emulates {layout.precision}, which is far slower than train.precision=auto.")
-        train_locally(run, layout, self.checkpoint.folder if self.checkpoint else None)
+        train_locally(run, self.layouts, self.checkpoint.folder if self.checkpoint else None)
         last = read_metrics(run.metrics)[-1]
         losses = ", ".join(f"{name} {last[name]:.3f}" for name in ("loss", "valid_loss") if last.get(name) is not None)
         say(f"Trained to step {last['step']:,}: {losses}.")

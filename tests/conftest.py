@@ -11,7 +11,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from pipeline import recipes
-from tests.support import jsonl, make_texts, maskwright, settings
+from tests.support import jsonl, make_texts, maskwright, prepare_here, settings
 
 # Kernels are compiled afresh with bounds checks, so an index error fails a test and no stale cache can pass one.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -44,13 +44,15 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def prepared(corpus, tmp_path_factory):
-    """A recipe's preprocessed run, which tests only read."""
+    """A recipe's preprocessed run, which tests only read. `bert`'s is made by the real command."""
 
     @cache
     def prepare(recipe):
         run = tmp_path_factory.mktemp(recipe) / "run"
-        maskwright("preprocess", recipe, *settings(recipe, corpus=corpus, output=run, preprocess__workers=2))
-        return run
+        if recipe == "bert":
+            maskwright("preprocess", recipe, *settings(recipe, corpus=corpus, output=run, preprocess__workers=2))
+            return run
+        return prepare_here(recipe, corpus=corpus, output=run)
 
     return prepare
 

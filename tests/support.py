@@ -8,12 +8,15 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
 
+from pipeline.config.load import load_config
 from pipeline.marks import SENTENCE, WORD
 from pipeline.ragged import Ragged, offsets_of
+from pipeline.run_folder import open_run
 from pipeline.shards.arrow_file import Strings
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Specials
@@ -37,17 +40,38 @@ SMALL = {
     "train.precision": "fp32",
     "wandb.mode": "disabled",
 }
-# A window that these short sequences outgrow.
-PER_RECIPE = {"modernbert": {"model.local_window": 8}}
+# Windows that these short sequences outgrow.
+PER_RECIPE = {
+    "modernbert": {"model.local_window": 8},
+    "gpt": {"model.ffn_width": None},  # Its transformers class has no such setting.
+    "t-dmca": {"model.block_size": 10},
+    # Step 5 of 10 lies inside a strand, and the memory takes two steps to fill.
+    "transformer-xl": {"objective.strand_length": 4, "model.memory": 60},
+    "xlnet": {"objective.strand_length": 4, "model.memory": 30},
+}
 
 # Enough of a tokenizer for a sampler.
-PLAIN_VOCABULARY = SimpleNamespace(specials=Specials(pad=0, unk=1, cls=2, sep=3, mask=4), vocab_size=60_000)
+PLAIN_VOCABULARY = SimpleNamespace(specials=Specials(pad=0, unk=1, cls=2, sep=3, mask=4, eod=59_999), vocab_size=60_000)
 
 
 def settings(recipe, **changes):
     """Arguments for a small run. In `changes`, write `train__lr` for `train.lr`; None removes a key."""
     chosen = SMALL | PER_RECIPE.get(recipe, {}) | {key.replace("__", "."): value for key, value in changes.items()}
     return [f"{key}={value}" for key, value in chosen.items() if value is not None]
+
+
+def prepare_here(recipe, **changes):
+    """Preprocesses in this process, which spares Beam's start-up. `changes` are as for `settings`."""
+    from launch.stages import run_stages
+    from preprocess.prepare import prepare
+
+    def run_in_turn(job, stages, _workers):
+        for stage in stages:
+            for task in stage.plan(job):
+                stage.work(job, task)
+
+    with mock.patch("launch.data_stage.preprocess_locally", lambda run: prepare(open_run(run.root)[0], run_in_turn)):
+        return run_stages(load_config(recipe, settings(recipe, **changes)), ["preprocess"])
 
 
 def make_texts(count, seed=0):

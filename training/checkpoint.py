@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -30,6 +31,7 @@ class Progress(BaseModel):
 
     horizons: list[Horizon]
     step: int = 0
+    phase: int = 0  # of the last step
     tokens: int = 0
     skipped_steps: int = 0  # Their gradient was not finite.
     loss_scale: float = 2.0**16  # Used in fp16 only.
@@ -58,17 +60,16 @@ class Checkpoint:
         return cls(folder, marker)
 
     @contextmanager
-    def tensors(self) -> Iterator[Callable[[str], Tensor]]:
+    def tensors(self) -> Iterator[dict[str, Callable[[], Tensor]]]:
         """Reads one tensor at a time, by a name such as `weight/head_dense.bias` or `exp_avg/head_dense.bias`."""
         with ExitStack() as stack:
             files = [stack.enter_context(safe_open(self.folder / file.path, "pt")) for file in self.marker.files]
-            places = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
-            yield lambda name: places[name].get_tensor(name)
+            yield {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
 
     def load_weights(self, model: nn.Module) -> None:
-        with self.tensors() as read:
-            for name, parameter in model.named_parameters():
-                parameter.data.copy_(read(f"weight/{name}"))
+        with self.tensors() as readers:
+            for name, weight in model.state_dict().items():
+                weight.copy_(readers[f"weight/{name}"]())
 
 
 def step_folder(run: RunFolder, step: int) -> Path:
@@ -93,11 +94,13 @@ def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
     return None
 
 
-def save_checkpoint(folder: Path, tensors: Iterable[tuple[str, Tensor]], marker: CheckpointMarker) -> None:
-    """Called on all processes, each of which is shown every tensor and writes its share."""
+def save_checkpoint(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], own: dict[str, Tensor], marker: CheckpointMarker
+) -> None:
+    """Called on all processes. Each is shown all of `tensors` and writes its share of them, and its `own`."""
     rank, processes = dist.get_rank(), dist.get_world_size()
     loads = [0] * processes
-    mine = {}
+    mine = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in own.items()}
     for name, tensor in tensors:
         writer = loads.index(min(loads))
         loads[writer] += tensor.numel()

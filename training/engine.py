@@ -1,7 +1,7 @@
 """The DeepSpeed engine, behind the few operations that the loop needs. They mean the same at every ZeRO stage."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -13,12 +13,14 @@ import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
-from pipeline.config.schema import Config, TrainConfig
+from pipeline.config.schema import TrainConfig
 from pipeline.draws import derive_key
 from training.checkpoint import Progress
 from training.data.batch import Batch
+from training.layers.state import Carried
 from training.layout import DTYPES, Layout
 from training.models.base import Model
+from training.phase import Phase
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # From a step count this high, Adam's bias corrections are exactly 1.
@@ -46,15 +48,17 @@ class _Autocast(nn.Module):
         super().__init__()
         self.model, self.layout = model, layout
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, carried: Carried) -> dict[str, Tensor]:
         precision = self.layout.precision
         with torch.autocast(self.layout.device, DTYPES[precision], enabled=precision != "fp32"):
-            return self.model(batch)
+            return self.model(batch, carried)
 
 
 class Engine:
-    def __init__(self, model: Model, config: Config, layout: Layout, progress: Progress) -> None:
-        self.model, self.config, self.layout, self.progress = model, config, layout, progress
+    def __init__(self, model: Model, phase: Phase, layout: Layout, progress: Progress) -> None:
+        config = phase.config
+        self.model, self.phase, self.config, self.layout, self.progress = model, phase, config, layout, progress
+        self.carried: dict[int, Carried] = defaultdict(Carried)  # by the micro-batch's index in the global batch
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if layout.device == "cuda" else torch.device("cpu")
         )
@@ -82,33 +86,33 @@ class Engine:
         self._engine.train()
         for done, (index, batch) in enumerate(batches.items(), 1):
             torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index))
-            losses = {
-                name: total / counts[name].clamp(1) for name, total in self._engine(batch.to(self.device)).items()
-            }
+            totals = self._engine(batch.to(self.device), self.carried[index])
+            losses = {name: total / counts[name].clamp(1) for name, total in totals.items()}
             self._engine.backward(sum(losses.values()) * scale, scale_wrt_gas=False)
             terms = {name: terms[name] + losses[name].detach() for name in terms}
             if done < len(batches):
                 self._engine.step()  # Only counts the micro-batch.
         grad_norm = self._apply_gradients()
         self._advance(int(tokens), applied=math.isfinite(grad_norm))
-        return _with_total(self._sum_over_processes(terms)) | {"grad_norm": grad_norm}
+        return _with_total(self._sum_over_processes(terms), counts) | {"grad_norm": grad_norm}
 
     @torch.no_grad()
     def evaluate(self, batches: list[tuple[Batch, bool]]) -> dict[str, float]:
         """Mean losses over the batches that count, on all processes."""
         self._engine.eval()
         sums: dict[str, Tensor] = {}
+        carried = Carried()
         for batch, counts_in in batches:
-            for name, total in self._engine(batch.to(self.device)).items():
+            for name, total in self._engine(batch.to(self.device), carried).items():
                 sums[name] = sums.get(name, 0) + total.double() * counts_in
         counted = self._count(batch for batch, counts_in in batches if counts_in)
         counts = self._sum_over_processes({name: counted[name] for name in sums})
-        return _with_total(
-            {name: total / counts[name].clamp(1) for name, total in self._sum_over_processes(sums).items()}
-        )
+        means = {name: total / counts[name].clamp(1) for name, total in self._sum_over_processes(sums).items()}
+        return _with_total(means, counts)
 
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole weights and optimizer state, one tensor at a time. All processes must iterate together."""
+        yield from ((f"weight/{name}", buffer) for name, buffer in self.model.named_buffers())
         for name, parameter in self._parameters.items():
             sharded = self.layout.zero > 0
             yield f"weight/{name}", zero.safe_get_full_fp32_param(parameter) if sharded else parameter
@@ -116,10 +120,10 @@ class Engine:
                 moment = zero.safe_get_full_optimizer_state(parameter, key) if sharded else None
                 yield f"{key}/{name}", self._optimizer.state[parameter][key] if moment is None else moment
 
-    def restore_optimizer(self, read: Callable[[str], Tensor]) -> None:
+    def restore_optimizer(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
         for name, parameter in self._parameters.items():
             for key in _MOMENTS:
-                value = read(f"{key}/{name}").to(self.device)
+                value = readers[f"{key}/{name}"]().to(self.device)
                 if self.layout.zero == 0:
                     self._optimizer.state[parameter][key].copy_(value)
                 elif self.layout.zero < 3:
@@ -164,6 +168,8 @@ class Engine:
         progress.step += 1
         progress.tokens += tokens
         progress.skipped_steps += not applied
+        for carried in () if applied else self.carried.values():  # It would spoil the rest of its strand.
+            carried.tensors = {name: tensor.nan_to_num(0, 0, 0) for name, tensor in carried.tensors.items()}
         progress.steps_since_skip = progress.steps_since_skip + 1 if applied else 0
         if self.layout.precision == "fp16" and progress.steps_since_skip % _STEPS_BEFORE_SCALE_GROWS == 0:
             progress.loss_scale = progress.loss_scale * 2 if applied else max(1.0, progress.loss_scale / 2)
@@ -180,9 +186,10 @@ class Engine:
         return dict(zip(values, totals, strict=True))
 
 
-def _with_total(terms: dict[str, Tensor]) -> dict[str, float]:
-    values = {name: float(term) for name, term in terms.items()}
-    return {"loss": sum(values.values()), **values}
+def _with_total(terms: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, float]:
+    """Leaves out a term that had nothing to predict."""
+    values = {name: float(term) for name, term in terms.items() if counts[name]}
+    return {"loss": sum(values.values(), 0.0), **values}
 
 
 def _build_optimizer(parameters: list[nn.Parameter], train: TrainConfig) -> torch.optim.Optimizer:

@@ -1,13 +1,14 @@
 """A model's likeliest tokens for each `[MASK]` in a text."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from pipeline.config.objectives import MaskedObjective, PermutationObjective
 from pipeline.errors import InputError
-from pipeline.marks import SEQUENCE
-from pipeline.shards.reader import Example
+from pipeline.samplers.example import Example
 from training.data.batch import Batch
 from training.trained import Trained
 
@@ -15,22 +16,23 @@ from training.trained import Trained
 @torch.no_grad()
 def fill_masks(trained: Trained, texts: list[str], top_k: int) -> list[dict[str, Any]]:
     """For each text, `masks` has a list of candidates for each mask in it."""
-    tokenizer, mask = trained.prompt_tokenizer(), trained.special_names()["mask"]
+    config = trained.config
+    if not isinstance(config.objective, MaskedObjective | PermutationObjective):
+        raise InputError(f"A `{config.recipe}` model writes from left to right. Use `maskwright generate`.")
     results = []
     for text in texts:
-        if text.encode(errors="replace").decode() != text:
-            raise InputError(f"{text!a} is not valid UTF-8. Check the terminal's encoding.")
-        ids = np.array(tokenizer.encode(text.replace("[MASK]", mask)).ids)
-        positions = np.flatnonzero(ids == trained.tokenizer.specials.mask)
-        if not len(positions):
+        prompt = trained.read_prompt(text)
+        ids = np.array(prompt.ids)
+        is_mask = ids == trained.tokenizer.specials.mask
+        if not is_mask.any():
             raise InputError(f"There is no [MASK] in “{text}”. Put one where a token should be predicted.")
-        if len(ids) > trained.config.data.seq_len:
-            raise InputError(
-                f"A text has {len(ids)} tokens, and the model takes {trained.config.data.seq_len}. Shorten it."
-            )
-        marks = np.where(np.arange(len(ids)) == 0, SEQUENCE, 0)
-        example = Example(ids, ids, marks, np.zeros_like(ids), positions, documents=[], labels={})
-        logits, _ = trained.model.logits(Batch.of([example]))
+        if len(ids) > config.context:
+            raise InputError(f"A text has {len(ids)} tokens, and the model takes {config.context}. Shorten it.")
+        example = Example.of(ids, np.flatnonzero(is_mask))
+        if isinstance(config.objective, PermutationObjective):
+            # The masks come last in the order, all at once, so nothing sees them.
+            example = replace(example, levels=is_mask.astype(int), segment_ids=np.array(prompt.type_ids))
+        logits = trained.model.logits(Batch.of([example]))
         best = logits.softmax(1).topk(min(top_k, logits.shape[1]))
         masks = [
             [

@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 Precision = Literal["bf16", "fp16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
-_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 class Layout(BaseModel):
@@ -43,7 +43,7 @@ def choose_layout(config: Config, earlier: Layout | None = None) -> Layout:
         share = train.batch_size // processes
         # Dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
         kept = earlier and earlier.device == device and earlier.micro_batch_size
-        most = kept or max(1, _MICRO_BATCH_TOKENS[device] // config.data.seq_len)
+        most = kept or max(1, MICRO_BATCH_TOKENS[device] // config.data.seq_len)
         micro = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
     precision = fastest_precision(device) if train.precision == "auto" else train.precision
     return Layout(device=device, processes=processes, zero=train.zero, precision=precision, micro_batch_size=micro)

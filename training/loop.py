@@ -26,9 +26,10 @@ class Diverged(Failure):
 
 
 def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None:
-    progress = engine.progress
+    """To the end of the engine's phase."""
+    progress, phase = engine.progress, engine.phase
     skips_in_a_row = 0
-    with closing(loader.prefetch(range(progress.step, progress.horizons[-1].steps))) as steps:
+    with closing(loader.prefetch(range(progress.step - phase.steps.start, len(phase.steps)))) as steps:
         started = time.perf_counter()
         for batches in steps:
             lr = learning_rate(engine.config.train, progress.horizons, progress.step + 1)
@@ -37,15 +38,17 @@ def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None
             skips_in_a_row = 0 if math.isfinite(measured["grad_norm"]) else skips_in_a_row + 1
             if skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
                 raise Diverged(f"The gradient has not been finite for {skips_in_a_row} steps", engine)
-            if progress.step == progress.horizons[-1].steps and not math.isfinite(measured["loss"]):
+            if progress.step == phase.steps.stop and not math.isfinite(measured["loss"]):
                 raise Diverged("The loss is not finite", engine)
             speed = (progress.tokens - tokens_before) / (time.perf_counter() - started)
             row = {"step": progress.step, **measured, "lr": lr, "tokens": progress.tokens, "tokens_per_second": speed}
+            if phase.is_one_of_several:
+                row["phase"] = phase.index + 1
             for callback in callbacks:
                 callback(row)
             started = time.perf_counter()
 
 
 def is_due(engine: Engine, every: int) -> bool:
-    """Whether the step just taken is a multiple of `every`, or the last."""
-    return engine.progress.step % every == 0 or engine.progress.step == engine.progress.horizons[-1].steps
+    """Whether the step just taken is a multiple of `every`, or the last of its phase."""
+    return engine.progress.step % every == 0 or engine.progress.step == engine.phase.steps.stop

@@ -35,6 +35,8 @@ def learning_rate(train: TrainConfig, horizons: Sequence[Horizon], step: int) ->
     warmup = round(train.warmup * horizons[0].steps if train.warmup < 1 else train.warmup)
     if step <= warmup:
         return train.lr * step / warmup
+    if train.schedule == "inverse_sqrt":
+        return train.lr * math.sqrt(max(1, warmup) / step)
     rate = train.lr * _SHAPES[train.schedule]((step - 1 - warmup) / (steps - warmup))
     ramp = min(warmup, (steps - since) // 10)
     if since > warmup and step - since < ramp:

@@ -1,12 +1,16 @@
 """A trained model with its tokenizer, from a run folder or an export."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import tokenizers
+import torch
 from safetensors.torch import load_file
 from tokenizers import AddedToken, processors
 
+from pipeline.config.objectives import NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.run_folder import open_run
@@ -17,15 +21,17 @@ from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.checkpoint import Checkpoint, latest_checkpoint, step_folder
 from training.export.architectures import architecture_of
 from training.models import build_model
-from training.models.masked_lm import MaskedLM
+from training.models.language_model import LanguageModel
 
 EXPORT_MARKER = "maskwright.json"
 EXPORT_WEIGHTS = "model.safetensors"
+EXPORT_HEADS = "heads.safetensors"  # What the transformers class has no place for.
 
 
 class ExportMarker(Marker):
     config: Config  # without paths
     step: int
+    phase: int = 0
     data: str  # the manifest's fingerprint
     specials: Specials
     files: list[StoredFile]
@@ -35,12 +41,17 @@ class ExportMarker(Marker):
 class Trained:
     config: Config
     step: int
-    model: MaskedLM
+    model: LanguageModel
     tokenizer: Tokenizer
     data: str = ""  # the manifest's fingerprint
+    phase: int = 0  # of its last step
+
+    def on_best_device(self) -> Self:
+        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        return self
 
     def prompt_tokenizer(self) -> tokenizers.Tokenizer:
-        """The form for prompts: it reads `[MASK]` as the mask, and adds `[CLS]` and `[SEP]`."""
+        """The form for prompts: it reads `[MASK]` as the mask, and adds what frames the method's examples."""
         tokenizer = self.tokenizer.to_huggingface()
         names = self.special_names()
         tokenizer.add_special_tokens(
@@ -48,12 +59,23 @@ class Trained:
         )
         cls, sep = names["cls"], names["sep"]
         second = int(self.config.model.segments > 1)
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[cls, "$A", sep],
-            pair=[cls, "$A", sep, f"$B:{second}", f"{sep}:{second}"],
-            special_tokens=[(cls, self.tokenizer.specials.cls), (sep, self.tokenizer.specials.sep)],
-        )
+        single, pair = [cls, "$A", sep], [cls, "$A", sep, f"$B:{second}", f"{sep}:{second}"]
+        if isinstance(self.config.objective, PermutationObjective):
+            single, pair = ["$A", sep, f"{cls}:2"], ["$A", sep, "$B:1", f"{sep}:1", f"{cls}:2"]
+        elif isinstance(self.config.objective, NextTokenObjective):
+            single, pair = ["$A"], ["$A", "$B:0"]
+        ids = [(cls, self.tokenizer.specials.cls), (sep, self.tokenizer.specials.sep)]
+        tokenizer.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
         return tokenizer
+
+    def read_prompt(self, text: str) -> tokenizers.Encoding:
+        if text.encode(errors="replace").decode() != text:
+            raise InputError(f"{text!a} is not valid UTF-8. Check the terminal's encoding.")
+        return self._prompt_reader.encode(text.replace("[MASK]", self.special_names()["mask"]))
+
+    @cached_property
+    def _prompt_reader(self) -> tokenizers.Tokenizer:
+        return self.prompt_tokenizer()
 
     def special_names(self) -> dict[str, str]:
         specials = vars(self.tokenizer.specials).items()
@@ -75,12 +97,11 @@ def load_trained(location: str, step: int | None = None) -> Trained:
     checkpoint = latest_checkpoint(run) if step is None else Checkpoint.open(step_folder(run, step))
     if checkpoint is None:
         raise InputError(f"{location} has no checkpoint yet. Train it with `maskwright train {run.config}`.")
-    tokenizer = cached_tokenizer(run.tokenizer, checkpoint.marker.tokenizer)
-    model = build_model(checkpoint.marker.config, tokenizer.vocab_size)
+    marker = checkpoint.marker
+    tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
+    model = build_model(marker.config.in_phases[marker.progress.phase], tokenizer.vocab_size)
     checkpoint.load_weights(model)
-    return Trained(
-        checkpoint.marker.config, checkpoint.marker.progress.step, model.eval(), tokenizer, checkpoint.marker.data
-    )
+    return Trained(marker.config, marker.progress.step, model.eval(), tokenizer, marker.data, marker.progress.phase)
 
 
 def _from_export(folder: Path) -> Trained:
@@ -90,8 +111,9 @@ def _from_export(folder: Path) -> Trained:
         files[HuggingFaceTokenizer.FILE_NAME].checked(folder).read_bytes(), marker.specials
     )
     architecture, weights = architecture_of(marker.config), load_file(files[EXPORT_WEIGHTS].checked(folder))
-    model = build_model(marker.config, tokenizer.vocab_size)
-    if not architecture.modules["pair_head.0"]:
-        model.pair_head = None
-    model.load_state_dict({name: architecture.restore(name, weights) for name in model.state_dict()})
-    return Trained(marker.config, marker.step, model.eval(), tokenizer, marker.data)
+    model = build_model(marker.config.in_phases[marker.phase], tokenizer.vocab_size)
+    settings = architecture.settings(marker.config, tokenizer)
+    state = model.state_dict() | (load_file(files[EXPORT_HEADS].checked(folder)) if EXPORT_HEADS in files else {})
+    restored = {name: architecture.restore(name, weights, settings) for name in state if architecture.names_for(name)}
+    model.load_state_dict(state | restored)
+    return Trained(marker.config, marker.step, model.eval(), tokenizer, marker.data, marker.phase)

@@ -1,7 +1,7 @@
 """Examples laid end to end, with no padding. T = tokens, M = targets, R = rows, N = sequences."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,42 +10,97 @@ from torch import Tensor
 
 from pipeline.marks import SEQUENCE
 from pipeline.ragged import offsets_of
-from pipeline.shards.reader import Example
+from pipeline.samplers.example import Example
 
 
 @dataclass(frozen=True)
 class Batch:
     input_ids: Tensor  # [T]
     segment_ids: Tensor  # [T]
+    marks: Tensor  # [T]
     positions: Tensor  # [T] within the token's sequence
     row_offsets: Tensor  # [R + 1]
     sequence_offsets: Tensor  # [N + 1] int32. A packed row has several sequences.
     longest_row: int
     target_indices: Tensor  # [M] into T
     target_ids: Tensor  # [M]
-    labels: dict[str, Tensor]  # [R] each
+    target_offsets: Tensor  # [R + 1] into M
+    most_targets: int  # in a row
+    labels: dict[str, Tensor] = field(default_factory=dict)  # [R] each
+    levels: Tensor | None = None  # [T]: a token sees those whose level is at most its own
+    boundaries: Tensor | None = None  # [n, 3] into T: a target, and the tokens just before and after its span
+    decoder_ids: Tensor | None = None  # [M]
+    directions: Tensor | None = None  # [R]: -1 for a reversed row, else 1. None if no row is reversed.
+    continues: bool = False  # Whether each row goes on from the same row of the batch before.
 
     @classmethod
-    def of(cls, examples: Sequence[Example]) -> Self:
-        lengths = [len(example.tokens) for example in examples]
-        row_offsets = offsets_of(lengths)
+    def of(cls, examples: Sequence[Example], continues: bool = False) -> Self:
+        row_offsets = offsets_of([len(example.tokens) for example in examples])
+        target_offsets = offsets_of([len(example.target_positions) for example in examples])
 
-        def joined(name: str) -> np.ndarray:
-            return np.concatenate([getattr(example, name) for example in examples], dtype=np.int64)
+        def joined(name: str, shifted: bool = False) -> Any:
+            parts = [getattr(example, name) for example in examples]
+            if parts[0] is None:
+                return None
+            parts = [part + start for part, start in zip(parts, row_offsets, strict=False)] if shifted else parts
+            return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
 
-        sequence_offsets = np.append(np.flatnonzero(joined("marks") & SEQUENCE), row_offsets[-1])
+        marks = joined("marks")
+        sequence_offsets = np.append(np.flatnonzero(marks.numpy() & SEQUENCE), row_offsets[-1])
         positions = np.arange(row_offsets[-1]) - np.repeat(sequence_offsets[:-1], np.diff(sequence_offsets))
-        targets = np.concatenate([e.target_positions + start for e, start in zip(examples, row_offsets, strict=False)])
+        directions = [-1 if example.is_reversed else 1 for example in examples]
         return cls(
-            input_ids=torch.from_numpy(joined("input_ids")),
-            segment_ids=torch.from_numpy(joined("segment_ids")),
+            input_ids=joined("input_ids"),
+            segment_ids=joined("segment_ids"),
+            marks=marks,
             positions=torch.from_numpy(positions),
             row_offsets=torch.from_numpy(row_offsets),
             sequence_offsets=torch.from_numpy(sequence_offsets.astype(np.int32)),
-            longest_row=max(lengths),
-            target_indices=torch.from_numpy(targets),
-            target_ids=torch.from_numpy(joined("tokens")[targets]),
+            longest_row=int(np.diff(row_offsets).max()),
+            target_indices=joined("target_positions", shifted=True),
+            target_ids=joined("target_ids"),
+            target_offsets=torch.from_numpy(target_offsets),
+            most_targets=int(np.diff(target_offsets).max()),
             labels={name: torch.tensor([example.labels[name] for example in examples]) for name in examples[0].labels},
+            levels=joined("levels"),
+            boundaries=joined("boundaries", shifted=True),
+            decoder_ids=joined("decoder_ids"),
+            directions=torch.tensor(directions) if -1 in directions else None,
+            continues=continues,
+        )
+
+    @classmethod
+    def of_grid(cls, ids: Tensor, first_position: int = 0) -> Self:
+        """Rows [R, S] of equal length, each with its last token as the target."""
+        (rows, length), tokens, device = ids.shape, ids.flatten(), ids.device
+        counted = torch.arange(rows + 1, device=device)
+        return cls(
+            input_ids=tokens,
+            segment_ids=torch.zeros_like(tokens),
+            marks=torch.zeros_like(tokens),
+            positions=(first_position + torch.arange(length, device=device)).repeat(rows),
+            row_offsets=counted * length,
+            sequence_offsets=(counted * length).int(),
+            longest_row=length,
+            target_indices=counted[1:] * length - 1,
+            target_ids=ids[:, -1],
+            target_offsets=counted,
+            most_targets=1,
+        )
+
+    def for_decoder(self) -> Self:
+        """A token for each target: the one before it in the uncorrupted text, at that token's own position."""
+        assert self.decoder_ids is not None
+        return replace(
+            self,
+            input_ids=self.decoder_ids,
+            segment_ids=self.segment_ids[self.target_indices],
+            marks=self.marks[self.target_indices],
+            positions=self.positions[self.target_indices] - 1,
+            row_offsets=self.target_offsets,
+            sequence_offsets=self.target_offsets.int(),
+            longest_row=self.most_targets,
+            target_indices=torch.arange(len(self.decoder_ids), device=self.decoder_ids.device),
         )
 
     def to(self, device: torch.device) -> Self:
@@ -53,7 +108,8 @@ class Batch:
             return self
 
         def move(tensor: Tensor) -> Tensor:
-            return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+            pinned = device.type == "cuda" and tensor.device.type == "cpu"
+            return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=True)
 
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         moved: dict[str, Any] = {name: move(value) for name, value in values.items() if isinstance(value, Tensor)}

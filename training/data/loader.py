@@ -6,9 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from pipeline.config.objectives import StreamObjective
+from pipeline.draws import derive_key
 from pipeline.run_folder import RunFolder
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
+from pipeline.shards.store import Store
 from training.data.batch import Batch
 from training.data.order import WINDOW, Order
 from training.layout import Layout
@@ -16,25 +20,35 @@ from training.layout import Layout
 _STEPS_AHEAD = 2
 
 
-def _counts(manifest: Manifest, dataset: str) -> np.ndarray:
-    return np.array([part.file.rows for _, part in manifest.dataset(dataset)])
+def order_of(manifest: Manifest, dataset: Dataset, batch_size: int) -> Order:
+    config = manifest.config.in_phases[dataset.phase]
+    counts = np.array([part.file.rows for _, part in manifest.dataset(dataset)])
+    is_later_phase = dataset.split == "train" and dataset.phase
+    seed = derive_key(config.seed, str(dataset)) if is_later_phase else config.seed
+    strand_length = config.objective.strand_length if isinstance(config.objective, StreamObjective) else 1
+    return Order(counts, batch_size, seed, strand_length)
 
 
 class Loader:
-    def __init__(self, manifest: Manifest, run: RunFolder, batch_size: int, layout: Layout, rank: int) -> None:
-        self._order = Order(_counts(manifest, "train"), batch_size, manifest.config.seed)
+    def __init__(
+        self, manifest: Manifest, run: RunFolder, batch_size: int, layout: Layout, rank: int, phase: int = 0
+    ) -> None:
+        dataset = Dataset("train", phase)
+        self._order = order_of(manifest, dataset, batch_size)
         share = batch_size // layout.processes
         self._rows = range(rank * share, (rank + 1) * share)
         self._micro_batch_size = layout.micro_batch_size
         # A window for each lane that the rows touch, and the next one while a lane moves on.
         lanes = self._rows[-1] // self._order.rows_per_lane - self._rows[0] // self._order.rows_per_lane + 1
-        self._reader = ExampleReader(manifest, run, "train", max_open=(lanes + 1) * WINDOW)
+        self._reader = ExampleReader(manifest, run, dataset, max_open=(lanes + 1) * WINDOW)
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
-        """For the step after `step` finished ones, by their index in the global batch."""
+        """For the step after `step` finished ones of the phase, by their index in the global batch."""
         examples = [self._reader.read(*address) for address in self._order.locate(step, self._rows)]
-        size = self._micro_batch_size
-        return {(self._rows[i] // size): Batch.of(examples[i : i + size]) for i in range(0, len(examples), size)}
+        size, continues = self._micro_batch_size, step % self._order.strand_length > 0
+        return {
+            self._rows[i] // size: Batch.of(examples[i : i + size], continues) for i in range(0, len(examples), size)
+        }
 
     def prefetch(self, steps: range) -> Generator[dict[int, Batch], None, None]:
         with ThreadPoolExecutor(1, "loader") as thread:
@@ -48,22 +62,33 @@ class Loader:
 
 
 def validation_batches(
-    manifest: Manifest, run: RunFolder, limit: int, layout: Layout, rank: int
+    manifest: Manifest, run: RunFolder, limit: int, layout: Layout, rank: int, phase: int = 0
 ) -> list[tuple[Batch, bool]]:
-    """This process's part of a fixed sample, each batch with whether it counts.
+    """This process's part of a fixed sample of strands, each batch with whether it counts.
 
-    ZeRO 3 needs the same number of forward passes on all processes, so one that runs short repeats a batch.
+    ZeRO 3 needs the same number of forward passes on all processes, so one that runs short repeats a strand.
     """
-    total = min(limit, manifest.totals("valid")["examples"])
-    if not total:
+    dataset = Dataset("valid", phase)
+    if not manifest.totals(dataset)["examples"]:
         return []
-    order = Order(_counts(manifest, "valid"), 1, manifest.config.seed)
-    reader = ExampleReader(manifest, run, "valid", max_open=WINDOW)
-    size = layout.micro_batch_size
+    order = order_of(manifest, dataset, batch_size=1)
+    reader = ExampleReader(manifest, run, dataset, max_open=WINDOW)
+    length, size = order.strand_length, layout.micro_batch_size
+    total = min(max(1, limit // length), order.strands_in_first_pass)
     batches = []
     for round_start in range(0, total, size * layout.processes):
         first = round_start + rank * size
-        positions = range(first, min(first + size, total)) or range(1)
-        examples = [reader.read(*order.locate(position, range(1))[0]) for position in positions]
-        batches.append((Batch.of(examples), first < total))
+        strands = range(first, min(first + size, total)) or range(1)
+        for step in range(min(length, limit)):
+            examples = [reader.read(*order.locate(strand * length + step, range(1))[0]) for strand in strands]
+            batches.append((Batch.of(examples, continues=step > 0), first < total))
     return batches
+
+
+def count_tokens(manifest: Manifest, run: RunFolder, vocab_size: int) -> np.ndarray:
+    """[vocabulary] counts, in a few shards from all over the corpus."""
+    sample = manifest.shards[:: -(-len(manifest.shards) // WINDOW)]
+    counts = np.zeros(vocab_size, np.int64)
+    for shard in sample:
+        counts += np.bincount(Store.open(run.shards, shard.store).tokens.values, minlength=vocab_size)
+    return counts

@@ -1,7 +1,8 @@
 """Which example each row of each step holds. It is computed, so any step is found without replay.
 
 The rows of the global batch divide into lanes, whose number does not depend on the processes. Each lane owns some
-shards. In each pass it permutes them, then permutes the examples within each window of them.
+shards. In each pass it permutes them, then permutes the examples within each window of them. A stream is
+permuted in strands of consecutive examples, and each row reads one strand after another.
 """
 
 import heapq
@@ -24,8 +25,10 @@ class Address(NamedTuple):
 
 
 class Order:
-    def __init__(self, counts: np.ndarray, batch_size: int, seed: int) -> None:
-        """`counts` is [shards, stored passes]: the examples in each."""
+    def __init__(self, counts: np.ndarray, batch_size: int, seed: int, strand_length: int = 1) -> None:
+        """`counts` is [shards, stored passes]: the examples in each. A shard's last strand may run past its end."""
+        counts = -(-counts // strand_length)
+        self.strand_length, self.strands_in_first_pass = strand_length, int(counts[:, 0].sum())
         most = min(_MOST_LANES, max(1, int(np.count_nonzero(counts.sum(1))) // WINDOW))
         num_lanes = next(number for number in range(most, 0, -1) if batch_size % number == 0)
         self.rows_per_lane = batch_size // num_lanes
@@ -36,8 +39,10 @@ class Order:
 
     def locate(self, step: int, rows: range) -> list[Address]:
         """`step` counts from 0; `rows` are rows of the global batch."""
+        turn, within = divmod(step, self.strand_length)
         lanes_and_rows = (divmod(row, self.rows_per_lane) for row in rows)
-        return [self._lanes[lane].locate(step * self.rows_per_lane + row) for lane, row in lanes_and_rows]
+        strands = (self._lanes[lane].locate(turn * self.rows_per_lane + row) for lane, row in lanes_and_rows)
+        return [strand._replace(row=strand.row * self.strand_length + within) for strand in strands]
 
 
 def _balance(sizes: np.ndarray, num_lanes: int) -> list[np.ndarray]:

@@ -10,22 +10,27 @@ from safetensors.torch import save_file
 
 from pipeline import events
 from pipeline.config.changes import training_identity
+from pipeline.config.objectives import MaskedObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.storage import StoredFile, staged, write_text
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.export.architectures import architecture_of
-from training.trained import EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
+from training.trained import EXPORT_HEADS, EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
 
 
 def export_model(trained: Trained, folder: Path) -> None:
     """Replaces the files of the same run's earlier export in `folder`, and nothing else."""
     architecture = architecture_of(trained.config)
     weights = trained.model.state_dict()
-    if not all(map(architecture.names_for, weights)):
-        events.notice(f"{architecture.name} has no next-sentence head in transformers, so the export leaves ours out.")
+    settings = architecture.settings(trained.config, trained.tokenizer)
+    tensors = {EXPORT_WEIGHTS: architecture.convert(weights, settings)}
+    if heads := {name: weight for name, weight in weights.items() if not architecture.names_for(name)}:
+        tensors[EXPORT_HEADS] = heads
+        names = ", ".join(sorted({name.partition(".")[0].replace("_", " ") for name in heads}))
+        events.notice(f"transformers' {architecture.name} has no {names}. Ours is in {EXPORT_HEADS}, which it ignores.")
     documents = {
-        "config.json": _as_json(architecture.settings(trained.config, trained.tokenizer)),
+        "config.json": _as_json(settings),
         "tokenizer_config.json": _as_json(_tokenizer_settings(trained)),
         HuggingFaceTokenizer.FILE_NAME: trained.prompt_tokenizer().to_str(),
     }
@@ -35,13 +40,15 @@ def export_model(trained: Trained, folder: Path) -> None:
     with staged(folder) if is_new else nullcontext(folder) as target:
         for name, text in documents.items():
             write_text(target / name, text)
-        with staged(target / EXPORT_WEIGHTS) as temporary:
-            save_file(architecture.convert(weights), temporary, metadata={"format": "pt"})
-            temporary.chmod((target / "config.json").stat().st_mode)  # safetensors would keep it from other users.
-        files = [StoredFile.describe(target, name) for name in (*documents, EXPORT_WEIGHTS)]
+        for name, content in tensors.items():
+            with staged(target / name) as temporary:
+                save_file(content, temporary, metadata={"format": "pt"})
+                temporary.chmod((target / "config.json").stat().st_mode)  # safetensors would keep it from other users.
+        files = [StoredFile.describe(target, name) for name in (*documents, *tensors)]
         ExportMarker(
             config=_without_paths(trained.config),
             step=trained.step,
+            phase=trained.phase,
             data=trained.data,
             specials=trained.tokenizer.specials,
             files=files,
@@ -62,22 +69,29 @@ def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
 
 
 def _tokenizer_settings(trained: Trained) -> dict[str, Any]:
-    segments = ["token_type_ids"] if trained.config.model.segments else []
+    config, names = trained.config, trained.special_names()
+    segments = ["token_type_ids"] if config.model.segments > 1 or config.model.relative_segments else []
+    separator = names.pop("eod", names["sep"])
     return {
         # The generic class, which takes tokenizer.json as it is. BERT's own would rebuild it as WordPiece.
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": trained.config.data.seq_len,
+        "model_max_length": config.context,
         "model_input_names": ["input_ids", *segments, "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        **{f"{role}_token": name for role, name in trained.special_names().items()},
+        # transformers classifies from XLNet's last token.
+        "padding_side": "left" if isinstance(config.objective, PermutationObjective) else "right",
+        **{f"{role}_token": name for role, name in names.items()},
+        **dict.fromkeys([] if isinstance(config.objective, MaskedObjective) else ["bos_token", "eos_token"], separator),
     }
 
 
 def _without_paths(config: Config) -> Config:
     """An export gets shared, and where its corpus lay is nobody else's business."""
     config = config.model_copy(update={"corpus": [], "output": None}).updated("data", dir=None, valid=[])
-    pretrained = config.tokenizer.pretrained
-    return config.updated("tokenizer", pretrained=pretrained and (os.path.basename(pretrained.rstrip("/")) or "given"))
+    for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):
+        if path := getattr(getattr(config, section), key, None):
+            config = config.updated(section, **{key: os.path.basename(path.rstrip("/")) or "given"})
+    return config
 
 
 def _as_json(settings: dict[str, Any]) -> str:

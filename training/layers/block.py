@@ -1,15 +1,20 @@
 """A Transformer block over unpadded tokens. T = tokens, H = width."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
-from training.layers.attention import Visibility, attend
+from training.layers.attention import attend, attend_rows
+from training.layers.distances import Distances
 from training.layers.dropout import dropout
-from training.layers.rotary import Rotation
+from training.layers.positions import Rotation
+from training.layers.state import Cache, Memory
+from training.layers.visibility import Grid, Visibility
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -18,48 +23,124 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a decoder reads of an encoder."""
+
+    states: Tensor  # [source tokens, H]
+    grid: Grid
+    mask: Tensor  # [R, 1, 1, longest source], additive
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the blocks of one forward pass share."""
+
+    visibility: Visibility
+    rotations: dict[bool, Rotation] = field(default_factory=dict)  # by whether a layer is local
+    distances: Distances | None = None
+    memory: Memory | None = None
+    cache: Cache | None = None
+    source: Source | None = None
+    has_query_stream: bool = False
+
+
 def layer_norm(config: TransformerConfig) -> nn.LayerNorm:
     return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias)
 
 
-class Block(nn.Module):
+def projection(config: TransformerConfig, parts: int = 1) -> nn.Linear:
+    return nn.Linear(config.width, parts * config.width, config.bias and config.attention_bias)
+
+
+class Block(nn.Module, ABC):
+    """Residual attention, then a residual feed-forward layer. Subclasses say how the attention goes."""
+
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.layer = config, layer
         self.reach = (config.local_window or 0) // 2 if config.is_local(layer) else None
-        width, inner = config.width, config.inner_width
-        self.qkv = nn.Linear(width, 3 * width, config.bias)
-        self.attention_out = nn.Linear(width, width, config.bias)
-        # The embeddings have just been normalised, so a first pre-norm would repeat that.
-        self.attention_norm = nn.Identity() if config.norm == "pre" and layer == 0 else layer_norm(config)
-        self.ffn_in = nn.Linear(width, 2 * inner if config.gated else inner, config.bias)
-        self.ffn_out = nn.Linear(inner, width, config.bias)
+        self.attention_out = projection(config)
+        # Where the embeddings have just been normalised, a first pre-norm would repeat that.
+        is_normalised = config.norm == "pre" and layer == 0 and config.embedding_norm
+        self.attention_norm = nn.Identity() if is_normalised else layer_norm(config)
+        self.ffn_in = nn.Linear(config.width, config.inner_width * (2 if config.gated else 1), config.bias)
+        self.ffn_out = nn.Linear(config.inner_width, config.width, config.bias)
         self.ffn_norm = layer_norm(config)
 
-    def forward(self, states: Tensor, visibility: Visibility, rotate: Rotation | None, wanted: Tensor | None) -> Tensor:
+    def forward(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         """[T, H] to [T, H], or to the rows `wanted`: after attention, the others need no more work."""
-        pre_norm = self.config.norm == "pre"
-        mixed = self._attend(self.attention_norm(states) if pre_norm else states, visibility, rotate)
-        if wanted is not None:
-            states, mixed = states.index_select(0, wanted), mixed.index_select(0, wanted)
-        states = states + dropout(self.attention_out(mixed), self.config.dropout, self.training)
-        if pre_norm:
-            return states + self._feed_forward(self.ffn_norm(states))
-        states = self.attention_norm(states)
-        return self.ffn_norm(states + self._feed_forward(states))
+        mixed = self._attend_wanted(self._enter(self.attention_norm, states), context, wanted)
+        states = states if wanted is None else states.index_select(0, wanted)
+        states = self._read_source(self._join(self.attention_norm, states, self.attention_out(mixed)), context)
+        return self._join(self.ffn_norm, states, self._feed_forward(self._enter(self.ffn_norm, states)))
 
-    def _attend(self, states: Tensor, visibility: Visibility, rotate: Rotation | None) -> Tensor:
-        query, key, value = self.qkv(states).unflatten(1, (3, self.config.heads, -1)).unbind(1)
-        if rotate:
-            query, key = rotate(query), rotate(key)
-        rate = self.config.attention_dropout if self.training else 0.0
-        return attend(query, key, value, visibility, self.reach, rate).flatten(1)
+    @abstractmethod
+    def _attend(self, states: Tensor, context: Context) -> Tensor:
+        """[T, H] to [T, H]."""
+
+    def _attend_wanted(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+        mixed = self._attend(states, context)
+        return mixed if wanted is None else mixed.index_select(0, wanted)
+
+    def _read_source(self, states: Tensor, context: Context) -> Tensor:
+        return states
+
+    def _enter(self, norm: nn.Module, states: Tensor) -> Tensor:
+        return norm(states) if self.config.norm == "pre" else states
+
+    def _join(self, norm: nn.Module, states: Tensor, branch: Tensor) -> Tensor:
+        states = states + dropout(branch, self.config.dropout, self.training)
+        return states if self.config.norm == "pre" else norm(states)
 
     def _feed_forward(self, states: Tensor) -> Tensor:
         inner, activate = self.ffn_in(states), ACTIVATIONS[self.config.activation]
         if self.config.gated:
             inner, gate = inner.chunk(2, -1)
-            inner = activate(inner) * gate
+            return self.ffn_out(activate(inner) * gate)
+        return self.ffn_out(activate(inner))
+
+    def _by_heads(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """[..., parts × H] to that many tensors [..., A, D]."""
+        config = self.config
+        parts = projected.shape[-1] // config.width
+        return projected.unflatten(-1, (parts, config.heads, config.head_width)).unbind(-3)
+
+    @property
+    def _attention_dropout(self) -> float:
+        return self.config.attention_dropout if self.training else 0.0
+
+
+class PlainBlock(Block):
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.qkv = projection(config, 3)
+
+    def _attend(self, states: Tensor, context: Context) -> Tensor:
+        query, key, value = self._by_heads(self.qkv(states))
+        if rotate := context.rotations.get(self.reach is not None):
+            query, key = rotate(query), rotate(key)
+        extend = partial(context.cache.extend, self) if context.cache else None
+        return attend(query, key, value, context.visibility, self.reach, self._attention_dropout, extend).flatten(1)
+
+
+class DecoderBlock(PlainBlock):
+    """Also attends to an encoder's states."""
+
+    def __init__(self, config: TransformerConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.source_query, self.source_key_value = projection(config), projection(config, 2)
+        self.source_out, self.source_norm = projection(config), layer_norm(config)
+
+    def _read_source(self, states: Tensor, context: Context) -> Tensor:
+        source, cache, grid = context.source, context.cache, context.visibility.grid
+        assert source is not None
+        if cache and (kept := cache.get(self.source_key_value)):
+            key, value = kept
         else:
-            inner = activate(inner)
-        return dropout(self.ffn_out(inner), self.config.dropout, self.training)
+            key, value = map(source.grid.pad, self._by_heads(self.source_key_value(source.states)))
+            if cache:
+                cache.extend(self.source_key_value, key, value)
+        (query,) = self._by_heads(self.source_query(self._enter(self.source_norm, states)))
+        mixed = attend_rows(grid.pad(query), key, value, source.mask.to(query.dtype), self._attention_dropout)
+        return self._join(self.source_norm, states, self.source_out(grid.unpad(mixed).flatten(1)))

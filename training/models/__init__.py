@@ -2,12 +2,27 @@
 
 import torch
 
+from pipeline.config.objectives import FragmentObjective, MaskedObjective, NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key
+from training.models.causal_lm import CausalLM
+from training.models.encoder_decoder import EncoderDecoder
+from training.models.language_model import LanguageModel
 from training.models.masked_lm import MaskedLM
+from training.models.permutation_lm import PermutationLM
+from training.models.transformer import initialise
+
+_MODELS: dict[type, type[LanguageModel]] = {
+    MaskedObjective: MaskedLM,
+    NextTokenObjective: CausalLM,
+    PermutationObjective: PermutationLM,
+    FragmentObjective: EncoderDecoder,
+}
 
 
-def build_model(config: Config, vocab_size: int) -> MaskedLM:
+def build_model(config: Config, vocab_size: int) -> LanguageModel:
     """With the initial weights that `config.seed` decides."""
     torch.manual_seed(derive_key(config.seed, "weights"))
-    return MaskedLM(config.model, vocab_size, config.data.seq_len, pairs=config.objective.kind == "mlm_nsp")
+    model = next(model for kind, model in _MODELS.items() if isinstance(config.objective, kind))(config, vocab_size)
+    initialise(model, config.model)
+    return model

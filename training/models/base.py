@@ -1,10 +1,13 @@
 """What the loop asks of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
+import numpy as np
 from torch import Tensor, nn
 
 from training.data.batch import Batch
+from training.layers.state import Carried
 
 
 class Model(nn.Module, ABC):
@@ -13,5 +16,8 @@ class Model(nn.Module, ABC):
         """For each loss term, the predictions in `batch`. The loop divides by their sum over the global batch."""
 
     @abstractmethod
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """The same terms, each summed over its predictions."""
+    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Tensor]:
+        """The same terms, each summed over its predictions. A model of streams reads and renews `carried`."""
+
+    def fit_to_corpus(self, count_tokens: Callable[[], np.ndarray]) -> None:
+        """Called once, before the first step."""

@@ -1,56 +1,91 @@
-"""A Transformer that predicts masked tokens, and by choice whether a pair is random. M = targets, R = rows."""
+"""A Transformer that predicts masked tokens, with the further heads of its method. M = targets, R = rows."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
+from pipeline.config.objectives import KnowledgeObjective, MaskedObjective, PairedObjective
+from pipeline.config.schema import Config
+from pipeline.samplers.example import NO_LABEL
+from pipeline.samplers.masking import BOUNDARY_REACH
 from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS, layer_norm
 from training.layers.cross_entropy import vocabulary_loss
-from training.models.base import Model
-from training.models.transformer import Transformer, initialise
+from training.layers.state import Cache, Carried, Memory
+from training.models.language_model import LanguageModel
+
+_OFFSET_WIDTH = 200
 
 
-class MaskedLM(Model):
-    def __init__(self, config: TransformerConfig, vocab_size: int, seq_len: int, pairs: bool) -> None:
+def _label_head(width: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+
+
+class BoundaryHead(nn.Module):
+    """Predicts a token from the states on either side of its span, and from its place in the span."""
+
+    def __init__(self, config: TransformerConfig, vocab_size: int) -> None:
         super().__init__()
-        self.encoder = Transformer(config, vocab_size, seq_len)
-        self.head_dense = nn.Linear(config.width, config.width, config.bias)
-        self.head_norm = layer_norm(config)
+        self.activate = ACTIVATIONS[config.activation]
+        self.offsets = nn.Embedding(BOUNDARY_REACH, _OFFSET_WIDTH)
+        self.first, self.first_norm = nn.Linear(2 * config.width + _OFFSET_WIDTH, config.width), layer_norm(config)
+        self.second, self.second_norm = nn.Linear(config.width, config.width), layer_norm(config)
         self.vocabulary_bias = nn.Parameter(torch.zeros(vocab_size))
-        self.pair_head = (
-            nn.Sequential(nn.Linear(config.width, config.width), nn.Tanh(), nn.Linear(config.width, 2))
-            if pairs
-            else None
-        )
-        initialise(self, config)
+
+    def forward(self, sides: Tensor, offsets: Tensor, embeddings: Tensor, targets: Tensor) -> Tensor:
+        """The summed loss. `sides` is [n, 2 × H], and `offsets` and `targets` are [n]."""
+        states = self.first_norm(self.activate(self.first(torch.cat([sides, self.offsets(offsets)], 1))))
+        states = self.second_norm(self.activate(self.second(states)))
+        return vocabulary_loss(states, embeddings, self.vocabulary_bias, targets)
+
+
+class MaskedLM(LanguageModel):
+    TERM = "mlm_loss"
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__(config, vocab_size)
+        model, objective = config.model, config.objective
+        assert isinstance(objective, MaskedObjective)
+        self.head_dense = nn.Linear(model.width, model.width, model.bias)
+        self.head_norm = layer_norm(model)
+        self.pair_head = _label_head(model.width) if isinstance(objective, PairedObjective) else None
+        self.dialogue_head = _label_head(model.width) if isinstance(objective, KnowledgeObjective) else None
+        self.boundary_head = BoundaryHead(model, vocab_size) if objective.span_boundary else None
 
     def counts(self, batch: Batch) -> dict[str, int]:
-        pairs = {} if self.pair_head is None else {"nsp_loss": len(batch.labels["pair_label"])}
-        return {"mlm_loss": len(batch.target_ids), **pairs}
+        labelled = {term: int((batch.labels[label] != NO_LABEL).sum()) for term, label, _ in self._label_heads()}
+        return (
+            super().counts(batch) | labelled | ({} if batch.boundaries is None else {"sbo_loss": len(batch.boundaries)})
+        )
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        target_states, pair_logits = self._encode(batch)
-        losses = {
-            "mlm_loss": vocabulary_loss(
-                target_states, self.encoder.tokens.weight, self.vocabulary_bias, batch.target_ids
-            )
-        }
-        if pair_logits is not None:
-            losses["nsp_loss"] = F.cross_entropy(pair_logits.float(), batch.labels["pair_label"], reduction="sum")
+    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Tensor]:
+        # Every head runs on every batch, as ZeRO needs all processes to use the same parameters.
+        heads, boundaries = self._label_heads(), batch.boundaries
+        wanted = [
+            batch.target_indices,
+            batch.row_offsets[: -1 if heads else 0],
+            batch.target_indices[:0] if boundaries is None else boundaries[:, 1:].flatten(),
+        ]
+        at_targets, at_starts, at_sides = self.encoder(batch, torch.cat(wanted)).split(list(map(len, wanted)))
+        losses = {self.TERM: self.token_loss(self._transform(at_targets), batch.target_ids)}
+        for term, label, head in heads:
+            logits = head(at_starts).float()
+            losses[term] = F.cross_entropy(logits, batch.labels[label], ignore_index=NO_LABEL, reduction="sum")
+        if self.boundary_head is not None and boundaries is not None:
+            inside, before = boundaries[:, 0].contiguous(), boundaries[:, 1]
+            targets = batch.target_ids[torch.searchsorted(batch.target_indices, inside)]
+            sides = at_sides.view(-1, 2 * at_sides.shape[1])
+            losses["sbo_loss"] = self.boundary_head(sides, inside - before - 1, self.embeddings, targets)
         return losses
 
-    def logits(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """[M, V] for the targets, and [R, 2] for the pairs."""
-        target_states, pair_logits = self._encode(batch)
-        return F.linear(target_states, self.encoder.tokens.weight, self.vocabulary_bias), pair_logits
+    def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
+        return self._transform(self.encoder(batch, batch.target_indices, cache=cache))
 
-    def _encode(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        targets = batch.target_indices
-        states = self.encoder(
-            batch, targets if self.pair_head is None else torch.cat([targets, batch.row_offsets[:-1]])
-        )
-        activate = ACTIVATIONS[self.encoder.config.activation]
-        target_states = self.head_norm(activate(self.head_dense(states[: len(targets)])))
-        return target_states, None if self.pair_head is None else self.pair_head(states[len(targets) :])
+    def _transform(self, states: Tensor) -> Tensor:
+        return self.head_norm(ACTIVATIONS[self.encoder.config.activation](self.head_dense(states)))
+
+    def _label_heads(self) -> list[tuple[str, str, nn.Module]]:
+        """The heads on [CLS], each with its loss term and its label."""
+        heads = ("nsp_loss", "pair_label", self.pair_head), ("dialogue_loss", "dialogue_label", self.dialogue_head)
+        return [(term, label, head) for term, label, head in heads if head is not None]

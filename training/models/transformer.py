@@ -1,53 +1,107 @@
-"""The one Transformer: BERT's or ModernBERT's by its settings. T = tokens, H = width."""
+"""The one Transformer, which its settings make BERT's, GPT's, XLNet's or another's. T = tokens, H = width."""
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch
-from training.layers.attention import Visibility
-from training.layers.block import Block, layer_norm
+from training.layers.block import Block, Context, DecoderBlock, PlainBlock, Source, layer_norm
+from training.layers.distances import Distances
 from training.layers.dropout import dropout
-from training.layers.rotary import Rotation
+from training.layers.long_blocks import BlockLocalBlock, CompressedBlock
+from training.layers.positions import Rotation, sinusoids
+from training.layers.relative_block import RelativeBlock
+from training.layers.state import Cache, Memory
+from training.layers.visibility import Visibility
+
+
+def block_type(config: TransformerConfig, layer: int) -> type[Block]:
+    if config.positions == "relative":
+        return RelativeBlock
+    if layer % 2:
+        return CompressedBlock if config.compression else PlainBlock
+    return BlockLocalBlock if config.block_size else PlainBlock
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: TransformerConfig, vocab_size: int, seq_len: int) -> None:
+    def __init__(self, config: TransformerConfig, context: int, vocab_size: int | None, causal: bool) -> None:
+        """Without a vocabulary it is a decoder: it is handed its token vectors, and reads an encoder's states."""
         super().__init__()
-        self.config = config
-        self.tokens = nn.Embedding(vocab_size, config.width)
-        self.positions = nn.Embedding(seq_len, config.width) if config.positions == "learned" else None
+        self.config, self.causal = config, causal
+        self.farthest = config.memory + context - 1
+        if vocab_size:
+            self.tokens = nn.Embedding(vocab_size, config.width)
+            blocks = [block_type(config, layer)(config, layer) for layer in range(config.layers)]
+        else:
+            blocks = [DecoderBlock(config, layer) for layer in range(config.decoder_layers or config.layers)]
+        self.positions = nn.Embedding(context, config.width) if config.positions == "learned" else None
         self.segments = nn.Embedding(config.segments, config.width) if config.segments else None
-        self.embedding_norm = layer_norm(config)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+        self.embedding_norm = layer_norm(config) if config.embedding_norm else nn.Identity()
+        self.blocks = nn.ModuleList(blocks)
         self.final_norm = layer_norm(config) if config.norm == "pre" else nn.Identity()
 
-    def forward(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
-        """Final states [T, H], or only those of the tokens `wanted`."""
+    def forward(
+        self,
+        batch: Batch,
+        wanted: Tensor | None = None,
+        *,
+        memory: Memory | None = None,
+        cache: Cache | None = None,
+        queries: Tensor | None = None,
+        vectors: Tensor | None = None,
+        source: Source | None = None,
+    ) -> Tensor:
+        """Final states [T, H], or only those of the tokens `wanted`.
+
+        `queries` [M, H] starts a query stream with a state for each target, and its final states are then the result.
+        """
+        states = self._embed(batch, self.tokens(batch.input_ids) if vectors is None else vectors)
+        if queries is not None:
+            wanted = len(states) + torch.arange(len(queries), device=states.device)
+            states = torch.cat([states, queries])
+        states = dropout(states, self.config.dropout, self.training)
+        past = memory.length if memory else cache.length(self.blocks[0]) if cache else 0
+        visibility = Visibility(batch, self.causal, past)
+        context = Context(
+            visibility, self._rotations(batch), self._distances(visibility), memory, cache, source, queries is not None
+        )
+        for block in self.blocks:
+            states = block(states, context, wanted if block is self.blocks[-1] else None)
+        return self.final_norm(states)
+
+    def _embed(self, batch: Batch, states: Tensor) -> Tensor:
         config = self.config
-        states = self.tokens(batch.input_ids)
+        if config.scale_embeddings:
+            states = states * config.width**0.5
         if self.positions is not None:
             states = states + self.positions(batch.positions)
+        if config.positions == "sinusoidal":
+            states = states + sinusoids(batch.positions, config.width)
         if self.segments is not None:
             states = states + self.segments(batch.segment_ids)
-        states = dropout(self.embedding_norm(states), config.dropout, self.training)
-        visibility = Visibility(batch)
-        bases = [config.rotary_base_of(config.is_local(layer)) for layer in range(config.layers)]
-        rotations = {
-            base: Rotation(batch.positions, config.head_width, base)
-            for base in set(bases)
-            if config.positions == "rotary"
-        }
-        for block, base in zip(self.blocks, bases, strict=True):
-            states = block(states, visibility, rotations.get(base), wanted if block is self.blocks[-1] else None)
-        return self.final_norm(states)
+        return self.embedding_norm(states)
+
+    def _rotations(self, batch: Batch) -> dict[bool, Rotation]:
+        config = self.config
+        kinds = {config.is_local(layer) for layer in range(config.layers) if config.positions == "rotary"}
+        return {local: Rotation(batch.positions, config.head_width, config.rotary_base_of(local)) for local in kinds}
+
+    def _distances(self, visibility: Visibility) -> Distances | None:
+        config = self.config
+        if config.positions != "relative":
+            return None
+        return Distances(visibility, config.width, self.farthest, config.relative_segments)
 
 
 def initialise(model: nn.Module, config: TransformerConfig) -> None:
     """Normal weights cut at two deviations, and zero biases."""
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | nn.Embedding):
-            joins_residual = config.norm == "pre" and name.endswith("_out")
-            std = config.init_std / (2 * config.layers) ** 0.5 if joins_residual else config.init_std
-            nn.init.trunc_normal_(module.weight, std=std, a=-2 * std, b=2 * std)
-            if isinstance(module, nn.Linear) and module.bias is not None:
-                nn.init.zeros_(module.bias)
+    for name, parameter in model.named_parameters():
+        module = name.removesuffix(".weight")
+        if parameter.ndim > 1:
+            std = config.position_init_std if module.endswith(".positions") else None
+            std = std or config.init_std
+            if config.norm == "pre" and module.endswith("_out"):
+                std /= (2 * config.layers) ** 0.5
+            nn.init.trunc_normal_(parameter, std=std, a=-2 * std, b=2 * std)
+        elif name.endswith("bias"):
+            nn.init.zeros_(parameter)

@@ -1,0 +1,68 @@
+"""`maskwright evaluate`: finding or making the held-out examples, and scoring a model on them."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from launch.display import say
+from launch.stages import run_stages
+from pipeline.config.load import load_config
+from pipeline.config.render import as_yaml
+from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.errors import InputError
+from pipeline.run_folder import RunFolder, open_run
+from pipeline.shards.dataset import TRAIN, Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.tokenizer.folder import save_tokenizer
+from training.evaluation import evaluate
+from training.trained import EXPORT_MARKER, Trained, load_trained
+
+# What `evaluate` takes besides the keys of a corpus. An export does not record where these files are.
+_FILE_KEYS = ("data.dictionary", "objective.units")
+
+
+def evaluate_model(
+    location: str, settings: Sequence[str], step: int | None, memory: int | None, rows: int | None
+) -> dict[str, Any]:
+    for key in (setting.partition("=")[0] for setting in settings):
+        if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
+            raise InputError(
+                f"`evaluate` takes corpus=PATH, the keys under it, {' and '.join(_FILE_KEYS)}; not `{key}`."
+            )
+    trained = load_trained(location, step).on_best_device()
+    if memory is not None:
+        if not trained.config.model.memory:
+            raise InputError(f"--memory has no effect, as this `{trained.config.recipe}` model has none. Remove it.")
+        trained.model.memory_size = memory
+    if settings:
+        with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+            run = _prepare(trained, settings, Path(folder))
+            say("Evaluating.")
+            return evaluate(trained.model, Manifest.of(run), run, TRAIN, rows)
+    if (Path(location) / EXPORT_MARKER).is_file():
+        raise InputError(f"{location} is an export, which holds no text. Add corpus=PATH, or give the run folder.")
+    _, run = open_run(location)
+    manifest, dataset = Manifest.of(run), Dataset("valid", trained.phase)
+    if not manifest.totals(dataset)["examples"]:
+        raise InputError(f"{location} has no validation examples. Add corpus=PATH with held-out text.")
+    say(f"Evaluating on {min(filter(None, (rows, manifest.totals(dataset)['examples']))):,} held-out examples.")
+    return evaluate(trained.model, manifest, run, dataset, rows)
+
+
+def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFolder:
+    """A run whose training examples are the given text, made as the model's validation examples are."""
+    save_tokenizer(trained.tokenizer, folder / "tokenizer")
+    used = trained.config.in_phases[trained.phase]
+    ours = {
+        "output": str(folder / "run"),
+        "corpus": [],
+        "phases": [],
+        "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
+        "objective": used.objective.for_validation(),
+    }
+    config: Config = used.model_copy(update=ours).updated("data", dir=None, valid=[], valid_fraction=0, passes=1)
+    (folder / "model.yaml").write_text(as_yaml(config.updated("preprocess", runner="local")))
+    config = load_config(str(folder / "model.yaml"), settings)
+    run_stages(config, ["preprocess"])
+    return RunFolder.of(config)

@@ -1,0 +1,66 @@
+"""A trained model's loss on held-out text."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from pipeline.config.objectives import NextTokenObjective, StreamObjective
+from pipeline.marks import SPECIAL
+from pipeline.run_folder import RunFolder
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.reader import ExampleReader
+from pipeline.shards.store import Store
+from training.data.batch import Batch
+from training.layers.state import Carried
+from training.layout import MICRO_BATCH_TOKENS
+from training.models.language_model import LanguageModel
+
+
+@torch.no_grad()
+def evaluate(
+    model: LanguageModel, manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None = None
+) -> dict[str, Any]:
+    """In fp32, on the first `limit` examples in stored order, or on all."""
+    device = model.embeddings.device
+    sums: dict[str, float] = {}
+    counts: Counter[str] = Counter()
+    carried = Carried()
+    for batch in _batches(manifest, run, dataset, limit, MICRO_BATCH_TOKENS[device.type]):
+        text = int((batch.marks & SPECIAL == 0).sum())
+        counts.update(model.counts(batch), examples=len(batch.row_offsets) - 1, tokens=text)
+        for name, total in model(batch.to(device), carried).items():
+            sums[name] = sums.get(name, 0.0) + float(total)
+    terms = {name: total / counts[name] for name, total in sums.items() if counts[name]}
+    report: dict[str, Any] = {"loss": sum(terms.values()), **terms}
+    report["perplexity"] = math.exp(min(terms[model.TERM], 700)) if model.TERM in terms else None
+    report["bits_per_byte"] = None
+    # Only a model that predicts each token exactly once gives the text a probability.
+    if isinstance(manifest.config.objective, NextTokenObjective):
+        share_read = counts["tokens"] / manifest.totals(dataset)["tokens"]
+        report["bits_per_byte"] = sums[model.TERM] / math.log(2) / (share_read * _count_bytes(manifest, run, dataset))
+    return report | {"examples": counts["examples"], "predictions": counts[model.TERM]}
+
+
+def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None, tokens: int) -> Iterator[Batch]:
+    config = manifest.config.in_phases[dataset.phase]
+    objective, reader = config.objective, ExampleReader(manifest, run, dataset)
+    sizes = [part.file.rows[0] for _, part in manifest.dataset(dataset)]
+    places = islice(((shard, row) for shard, size in enumerate(sizes) for row in range(size)), limit)
+    if not isinstance(objective, StreamObjective):
+        while examples := [reader.read(0, *place) for place in islice(places, max(1, tokens // config.data.seq_len))]:
+            yield Batch.of(examples)
+        return
+    for shard, row in places:
+        # A causal stream runs through its whole shard, so nothing limits its memory but the memory's size.
+        step = row if isinstance(objective, NextTokenObjective) else row % objective.strand_length
+        yield Batch.of([reader.read(0, shard, row)], continues=step > 0)
+
+
+def _count_bytes(manifest: Manifest, run: RunFolder, dataset: Dataset) -> int:
+    stores = ((Store.open(run.shards, shard.store), shard.held_out_below) for shard, _ in manifest.dataset(dataset))
+    return sum(int(store.bytes[store.split(below)[dataset.split]].sum()) for store, below in stores)

@@ -1,0 +1,58 @@
+"""Adaptive softmax over tied embeddings. M = targets, H = width, V = vocabulary.
+
+The commonest tokens and one entry for each cluster of rarer ones share a first softmax. A rare token then costs a
+second one, over its cluster alone.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from training.layers.cross_entropy import vocabulary_loss
+
+
+class AdaptiveSoftmax(nn.Module):
+    """The embedding's rows are in order of falling frequency, and `ranks` gives each token id's row."""
+
+    ranks: Tensor
+
+    def __init__(self, cutoffs: list[int], vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.bounds = [*cutoffs, vocab_size]
+        self.clusters = nn.Parameter(torch.zeros(len(cutoffs), width))
+        self.cluster_bias = nn.Parameter(torch.zeros(len(cutoffs)))
+        self.register_buffer("ranks", torch.arange(vocab_size))
+
+    def rank_by(self, counts: np.ndarray) -> None:
+        self.ranks.copy_(torch.from_numpy(np.argsort(-counts, kind="stable").argsort()))
+
+    def forward(self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+        """The summed loss of `states` [M, H] against the token ids `targets` [M]."""
+        ranks = self.ranks[targets]
+        cluster = torch.bucketize(ranks, ranks.new_tensor(self.bounds), right=True)  # 0 for the commonest
+        total = vocabulary_loss(
+            states, *self._head(weight, bias), torch.where(cluster > 0, self.bounds[0] + cluster - 1, ranks)
+        )
+        for number, (start, end) in enumerate(pairwise(self.bounds), 1):
+            rows = (cluster == number).nonzero()[:, 0]
+            tail_bias = None if bias is None else bias[start:end]
+            total = total + vocabulary_loss(states[rows], weight[start:end], tail_bias, ranks[rows] - start)
+        return total
+
+    def log_probabilities(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """[M, V], by token id."""
+        head = F.linear(states, *self._head(weight, bias)).log_softmax(1)
+        logits = F.linear(states, weight, bias)
+        tails = [
+            head[:, self.bounds[0] + number, None] + logits[:, start:end].log_softmax(1)
+            for number, (start, end) in enumerate(pairwise(self.bounds))
+        ]
+        return torch.cat([head[:, : self.bounds[0]], *tails], 1)[:, self.ranks]
+
+    def _head(self, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        common = weight[: self.bounds[0]]
+        common_bias = common.new_zeros(len(common)) if bias is None else bias[: self.bounds[0]]
+        return torch.cat([common, self.clusters]), torch.cat([common_bias, self.cluster_bias])

@@ -1,0 +1,33 @@
+"""MASS: an encoder reads a sentence with a fragment masked, and a causal decoder writes the fragment."""
+
+import torch
+from torch import Tensor
+
+from pipeline.config.schema import Config
+from pipeline.marks import MASKED
+from training.data.batch import Batch
+from training.layers.block import Source
+from training.layers.state import Cache, Memory
+from training.layers.visibility import Grid, additive
+from training.models.language_model import LanguageModel
+from training.models.transformer import Transformer
+
+
+class EncoderDecoder(LanguageModel):
+    TERM = "fragment_loss"
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__(config, vocab_size)
+        self.decoder = Transformer(config.model, config.context, vocab_size=None, causal=True)
+
+    def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
+        return self.decode(batch.for_decoder(), self.encode(batch), cache)
+
+    def encode(self, batch: Batch) -> Source:
+        """The decoder does not attend to the masks."""
+        grid = Grid.of_tokens(batch)
+        visible = grid.pad(batch.marks & MASKED == 0)
+        return Source(self.encoder(batch), grid, additive(visible[:, None, :], torch.float32))
+
+    def decode(self, batch: Batch, source: Source, cache: Cache | None) -> Tensor:
+        return self.decoder(batch, cache=cache, vectors=self.encoder.tokens(batch.input_ids), source=source)
