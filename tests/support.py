@@ -46,7 +46,7 @@ PER_RECIPE = {
     "gpt": {"model.ffn_width": None},  # Its transformers class has no such setting.
     "t-dmca": {"model.block_size": 10},
     # Step 5 of 10 lies inside a strand, and the memory takes two steps to fill.
-    "transformer-xl": {"objective.strand_length": 4, "model.memory": 60},
+    "transformer-xl": {"objective.strand_length": 4, "model.memory": 60, "model.adaptive_cutoffs": "[20, 70]"},
     "xlnet": {"objective.strand_length": 4, "model.memory": 30},
 }
 

@@ -1,5 +1,6 @@
 """One training process: it puts the engine, the loader and the callbacks together, and runs the loop."""
 
+import gc
 import json
 import os
 import signal
@@ -107,6 +108,7 @@ def _describe(engine: Engine) -> None:
 def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str = "") -> None:
     rank = int(os.environ["RANK"])
     events.end_with_launcher()
+    gc.freeze()  # DeepSpeed collects often, and would walk all that torch imported each time.
     # The launcher's request to stop unwinds the stack, which lets Weights & Biases write out its rows.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with events.reporting_failure(f"Training process {rank}"):

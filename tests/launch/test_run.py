@@ -1,6 +1,7 @@
 """Whole runs through the command, on real processes, and what happens when those die."""
 
 import json
+import math
 import shutil
 import signal
 
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from pipeline.metrics import read_metrics
-from tests.support import json_lines, maskwright, settings, start, wait_until, wait_until_gone
+from tests.support import json_lines, jsonl, make_texts, maskwright, settings, start, wait_until, wait_until_gone
 from tests.training.wandb_log import history_of, read_records
 from training.trained import load_trained
 
@@ -159,6 +160,29 @@ def test_a_diverged_run_fails_with_its_cause(bert_run, steps, message):
     errors = maskwright(*arguments(bert_run, train__lr=1e30, train__steps=steps, launch__processes=1), status=1).stderr
     assert message in errors.splitlines()[-1]
     assert not (bert_run / "export").exists()
+
+
+def test_evaluate_agrees_with_training_and_takes_other_text(finished, tmp_path):
+    (own,) = json_lines(maskwright("evaluate", finished, "--json"))
+    assert own["mlm_loss"] == pytest.approx(steady(finished)[-1]["valid_mlm_loss"], abs=0.5)
+    assert own["perplexity"] == pytest.approx(math.exp(own["mlm_loss"])) and own["bits_per_byte"] is None
+    (tmp_path / "other.jsonl").write_bytes(jsonl([text[::-1] for text in make_texts(20)]))
+    (other,) = json_lines(maskwright("evaluate", finished / "export", f"corpus={tmp_path}/other.jsonl", "--json"))
+    assert other["mlm_loss"] > own["mlm_loss"] + 0.5
+
+
+def test_two_phases_of_different_lengths_resume_and_generate(corpus, tmp_path):
+    phases = "[{share: 0.5, data.seq_len: 16, train.batch_size: 12}, {share: 0.5}]"
+    command = ["run", "gpt2", *settings("gpt2", corpus=corpus, output=tmp_path / "run", phases=phases)]
+    maskwright(*command)
+    rows = steady(tmp_path / "run")
+    assert [row["phase"] for row in rows] == [1] * 5 + [2] * 5
+    assert (rows[0]["tokens"], rows[9]["tokens"] - rows[8]["tokens"]) == (12 * 16, 8 * 48)
+    shutil.rmtree(tmp_path / "run" / "checkpoints" / "step-00000010")
+    assert "Resuming from step 5 of 10" in maskwright(*command).stderr
+    assert steady(tmp_path / "run") == rows
+    (written,) = json_lines(maskwright("generate", tmp_path / "run/export", "Bado", "--top-k=9", "--json"))
+    assert written["whole"] == "Bado" + written["text"] and len(written["tokens"]) > 16
 
 
 def test_the_demo(tmp_path):

@@ -1,5 +1,6 @@
 """Many training runs in one DeepSpeed process group, which is slow to start. Also that group's program."""
 
+import gc
 import json
 import os
 import subprocess
@@ -48,6 +49,7 @@ def main(job):
 
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
+    gc.freeze()
     start_engine, deepspeed_config = worker.start_engine, engine_module._deepspeed_config
 
     def start_poisoned(*arguments):
@@ -73,7 +75,7 @@ def main(job):
     for case in json.loads(Path(job).read_text()):
         config = load_config(case["recipe"], [*case["settings"], f"launch.processes={processes}"])
         checkpoint = Checkpoint.open(Path(case["checkpoint"])) if case.get("checkpoint") else None
-        worker.run_training(config, choose_layout(config), checkpoint)
+        worker.run_training(config, list(map(choose_layout, config.in_phases)), checkpoint)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+from pipeline.config.load import load_config
 from pipeline.run_folder import open_run
+from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.manifest import Manifest
-from training.data.loader import Loader
+from tests.support import settings
+from training.data.loader import Loader, count_tokens
 from training.export.folder import export_model
 from training.layout import Layout
 from training.models import build_model
@@ -20,16 +23,26 @@ def untrained(root, config=None, randomise=False):
     config = config or saved
     tokenizer = Manifest.of(run).load_tokenizer(run)
     model = build_model(config, tokenizer.vocab_size).eval()
+    model.fit_to_corpus(lambda: count_tokens(Manifest.of(run), run, tokenizer.vocab_size))
     if randomise:  # Biases and gains too, and large enough that attention matters.
         for parameter in model.parameters():
             parameter.data += 0.2 * torch.randn_like(parameter)
     return Trained(config, 0, model, tokenizer)
 
 
-def whole_batch(root, step=0, batch_size=8):
+def randomised(root, **changes):
+    """A model for the run's data. `changes` are as for `settings`."""
+    recipe = open_run(root)[0].recipe
+    return untrained(root, load_config(recipe, settings(recipe, **changes)), randomise=True)
+
+
+def one_process(batch_size):
+    return Layout(device="cpu", processes=1, zero=0, precision="fp32", micro_batch_size=batch_size)
+
+
+def whole_batch(root, step=0, batch_size=8, phase=0):
     _, run = open_run(root)
-    layout = Layout(device="cpu", processes=1, zero=0, precision="fp32", micro_batch_size=batch_size)
-    return Loader(Manifest.of(run), run, batch_size, layout, rank=0).micro_batches(step)[0]
+    return Loader(Manifest.of(run), run, batch_size, one_process(batch_size), 0, phase).micro_batches(step)[0]
 
 
 def in_transformers(trained, folder):
@@ -42,35 +55,73 @@ def in_transformers(trained, folder):
     return model.eval()
 
 
+def unilm_visibility(segments):
+    """[i, j]: whether i sees j, by the paper's table of modes."""
+    i, j = torch.arange(len(segments))[:, None], torch.arange(len(segments))
+    by_first_segment = {
+        0: (i + j) >= 0,
+        2: j <= i,
+        3: j >= i,
+        4: (segments == 4) | ((segments[:, None] == 5) & (j <= i)),
+    }
+    return by_first_segment[int(segments[0])]
+
+
 def their_logits(model, batch):
     """[targets, vocabulary], and [rows, 2] or None."""
     tokens, pairs = [], []
     for start, end in pairwise(batch.sequence_offsets.tolist()):
-        segments = {"token_type_ids": batch.segment_ids[None, start:end]} if model.config.model_type == "bert" else {}
-        output = model(input_ids=batch.input_ids[None, start:end], **segments)
+        segments, inputs = batch.segment_ids[start:end], {}
+        if model.config.model_type in ("bert", "ernie"):
+            inputs["token_type_ids"] = segments[None]
+        if batch.levels is not None:
+            inputs["attention_mask"] = torch.where(unilm_visibility(segments), 0.0, -torch.inf)[None, None]
+        output = model(input_ids=batch.input_ids[None, start:end], **inputs)
         tokens.append(output.get("prediction_logits", output.get("logits"))[0])
         pairs += [output["seq_relationship_logits"][0]] if "seq_relationship_logits" in output else []
     return torch.cat(tokens)[batch.target_indices], torch.stack(pairs) if pairs else None
 
 
-def their_loss(model, batch):
+def their_losses(model, batch):
     tokens, pairs = their_logits(model, batch)
-    pair_loss = 0 if pairs is None else F.cross_entropy(pairs, batch.labels["pair_label"])
-    return F.cross_entropy(tokens, batch.target_ids) + pair_loss
+    losses = [F.cross_entropy(tokens, batch.target_ids)]
+    if pairs is not None:
+        labels = batch.labels["pair_label"]
+        labels = 1 - labels if model.config.model_type == "ernie" else labels  # In transformers 0 is the true pair.
+        losses.append(F.cross_entropy(pairs, labels, ignore_index=NO_LABEL))
+    return losses
 
 
-def plain_loop(model, batches, rates, train):
+def their_xlnet_logits(model, batch, memories):
+    """`memories` holds each row's, and is renewed."""
+    logits = []
+    for row, (start, end) in enumerate(pairwise(batch.row_offsets.tolist())):
+        targets = batch.target_indices[batch.target_offsets[row] : batch.target_offsets[row + 1]] - start
+        mapping, levels = F.one_hot(targets, end - start).float(), batch.levels[start:end]
+        inputs = {
+            "input_ids": batch.input_ids[start:end],
+            "token_type_ids": batch.segment_ids[start:end],
+            "perm_mask": (levels > levels[:, None]).float() + mapping.T @ mapping,
+            "target_mapping": mapping,
+        }
+        # It takes the second half of a batch to be reversed, so each row goes in twice.
+        model.transformer.bi_data = True
+        output = model(**{name: torch.stack([value] * 2) for name, value in inputs.items()}, mems=memories.get(row))
+        memories[row] = output.mems
+        logits.append(output.logits[int(batch.directions is not None and batch.directions[row] < 0)])
+    return torch.cat(logits)
+
+
+def plain_loop(parameters, loss_of, batches, rates, train):
     """Each step's loss and gradient norm, with Adam written out."""
     adam = train.optimizer
-    # [PAD] can be a random replacement. transformers gives its embedding no gradient there; BERT's code does.
-    model.get_input_embeddings().padding_idx = None
-    (beta1, beta2), parameters = adam.betas, list(model.parameters())
+    beta1, beta2 = adam.betas
     moments = [(torch.zeros_like(parameter), torch.zeros_like(parameter)) for parameter in parameters]
     losses, norms = [], []
     for step, (batch, rate) in enumerate(zip(batches, rates, strict=True), 1):
-        model.zero_grad()
-        loss = their_loss(model, batch)
-        loss.backward()
+        loss = loss_of(batch)
+        for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = gradient
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(parameters, train.clip).item())
         first_fix, second_fix = (1 - beta1**step, 1 - beta2**step) if adam.bias_correction else (1, 1)

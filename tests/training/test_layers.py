@@ -1,29 +1,24 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from pipeline.marks import SEQUENCE
+from pipeline.samplers.example import Example
 from training.data.batch import Batch
 from training.layers import cross_entropy
-from training.layers.attention import Visibility, attend, attend_varlen
+from training.layers.attention import attend, attend_varlen
 from training.layers.dropout import dropout
+from training.layers.visibility import Visibility
 
 
 def batch_of(rows):
     """`rows` lists the lengths of each row's sequences."""
-    lengths = [length for row in rows for length in row]
-    nothing = torch.zeros(sum(lengths), dtype=torch.long)
-    return Batch(
-        input_ids=nothing,
-        segment_ids=nothing,
-        positions=torch.cat([torch.arange(length) for length in lengths]),
-        row_offsets=torch.tensor([0, *map(sum, rows)]).cumsum(0),
-        sequence_offsets=torch.tensor([0, *lengths]).cumsum(0).int(),
-        longest_row=max(map(sum, rows)),
-        target_indices=nothing,
-        target_ids=nothing,
-        labels={},
-    )
+    marks = [np.concatenate([[SEQUENCE] + [0] * (length - 1) for length in row]) for row in rows]
+    return Batch.of([replace(Example.of(np.zeros_like(row), np.arange(0)), marks=row) for row in marks])
 
 
 def plain_attention(query, key, value, offsets, left, right):
@@ -39,24 +34,26 @@ def plain_attention(query, key, value, offsets, left, right):
 
 @pytest.mark.parametrize("rows", [[[9], [9]], [[9], [3], [1]], [[4, 5], [9]], [[2, 1, 6], [3, 2], [1]]])
 @pytest.mark.parametrize("reach", [None, 2, 7, 8])
-def test_fused_attention_matches_the_definition(rows, reach):
+@pytest.mark.parametrize("causal", [False, True])
+def test_fused_attention_matches_the_definition(rows, reach, causal):
     torch.manual_seed(0)
     batch = batch_of(rows)
     inputs = [torch.randn(len(batch.input_ids), 2, 8, requires_grad=True) for _ in range(3)]
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # Fails if the call would leave the fused path.
-        ours = attend(*inputs, Visibility(batch), reach, dropout=0.0)
-    expected = plain_attention(*inputs, batch.sequence_offsets, reach or -1, reach or -1)
+        ours = attend(*inputs, Visibility(batch, causal), reach, dropout=0.0)
+    expected = plain_attention(*inputs, batch.sequence_offsets, reach or -1, 0 if causal else reach or -1)
     upstream = torch.randn_like(ours)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, expected)))
 
 
 @pytest.mark.parametrize("reach", [None, 2])
-def test_the_cuda_kernel_is_asked_for_the_same_attention(monkeypatch, reach):
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cuda_kernel_is_asked_for_the_same_attention(monkeypatch, reach, causal):
     """The kernel needs a GPU. Its call is checked on `meta`, and its arguments by their documented meaning."""
     batch = batch_of([[2, 7], [5]])
     on_meta = [torch.empty(14, 2, 8, device="meta", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
-    mixed = attend_varlen(*on_meta, Visibility(batch.to(torch.device("meta"))), reach)
+    mixed = attend_varlen(*on_meta, Visibility(batch.to(torch.device("meta")), causal), reach)
     assert mixed.shape == torch.autograd.grad(mixed.sum(), on_meta)[0].shape == (14, 2, 8)
 
     def by_definition(query, key, value, offsets, key_offsets, longest, longest_key, window_size):
@@ -65,18 +62,20 @@ def test_the_cuda_kernel_is_asked_for_the_same_attention(monkeypatch, reach):
 
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", by_definition)
     inputs = torch.randn(3, 14, 2, 8)
-    visibility = Visibility(batch)
+    visibility = Visibility(batch, causal)
     torch.testing.assert_close(attend_varlen(*inputs, visibility, reach), attend(*inputs, visibility, reach, 0.0))
 
 
 @pytest.mark.parametrize("spread", [1, 60])
-def test_chunked_cross_entropy_matches_torch(monkeypatch, spread):
+@pytest.mark.parametrize("with_bias", [True, False])
+def test_chunked_cross_entropy_matches_torch(monkeypatch, spread, with_bias):
     monkeypatch.setitem(cross_entropy._CHUNK_LOGITS, "cpu", 1)
     torch.manual_seed(0)
-    inputs = [torch.randn(1000, 16) * spread, torch.randn(50, 16), torch.randn(50)]
+    inputs = [torch.randn(1000, 16) * spread, torch.randn(50, 16), torch.randn(50)][: 2 + with_bias]
     exact = [tensor.double().requires_grad_() for tensor in inputs]
     targets = torch.randint(50, (1000,))
-    ours = cross_entropy.vocabulary_loss(*(tensor.requires_grad_() for tensor in inputs), targets) / 1000
+    states, weight, *bias = (tensor.requires_grad_() for tensor in inputs)
+    ours = cross_entropy.vocabulary_loss(states, weight, bias[0] if bias else None, targets) / 1000
     expected = F.cross_entropy(F.linear(*exact), targets)
     assert ours.item() == pytest.approx(expected.item(), rel=1e-6)
     gradients = [gradient.float() for gradient in torch.autograd.grad(expected, exact)]

@@ -40,6 +40,14 @@ def test_any_step_and_any_rows_are_found_directly(shards):
     assert Order(counts, 12, seed=2).locate(10**9, range(12)) != whole
 
 
+def test_each_row_reads_whole_strands_one_after_another():
+    order = Order(np.array([[8], [6], [1], [7]]), 7, seed=0, strand_length=4)  # 7 strands, of which 3 are short
+    for turn in range(3):
+        rows = zip(*(order.locate(4 * turn + step, range(7)) for step in range(4)), strict=True)
+        strands = [(0, 0), (0, 4), (1, 0), (1, 4), (2, 0), (3, 0), (3, 4)]
+        assert sorted(rows) == [tuple((turn, shard, row + step) for step in range(4)) for shard, row in strands]
+
+
 def test_each_pass_has_its_own_order():
     order = Order(np.array([[20], [20]]), 40, seed=0)
     assert [address[1:] for address in order.locate(0, range(40))] != [

@@ -18,7 +18,7 @@ from tests.training import oracle
 from tests.training.group import run_in_group
 from training.checkpoint import Checkpoint
 from training.data.loader import validation_batches
-from training.layout import Layout
+from training.layers.state import Carried
 
 STAGES = range(4)
 # The rate, the decay and the clipping are all strong enough to show in ten steps.
@@ -45,23 +45,35 @@ class Case:
     poison: int = 0
 
 
+def stages_of(recipe):
+    """Precision and the lower stages are the engine's business, so one recipe tests them for all."""
+    return STAGES if recipe == "bert" else (2, 3)
+
+
 def cases_on(processes, recipe):
-    cases = [Case(f"plain-{processes}-{zero}", zero) for zero in STAGES]
+    stages, fp16 = stages_of(recipe), {"train__precision": "fp16"}
     if processes == 1:
-        cases += [Case("dropout-1", 1, DROPOUT), Case("whole-batch", 1, {"train__micro_batch_size": 8})]
-        return cases + [Case(f"moved-{zero}", 3 - zero, DROPOUT, f"dropout-2-{zero}") for zero in STAGES]
-    for zero in STAGES:
-        cases += [
-            Case(f"dropout-2-{zero}", zero, DROPOUT),
-            Case(f"resumed-{zero}", zero, DROPOUT, f"dropout-2-{zero}"),
-            Case(f"bf16-{zero}", zero, {"train__precision": "bf16"}),
-            Case(f"fp16-{zero}", zero, {"train__precision": "fp16"}),
-        ]
-    cases += [Case("fp16-resumed", 2, {"train__precision": "fp16"}, "fp16-2")]
+        cases = [Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")]
+        cases += [Case(f"moved-{zero}", 3 - zero, DROPOUT, f"dropout-2-{zero}") for zero in stages if zero != 2]
+        if recipe == "bert":
+            cases += [Case("dropout-1", 1, DROPOUT), *(Case(f"plain-1-{zero}", zero) for zero in stages)]
+        return cases
+    cases = []
+    for zero in stages:
+        cases += [Case(f"plain-2-{zero}", zero), Case(f"dropout-2-{zero}", zero, DROPOUT)]
+        cases += [Case(f"resumed-{zero}", zero, DROPOUT, f"dropout-2-{zero}")]
     if recipe == "bert":
-        cases += [Case(f"poisoned-{zero}", zero, {"train__precision": "fp16"}, poison=3) for zero in STAGES]
-        cases += [Case("poisoned-resumed", 1, {"train__precision": "fp16"}, "poisoned-1")]
+        for zero in stages:
+            cases += [Case(f"bf16-{zero}", zero, {"train__precision": "bf16"}), Case(f"fp16-{zero}", zero, fp16)]
+            cases += [Case(f"poisoned-{zero}", zero, fp16, poison=3)]
+        cases += [Case("fp16-resumed", 2, fp16, "fp16-2"), Case("poisoned-resumed", 1, fp16, "poisoned-1")]
     return cases
+
+
+def each(*prefixes):
+    """Every recipe with the names of its cases that start so."""
+    found = [(recipe, case.name) for recipe in recipes.names() for count in (1, 2) for case in cases_on(count, recipe)]
+    return pytest.mark.parametrize(("recipe", "name"), [pair for pair in found if pair[1].startswith(prefixes)])
 
 
 @pytest.fixture(scope="module")
@@ -98,64 +110,85 @@ def assert_identical(first, second):
     torch.testing.assert_close(final_state(first), final_state(second), rtol=0, atol=0)
 
 
-@pytest.fixture
-def plain_torch(prepared, recipe):
-    return curves_by_plain_torch(prepared(recipe), recipe)
-
-
 @cache
-def curves_by_plain_torch(root, recipe):
-    config = load_config(recipe, settings(recipe, **BASE))
-    model = oracle.in_transformers(oracle.untrained(root, config), root.parent / "oracle")
-    losses, norms = oracle.plain_loop(
-        model, [oracle.whole_batch(root, step) for step in range(10)], RATES, config.train
+def plain_torch(root, recipe):
+    """Curves of a plain loop over whole batches: with transformers' model for two recipes, else with ours."""
+    config, (_, run) = load_config(recipe, settings(recipe, **BASE)), open_run(root)
+    trained, carried = oracle.untrained(root, config), Carried()
+    model = (
+        oracle.in_transformers(trained, root.parent / "oracle") if recipe in ("bert", "modernbert") else trained.model
     )
-    assert losses[-1] < losses[0] - 0.1 and min(norms) > config.train.clip
-    _, run = open_run(root)
-    layout = Layout(device="cpu", processes=1, zero=0, precision="fp32", micro_batch_size=13)
-    ((valid, _),) = validation_batches(Manifest.of(run), run, 13, layout, rank=0)
-    return {"loss": losses, "grad_norm": norms, "valid_loss": [oracle.their_loss(model, valid).item()]}
+
+    def mean_loss(*batches):
+        if model is not trained.model:
+            return sum(oracle.their_losses(model, *batches))
+        losses, counts = [model(batch, carried) for batch in batches], list(map(model.counts, batches))
+        return sum(sum(one[name] for one in losses) / max(1, sum(one[name] for one in counts)) for name in losses[0])
+
+    if model is not trained.model:
+        # [PAD] can be a random replacement. transformers gives its embedding no gradient there; BERT's code does.
+        model.get_input_embeddings().padding_idx = None
+    lengths = [4, 3, 3] if recipe == "ernie" else [10]
+    batches = [oracle.whole_batch(root, step, phase=phase) for phase, n in enumerate(lengths) for step in range(n)]
+    losses, norms = oracle.plain_loop(list(model.parameters()), mean_loss, batches, RATES, config.train)
+    assert mean_loss(batches[0]) < losses[0] - 0.1 and min(norms) > config.train.clip
+    valid = validation_batches(Manifest.of(run), run, 13, oracle.one_process(13), 0, len(lengths) - 1)
+    return {"loss": losses, "grad_norm": norms, "valid_loss": [mean_loss(*(batch for batch, _ in valid)).item()]}
 
 
-@pytest.mark.parametrize("name", [f"plain-{count}-{zero}" for count in (1, 2) for zero in STAGES] + ["whole-batch"])
-def test_fp32_agrees_with_a_plain_torch_loop(runs, recipe, plain_torch, name):
-    for key, expected in plain_torch.items():
-        assert curve(runs / recipe / name, key) == pytest.approx(expected, abs=1e-5, rel=0), key
-    assert curve(runs / recipe / name, "lr") == pytest.approx(RATES)
+@each("plain", "regrouped")
+def test_fp32_agrees_with_a_plain_torch_loop(runs, prepared, recipe, name):
+    run, steps = runs / recipe / name, 5 if name == "regrouped" else 10
+    for key, expected in plain_torch(prepared(recipe), recipe).items():
+        expected = expected[-steps:]
+        assert curve(run, key)[-len(expected) :] == pytest.approx(expected, abs=1e-5, rel=0), key
+    assert curve(run, "lr") == pytest.approx(RATES[-steps:])
 
 
 @pytest.mark.parametrize("zero", STAGES)
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 1e-3)])
-def test_mixed_precision_follows_fp32(runs, recipe, plain_torch, zero, precision, tolerance):
-    run = runs / recipe / f"{precision}-{zero}"
-    assert curve(run) == pytest.approx(plain_torch["loss"], abs=tolerance)
-    assert curve(run, "grad_norm") == pytest.approx(plain_torch["grad_norm"], rel=5 * tolerance)
-    assert curve(run) != curve(runs / recipe / f"plain-2-{zero}")
+def test_mixed_precision_follows_fp32(runs, prepared, zero, precision, tolerance):
+    run, expected = runs / "bert" / f"{precision}-{zero}", plain_torch(prepared("bert"), "bert")
+    assert curve(run) == pytest.approx(expected["loss"], abs=tolerance)
+    assert curve(run, "grad_norm") == pytest.approx(expected["grad_norm"], rel=5 * tolerance)
+    assert curve(run) != curve(runs / "bert" / f"plain-2-{zero}")
     assert {tensor.dtype for tensor in final_state(run).values()} == {torch.float32}
 
 
-@pytest.mark.parametrize("zero", STAGES)
-def test_dropout_does_not_depend_on_the_layout(runs, recipe, zero):
-    expected = curve(runs / recipe / "dropout-1")
-    assert curve(runs / recipe / f"dropout-2-{zero}") == pytest.approx(expected, abs=1e-5, rel=0)
-    assert expected != pytest.approx(curve(runs / recipe / "plain-1-1"), abs=1e-3)
+@each("dropout")
+def test_dropout_does_not_depend_on_the_layout(runs, recipe, name):
+    expected = curve(runs / recipe / "dropout-2-3")
+    assert curve(runs / recipe / name) == pytest.approx(expected, abs=1e-5, rel=0)
+    assert expected != pytest.approx(curve(runs / recipe / "plain-2-3"), abs=1e-3)
 
 
-@pytest.mark.parametrize("zero", STAGES)
-def test_resuming_on_the_same_layout_is_bit_identical(runs, recipe, zero):
-    assert curve(runs / recipe / f"resumed-{zero}", "step") == [6, 7, 8, 9, 10]
-    assert_identical(runs / recipe / f"resumed-{zero}", runs / recipe / f"dropout-2-{zero}")
+@each("resumed")
+def test_resuming_on_the_same_layout_is_bit_identical(runs, recipe, name):
+    assert curve(runs / recipe / name, "step") == [6, 7, 8, 9, 10]
+    assert_identical(runs / recipe / name, runs / recipe / name.replace("resumed", "dropout-2"))
 
 
-def test_resuming_in_fp16_is_bit_identical(runs, recipe):
-    assert_identical(runs / recipe / "fp16-resumed", runs / recipe / "fp16-2")
+def test_resuming_in_fp16_is_bit_identical(runs):
+    assert_identical(runs / "bert" / "fp16-resumed", runs / "bert" / "fp16-2")
 
 
-@pytest.mark.parametrize("zero", STAGES)
-def test_resuming_on_another_layout_keeps_the_curve(runs, recipe, zero):
-    moved, stayed = runs / recipe / f"moved-{zero}", runs / recipe / f"dropout-2-{zero}"
+@each("moved")
+def test_resuming_on_another_layout_keeps_the_curve(runs, recipe, name):
+    moved, stayed = runs / recipe / name, runs / recipe / name.replace("moved", "dropout-2")
     assert curve(moved) == pytest.approx(curve(stayed)[5:], abs=1e-5, rel=0)
     assert curve(moved, "tokens") == curve(stayed, "tokens")[5:]
+
+
+@pytest.mark.parametrize(("recipe_name", "tokens"), [("transformer-xl", 48), ("xlnet", 24)])
+def test_a_checkpoint_holds_every_rows_memory(runs, recipe_name, tokens):
+    with Checkpoint.open(runs / recipe_name / "plain-2-3/checkpoints/step-00000005").tensors() as readers:
+        shapes = {name: read().shape for name, read in readers.items() if name.startswith("carried/memory-1/")}
+    assert shapes == {f"carried/memory-1/{row}-{row + 2}": (2, tokens, 32) for row in range(0, 8, 2)}
+
+
+def test_each_phase_takes_its_share(runs):
+    assert curve(runs / "ernie" / "plain-2-2", "phase") == [1] * 4 + [2] * 3 + [3] * 3
+    assert not curve(runs / "ernie" / "plain-2-2", "dialogue_loss")
 
 
 @pytest.mark.parametrize("zero", STAGES)
