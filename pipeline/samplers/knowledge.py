@@ -21,7 +21,7 @@ _MOST_TURNS = 3
 
 
 class KnowledgeSampler(PairSampler[KnowledgeObjective]):
-    FEWEST_SENTENCES = 2
+    BALANCED = True
 
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
         marks, offsets = store.marks.values, store.tokens.offsets

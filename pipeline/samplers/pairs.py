@@ -18,14 +18,15 @@ Settings = TypeVar("Settings", bound=PairedObjective)
 
 class PairSampler(MaskedSampler[Settings]):
     ROUNDING = NEAREST_WITH_SPECIALS
-    # BERT gathers one sentence where that is long enough, and must then draw B at random.
-    FEWEST_SENTENCES: ClassVar[int] = 1
+    # A lone sentence must draw its B at random, so over half of BERT's pairs are random. A balanced sampler gathers
+    # two sentences where it can, and makes up for each lone one with a true pair.
+    BALANCED: ClassVar[bool] = False
 
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
         text = store.sentence_bounds, store.first_sentences, documents
         key = self.key("cut", pass_number, shard)
         ranges, offsets, is_random, cut_off = _cut_pairs(
-            text, self.seq_len - 3, self.objective.short_seq_rate, self.FEWEST_SENTENCES, key
+            text, self.seq_len - 3, self.objective.short_seq_rate, self.BALANCED, key
         )
         return Cuts(Ragged(ranges, offsets), cut_off, {"pair_label": is_random})
 
@@ -44,18 +45,20 @@ Text = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @njit(cache=True)
 def _cut_pairs(
-    text: Text, room: int, short_rate: float, fewest: int, key: int
+    text: Text, room: int, short_rate: float, balanced: bool, key: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     bounds, first_sentences, documents = text
     ranges, offsets, cut_off = new_ranges(), [0], 0
-    is_random = np.empty(len(bounds), np.uint8)
+    is_random, owed = np.empty(len(bounds), np.uint8), 0
     for index, document in enumerate(documents):
         stream = open_stream(key, document)
         target = draw_target(stream, room, short_rate)
         first, last = first_sentences[document], first_sentences[document + 1]
         while first < last:
-            end = max(gather(bounds, first, last, target), min(first + fewest, last))
-            first, random, lost = add_pair(ranges, stream, text, index, first, end, target, room, 0.5, 0)
+            end = max(gather(bounds, first, last, target), min(first + 1 + balanced, last))
+            is_lone, random_rate = end == first + 1, 0.0 if balanced and owed else 0.5
+            first, random, lost = add_pair(ranges, stream, text, index, first, end, target, room, random_rate, 0)
+            owed = owed + random if is_lone else max(0, owed - 1)
             cut_off += lost
             if len(ranges) > offsets[-1]:
                 is_random[len(offsets) - 1] = random
