@@ -28,6 +28,7 @@ class Rows:
     """Examples laid end to end."""
 
     store: Store
+    ranges: Ragged
     tokens: np.ndarray  # [total]
     marks: np.ndarray  # [total]
     segments: np.ndarray  # [total]
@@ -37,7 +38,7 @@ class Rows:
 def lay_out(store: Store, ranges: Ragged, specials: Specials, first_flags: int, flags: int) -> Rows:
     source = store.tokens.values, store.marks.values, store.tokens.offsets
     ids = specials.cls, specials.sep, specials.separator
-    return Rows(store, *_copy_ranges(*source, ranges.values, ranges.offsets, *ids, first_flags, flags))
+    return Rows(store, ranges, *_copy_ranges(*source, ranges.values, ranges.offsets, *ids, first_flags, flags))
 
 
 @njit(cache=True, nogil=True)

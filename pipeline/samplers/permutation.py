@@ -45,7 +45,8 @@ class PermutationSampler(Sampler[PermutationObjective]):
         in_reused = -(-budget * self._reused // self.seq_len)
         halves = np.array([[0, self._reused, in_reused], [self._reused, self.seq_len, budget - in_reused]])
         key = self.key("corrupt", pass_number, shard)
-        ranks = _rank(rows.marks, rows.offsets, halves, 1 / self.objective.mask_rate, SPAN_WEIGHTS, key, first_row)
+        spread = 1 / self.objective.mask_rate
+        ranks = _rank(rows.marks, rows.offsets, _are_reversed(rows), halves, spread, SPAN_WEIGHTS, key, first_row)
         return dict(zip(("ranked_bits", "ranks"), pack_chosen(ranks, rows.offsets, np.dtype(np.uint16)), strict=True))
 
     def fill(self, row: Rows, plan: Plan) -> Example:
@@ -62,11 +63,15 @@ class PermutationSampler(Sampler[PermutationObjective]):
             target_positions=targets,
             target_ids=row.tokens[targets],
             levels=levels,
-            is_reversed=bool(plan["ranges"][0, 3] & BACKWARDS),
+            is_reversed=bool(_are_reversed(row)[0]),
         )
 
     def fewest_examples(self, tokens: int, sentences: int) -> float:
         return tokens / self._reused
+
+
+def _are_reversed(rows: Rows) -> np.ndarray:
+    return rows.ranges.values[rows.ranges.offsets[:-1], 3] & BACKWARDS != 0
 
 
 def _sentence_bounds(store: Store, stream: Stream) -> np.ndarray:
@@ -150,6 +155,7 @@ def _draw_segments(
 def _rank(
     marks: np.ndarray,
     offsets: np.ndarray,
+    are_reversed: np.ndarray,
     halves: np.ndarray,
     spread: float,
     span_weights: np.ndarray,
@@ -163,7 +169,9 @@ def _rank(
         for half in range(2):
             start, end = offsets[row] + halves[half, 0], offsets[row] + halves[half, 1]
             half_marks, half_ranks = marks[start:end], ranks[start:end]
-            _select(draws, half_marks, half_ranks, min(halves[half, 2], end - start), spread, span_weights)
+            # Spans are chosen in the text's own direction, or in a reversed row they would end where a word starts.
+            step, budget = -1 if are_reversed[row] else 1, min(halves[half, 2], end - start)
+            _select(draws, half_marks[::step], half_ranks[::step], budget, spread, span_weights)
             ranked, count = np.empty(end - start, np.int64), 0
             for position in range(end - start):
                 ranked[count] = position
