@@ -61,11 +61,11 @@ def _model_problems(config: Config) -> Iterator[str]:
         ("relative_segments", objective.kind in _SEGMENTS.keys() - {"summary"}, "pairs of segments"),
     ):
         if getattr(model, key) and not applies:
-            yield f"model.{key} needs {needs}, which {kind} is not. {model.how_to_unset(key)}"
-    if 0 < model.segments < (needed := _SEGMENTS.get(objective.kind, 1)):
-        yield f"Examples of {kind} have {needed} segments. Set model.segments to {needed}, or to 0 for none."
+            yield f"model.{key} needs {needs}, so it cannot serve {kind}. {model.how_to_unset(key)}"
     if is_permutation and (model.positions != "relative" or model.segments):
         yield f"{kind} needs model.positions=relative and model.segments=0: its two streams share relative scores."
+    if 0 < model.segments < (needed := _SEGMENTS.get(objective.kind, 1)):
+        yield f"Examples of {kind} have {needed} segments. Set model.segments to {needed}, or to 0 for none."
     if is_fragment and model.positions not in ("learned", "sinusoidal"):
         yield f"{kind} tells the decoder where its fragment is, so model.positions must be learned or sinusoidal."
     if (

@@ -28,7 +28,7 @@ def read_phases(written: Any) -> list[Settings]:
     phases = list(map(flatten, written))
     for number, phase in enumerate(phases, 1):
         share = phase.get("share")
-        if not isinstance(share, int | float) or not 0 < share <= 1:
+        if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise InputError(f"Phase {number} needs a `share` of the steps, above 0 and at most 1.")
         for key in sorted(phase.keys() - {"share"}):
             if not key.startswith(_MAY_DIFFER) or key in _MUST_NOT_DIFFER:
