@@ -39,6 +39,8 @@ class Example:
             target_positions=self.target_positions[:0],
             target_ids=self.target_ids[:0],
             labels=dict.fromkeys(self.labels, NO_LABEL),
+            boundaries=None if self.boundaries is None else self.boundaries[:0],
+            decoder_ids=None if self.decoder_ids is None else self.decoder_ids[:0],
         )
 
     @property

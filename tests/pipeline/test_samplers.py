@@ -1,157 +1,152 @@
+"""What every recipe's sampler promises, on any documents."""
+
 import numpy as np
 import pytest
-from hypothesis import given, strategies
+from hypothesis import given, settings
 
-from pipeline.config.load import load_config
-from pipeline.marks import SPECIAL
-from pipeline.ragged import Ragged, offsets_of
-from pipeline.samplers import build_sampler
-from tests.support import PLAIN_VOCABULARY, make_store
-
-CLS, SEP, MASK = 2, 3, 4
-any_documents = strategies.lists(
-    strategies.lists(strategies.integers(1, 40) | strategies.just(300), min_size=1, max_size=12), min_size=1, max_size=8
+from pipeline.config.objectives import NextTokenObjective
+from pipeline.marks import SEQUENCE, SPECIAL
+from pipeline.samplers.layout import OPENS_DOCUMENT
+from pipeline.shards.dataset import Dataset
+from tests.pipeline.sampling import (
+    EOD,
+    MASK,
+    SEP,
+    any_documents,
+    cut_all,
+    examples_of,
+    is_text,
+    lay_out_one,
+    parts_of,
+    passes,
+    places,
+    random_marks,
+    sampler_for,
+    sentences,
+    seq_lens,
+    store_of,
 )
-seq_lens = strategies.sampled_from([8, 9, 33, 128])
+from tests.support import PLAIN_VOCABULARY
+
+RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0}
+# These mask by a rule of their own: the tokens that they may predict beside the text's.
+SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}} | {
+    name: {EOD} for name in ("gpt", "gpt2", "transformer-xl")
+}
 
 
-def sampler_for(recipe, seq_len, *overrides, dataset="train"):
-    return build_sampler(load_config(recipe, [f"data.seq_len={seq_len}", *overrides]), PLAIN_VOCABULARY, dataset)
+def own_places(recipe, sampler, example):
+    """The text for which the example is there, without what it borrows."""
+    if recipe == "xlnet":
+        return places(example.tokens[: sampler.seq_len // 2])
+    if example.labels.get("pair_label", -1) == RANDOM_LABEL.get(recipe):
+        return parts_of(example)[0]
+    return places(example.tokens)
 
 
-def cut_all(sampler, store, pass_number=0):
-    return sampler.cut(store, np.arange(len(store)), pass_number, "shard")
-
-
-def places(store, document, start, length, _segment):
-    first = int(store.tokens.offsets[document]) + int(start)
-    return list(range(first, first + int(length)))
-
-
-def targets_of(corruption, row):
-    return np.flatnonzero(np.unpackbits(corruption["target_bits"][row], bitorder="little"))
-
-
-def whole_documents(sampler, store):
-    """Each document as one range."""
-    ranges = np.zeros((len(store), 4), np.uint32)
-    ranges[:, 0], ranges[:, 2] = np.arange(len(store)), store.tokens.lengths
-    return sampler.lay_out(store, Ragged(ranges, np.arange(len(store) + 1)))
-
-
-@given(any_documents, seq_lens, strategies.integers(0, 3))
-def test_every_token_reaches_one_example_or_is_counted(recipe, documents, seq_len, pass_number):
-    store = make_store([[5], *documents, [5]])
+@settings(max_examples=30)
+@given(any_documents, seq_lens, passes)
+def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, documents, seq_len, pass_number):
+    store = store_of([sentences(5), *documents, sentences(5)])
     chosen = np.arange(1, len(store) - 1)
-    sampler = sampler_for(recipe, seq_len)
+    sampler = sampler_for(recipe, seq_len, dataset=Dataset("train", pass_number % 3 if recipe == "ernie" else 0))
     cuts = sampler.cut(store, chosen, pass_number, "shard")
-    is_random = cuts.labels.get("pair_label", np.zeros(len(cuts.ranges)))
-    own = []
-    for row in range(len(cuts.ranges)):
-        for index, (document, start, length, segment) in enumerate(cuts.ranges[row]):
-            assert document in chosen
-            assert length > 0 and start + length <= store.tokens.lengths[document]
-            if not (is_random[row] and index == 1):
-                own += places(store, document, start, length, segment)
-    assert len(set(own)) == len(own) == sum(map(sum, documents)) - cuts.cut_off
-    assert (np.diff(sampler.lay_out(store, cuts.ranges).offsets) <= seq_len).all()
+    document, start, length, flags = cuts.ranges.values.astype(int).T
+    assert np.isin(document, chosen).all()
+    assert (start + length <= store.tokens.lengths[document]).all()
+    assert ((length > 0) | (flags & OPENS_DOCUMENT > 0)).all()
+
+    own, false_turns = [], 0
+    for row, example in enumerate(examples_of(sampler, store, cuts, pass_number)):
+        targets = example.target_positions
+        assert 0 < len(example.tokens) <= sampler.seq_len
+        assert len(example.tokens) == len(example.input_ids) == len(example.marks) == len(example.segment_ids)
+        assert example.marks[0] & SEQUENCE
+        assert ((example.marks & SPECIAL == 0) == is_text(example.tokens)).all()
+        assert is_text(example.tokens).sum() == cuts.ranges[row][:, 2].sum()
+        assert (np.diff(targets) > 0).all() and len(targets) == len(example.target_ids)
+        assert set(np.flatnonzero(example.input_ids != example.tokens)) <= set(targets)
+        assert set(example.target_ids[~is_text(example.target_ids)]) <= SPECIAL_TARGETS.get(recipe, set())
+        assert (example.input_ids < PLAIN_VOCABULARY.vocab_size).all() and MASK not in example.tokens
+        if not isinstance(sampler.objective, NextTokenObjective):
+            assert (example.target_ids == example.tokens[targets]).all()
+        own += own_places(recipe, sampler, example)
+        false_turns += example.labels.get("dialogue_label") == 0
+
+    reached = sum(map(len, documents)) - cuts.cut_off
+    if false_turns:  # The test of dialogues tells them from the true ones.
+        assert len(set(own)) >= reached
+    else:
+        assert len(set(own)) == reached
+        assert len(own) == reached or recipe == "xlnet"  # Its last P runs on into the stream's start.
+    assert not cuts.cut_off or recipe in {*RANDOM_LABEL, "xlnet"}
 
 
-@given(any_documents, seq_lens)
-def test_pairs_are_laid_out_and_labelled_as_berts(documents, seq_len):
-    store, sampler = make_store(documents), sampler_for("bert", seq_len)
+@settings(max_examples=8)
+@given(any_documents, seq_lens, passes)
+def test_an_example_is_corrupted_alike_alone_and_in_company(recipe, documents, seq_len, pass_number):
+    store, sampler = store_of(documents), sampler_for(recipe, seq_len)
+    ranges = cut_all(sampler, store, pass_number).ranges
+    assert cut_all(sampler, store, pass_number).ranges.values.tolist() == ranges.values.tolist()
+    together = sampler.corrupt(sampler.lay_out(store, ranges), pass_number, "shard")
+    for row in range(len(ranges)):
+        alone = sampler.corrupt(lay_out_one(sampler, store, ranges[row]), pass_number, "shard", first_row=row)
+        assert {name: column[0].tolist() for name, column in alone.items()} == {
+            name: column[row].tolist() for name, column in together.items()
+        }
+
+
+def test_draws_differ_by_pass_shard_seed_and_split(recipe):
+    store = store_of([random_marks(90, 0.7, 0.2, 0.3, False, seed) for seed in range(20)])
+    sampler = sampler_for(recipe, 64)
+    rows = sampler.lay_out(store, cut_all(sampler, store).ranges)
+    cuts, corruptions = set(), set()
+    for other, pass_number, shard in (
+        (sampler, 0, "shard"),
+        (sampler, 1, "shard"),
+        (sampler, 0, "other"),
+        (sampler_for(recipe, 64, "seed=1"), 0, "shard"),
+        (sampler_for(recipe, 64, dataset=Dataset("valid")), 0, "shard"),
+    ):
+        cuts.add(other.cut(store, np.arange(len(store)), pass_number, shard).ranges.values.tobytes())
+        columns = other.corrupt(rows, pass_number, shard).values()
+        corruptions.add(tuple(getattr(column, "values", column).tobytes() for column in columns))
+    assert len(cuts) == (1 if recipe in ("mass", "t-dmca") else 5)
+    assert len(corruptions) == (1 if isinstance(sampler.objective, NextTokenObjective) else 5)
+
+
+def test_each_phase_trains_on_draws_of_its_own_and_validates_alike():
+    store = store_of([random_marks(90, 0.7, 0.2, 0.3, False, seed) for seed in range(5)])
+    for split, expected in (("train", 3), ("valid", 1)):
+        phases = [examples_of(sampler_for("ernie", 64, dataset=Dataset(split, phase)), store) for phase in range(3)]
+        for column in ("tokens", "input_ids"):
+            assert len({b"".join(getattr(one, column).tobytes() for one in phase) for phase in phases}) == expected
+
+
+@pytest.mark.parametrize("rates", [(0.7, 0.05, 0.2), (0, 0, 0)], ids=["sentences", "one-word"])
+def test_a_million_tokens_beside_documents_of_one(recipe, rates):
+    store = store_of([sentences(1), random_marks(1_000_001, *rates, False, 0), sentences(1)])
+    sampler = sampler_for(recipe, 127)
     cuts = cut_all(sampler, store)
-    rows = sampler.lay_out(store, cuts.ranges)
-    for row, is_random in enumerate(cuts.labels["pair_label"]):
-        first, second = cuts.ranges[row]
-        a, b = ([place + 5 for place in places(store, *part)] for part in (first, second))
-        assert Ragged(rows.tokens, rows.offsets)[row].tolist() == [CLS, *a, SEP, *b, SEP]
-        assert Ragged(rows.segments, rows.offsets)[row].tolist() == [0] * (len(a) + 2) + [1] * (len(b) + 1)
-        untruncated = len(a) + len(b) < seq_len - 3
-        if is_random:
-            assert first[0] != second[0] or (len(documents) == 1 and not {*a, a[-1] + 1} & set(b))
-        else:
-            assert first[0] == second[0] and b[0] > a[-1]
-            assert b[0] == a[-1] + 1 or not untruncated
-        if untruncated:
-            assert {a[0] - 5, a[-1] - 4, b[0] - 5, b[-1] - 4} <= set(store.sentence_bounds)
+    lengths = np.diff(sampler.lay_out(store, cuts.ranges).offsets)
+    assert 0 < lengths.min() <= lengths.max() <= 127
+
+    document, start, length, _ = cuts.ranges.values.astype(int).T
+    assert (start + length <= store.tokens.lengths[document]).all()
+    covered = np.zeros(1_000_003, bool)
+    for first, size in zip((store.tokens.offsets[document] + start).tolist(), length.tolist(), strict=True):
+        covered[first : first + size] = True
+    assert covered.sum() + cuts.cut_off >= 1_000_003
+    # Only pairs lose text, and much only where one sentence is far longer than a row.
+    assert cuts.cut_off <= (0 if recipe not in RANDOM_LABEL else 250_000 if any(rates) else 1_000_003)
+
+    shown = examples_of(sampler, store, cuts, rows=[0, len(lengths) // 2, len(lengths) - 1])
+    assert sum(len(example.target_positions) for example in shown) > 0
 
 
-def test_pair_statistics():
-    # One-token sentences: a chunk has one sentence only at a document's end, and nothing is truncated.
-    store = make_store([[1] * 3000] * 400)
-    cuts = cut_all(sampler_for("bert", 128, "objective.short_seq_rate=0"), store)
-    a, b = cuts.ranges.values[0::2].astype(int), cuts.ranges.values[1::2].astype(int)
-    inside = a[:, 1] < 2800
-    assert cuts.labels["pair_label"][inside].mean() == pytest.approx(0.5, abs=0.015)
-    assert (a[inside, 2].min(), a[inside, 2].max()) == (1, 124)
-    assert a[inside, 2].mean() == pytest.approx(62.5, abs=1)
-    assert b[cuts.labels["pair_label"] == 1, 1].mean() == pytest.approx(1500, abs=40)
-
-    store = make_store([[1] * 300] * 3000)
-    cuts = cut_all(sampler_for("bert", 128), store)
-    a, b = cuts.ranges.values[0::2], cuts.ranges.values[1::2]
-    opening = (a[:, 1] == 0) & (cuts.labels["pair_label"] == 0)
-    assert (a[opening, 2] + b[opening, 2] < 125).mean() == pytest.approx(0.1, abs=0.025)
-
-
-def test_one_sentence_chunks_are_random_and_lose_tokens_at_both_ends():
-    cuts = cut_all(sampler_for("bert", 32, "objective.short_seq_rate=0"), make_store([[215]] * 200))
-    a, b = cuts.ranges.values[0::2], cuts.ranges.values[1::2]
-    assert cuts.labels["pair_label"].all()
-    assert set(a[:, 2]) == {15} and set(b[:, 2]) == {14}  # B gives way on a tie.
-    assert a[:, 1].mean() == pytest.approx(100, abs=2)
-
-
-@given(any_documents, seq_lens)
-def test_packed_rows_are_full(documents, seq_len):
-    store, sampler = make_store(documents), sampler_for("modernbert", seq_len)
-    cuts = cut_all(sampler, store)
-    rows = sampler.lay_out(store, cuts.ranges)
-    assert (np.diff(rows.offsets)[:-1] >= seq_len - 2).all()
-    framed = [[CLS, *(place + 5 for place in places(store, *part)), SEP] for part in cuts.ranges.values]
-    assert rows.tokens.tolist() == [token for part in framed for token in part]
-
-
-@pytest.mark.parametrize(
-    ("recipe_name", "dataset", "overrides", "length", "expected"),
-    [
-        ("bert", "train", [], 3, 1),
-        ("bert", "train", [], 10, 2),
-        ("bert", "train", [], 30, 4),
-        ("bert", "train", [], 128, 19),
-        ("bert", "train", ["objective.max_predictions=7"], 128, 7),
-        ("bert", "train", ["objective.mask_rate=1"], 20, 18),
-        ("modernbert", "train", [], 102, 30),
-        ("modernbert", "valid", [], 102, 15),
-    ],
-)
-def test_the_number_of_targets_is_fixed(recipe_name, dataset, overrides, length, expected):
-    sampler = sampler_for(recipe_name, 128, *overrides, dataset=dataset)
-    corruption = sampler.corrupt(whole_documents(sampler, make_store([[length - 2]] * 20)), 0, "shard")
-    assert {len(targets_of(corruption, row)) for row in range(20)} == {expected}
-    assert set(corruption["replacements"].lengths) == {expected}
-
-
-def test_targets_are_uniform_and_split_80_10_10():
-    sampler = sampler_for("bert", 128)
-    rows = whole_documents(sampler, make_store([[126]] * 3000))
-    corruption = sampler.corrupt(rows, 0, "shard")
-    targets = np.concatenate([targets_of(corruption, row) + rows.offsets[row] for row in range(3000)])
-    shown = corruption["replacements"].values
-    assert not (rows.marks[targets] & SPECIAL).any()
-    assert np.abs(np.bincount(targets % 128)[1:] / 3000 - 19 / 126).max() < 0.03
-    masked, kept = shown == MASK, shown == rows.tokens[targets]
-    assert (masked.mean(), kept.mean()) == pytest.approx((0.8, 0.1), abs=0.006)
-    assert shown[~masked & ~kept].mean() == pytest.approx(PLAIN_VOCABULARY.vocab_size / 2, rel=0.03)
-
-
-def test_an_example_is_corrupted_alike_alone_and_differently_in_each_pass(recipe):
-    store, sampler = make_store([[20, 30, 25]] * 30), sampler_for(recipe, 64)
-    ranges = cut_all(sampler, store).ranges
-    together = sampler.corrupt(sampler.lay_out(store, ranges), 5, "shard")
-    alone = sampler.lay_out(store, Ragged(ranges[7], offsets_of([len(ranges[7])])))
-    for name, column in sampler.corrupt(alone, 5, "shard", first_row=7).items():
-        assert column[0].tolist() == together[name][7].tolist()
-    assert targets_of(sampler.corrupt(alone, 6, "shard", first_row=7), 0).tolist() != targets_of(together, 7).tolist()
-    assert cut_all(sampler, store, 1).ranges.values.tolist() != ranges.values.tolist()
+def test_a_row_without_targets_keeps_none_in_any_column(recipe):
+    example = examples_of(sampler_for(recipe, 64), store_of([sentences(20, 20, 20)] * 3))[0]
+    empty = example.without_targets()
+    for column in (empty.target_positions, empty.target_ids, empty.boundaries, empty.decoder_ids):
+        assert column is None or len(column) == 0
+    assert empty.labels == dict.fromkeys(example.labels, 255) and empty.tokens is example.tokens

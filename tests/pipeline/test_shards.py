@@ -1,15 +1,23 @@
+import gzip
 import json
+from itertools import islice
 
 import pyarrow as pa
 import pytest
 
+from launch.verification import verify_run
+from pipeline import recipes
+from pipeline.config.objectives import NextTokenObjective
 from pipeline.errors import DamagedError, InputError
 from pipeline.run_folder import open_run
+from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.audit import audit
+from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.storage import staged
+from tests.support import jsonl, make_texts, prepare_here
 
 
 def opened(root):
@@ -39,17 +47,73 @@ def test_plain_arrow_reads_the_documented_columns(prepared):
     assert store.schema.metadata == examples.schema.metadata == {b"format_version": b"1"}
     stored = examples.get_batch(1).to_pylist()[3]
     a, b = (store["tokens"][row].as_py()[start : start + length] for row, start, length, _ in stored["ranges"])
-    example = ExampleReader(manifest, run, "train").read(1, 0, 3)
+    example = ExampleReader(manifest, run, TRAIN).read(1, 0, 3)
     assert example.tokens.tolist() == [2, *a, 3, *b, 3]
     assert example.input_ids[example.target_positions].tolist() == stored["replacements"]
 
 
+def read_passes(root, numbers):
+    """For each pass, the tokens of some rows, and what is predicted and shown in them."""
+    run, manifest = opened(root)
+    reader = ExampleReader(manifest, run, TRAIN)
+    passes = [[reader.read(number, 0, row) for row in range(12)] for number in numbers]
+    tokens = [tuple(one.tokens.tobytes() for one in examples) for examples in passes]
+    return tokens, [tuple(one.target_positions.tobytes() + one.input_ids.tobytes() for one in rows) for rows in passes]
+
+
 def test_passes_beyond_the_stored_ones_reuse_cuts_with_fresh_masks(prepared, recipe):
-    run, manifest = opened(prepared(recipe))
-    reader = ExampleReader(manifest, run, "train")
-    first, second, third, fifth = (reader.read(number, 0, 30) for number in (0, 1, 2, 4))
-    assert first.tokens.tolist() == third.tokens.tolist() == fifth.tokens.tolist() != second.tokens.tolist()
-    assert len({tuple(example.target_positions) for example in (first, third, fifth)}) == 3
+    (first, second, third, fifth), masks = read_passes(prepared(recipe), (0, 1, 2, 4))
+    assert first == third == fifth
+    assert (first == second) == (recipe in ("mass", "t-dmca"))  # Their cuts leave nothing to chance.
+    is_causal = isinstance(opened(prepared(recipe))[1].config.objective, NextTokenObjective)
+    assert len({masks[0], masks[2], masks[3]}) == (1 if is_causal else 3)
+
+
+def test_a_fresh_mask_is_the_one_that_would_have_been_stored(corpus, prepared, tmp_path):
+    # Only with the same cuts in every pass can the two be compared.
+    data = opened(prepared("mass"))[0].shards
+    stored = prepare_here("mass", corpus=corpus, output=tmp_path / "run", data__dir=data, data__passes=4)
+    assert read_passes(stored, (2, 3)) == read_passes(prepared("mass"), (2, 3))
+
+
+def test_static_masks_repeat_with_the_stored_passes(corpus, tmp_path):
+    run = prepare_here("roberta", corpus=corpus, output=tmp_path / "run", objective__static_masks=True)
+    _, (first, second, third, fourth) = read_passes(run, range(4))
+    assert first == third != second == fourth
+
+
+def test_a_row_past_a_streams_end_has_nothing_to_predict(prepared):
+    run, manifest = opened(prepared("xlnet"))
+    example = ExampleReader(manifest, run, TRAIN).read(0, 0, manifest.dataset(TRAIN)[0][1].file.rows[0] + 1)
+    assert len(example.target_positions) == len(example.target_ids) == 0 < len(example.tokens)
+    assert example.labels == {"pair_label": NO_LABEL}
+
+
+@pytest.mark.parametrize("recipe_name", ["bert", "ernie", "xlnet"])
+def test_a_shard_that_gives_no_example_is_stored_and_counted(recipe_name, tmp_path):
+    (tmp_path / "text.jsonl").write_bytes(jsonl(make_texts(80)))
+    (tmp_path / "word.jsonl").write_bytes(jsonl(["Ba"]))
+    corpus = f"[{tmp_path}/text.jsonl, {tmp_path}/word.jsonl]"
+    root = prepare_here(recipe_name, corpus=corpus, output=tmp_path / "run", data__valid_fraction=0)
+    (part,) = (part for _, part in opened(root)[1].dataset(TRAIN) if part.tokens < 5)
+    assert part.file.rows == [0, 0] and part.cut_off == [part.tokens] * 2
+    assert verify_run(root)["documents"] == 81
+
+
+def test_a_stored_pass_of_real_text_is_small(real_data, tmp_path):
+    with gzip.open(real_data / "corpus" / "en" / "wikipedia-00.jsonl.gz") as file:
+        (tmp_path / "text.jsonl").write_bytes(b"".join(islice(file, 150)))
+    changes = {"corpus": tmp_path / "text.jsonl", "data__dir": tmp_path / "data", "data__shard_size": None}
+    changes |= {"tokenizer__vocab_size": 8192, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": False}
+    costs = {}
+    for name in recipes.names():
+        run, manifest = opened(prepare_here(name, output=tmp_path / name, data__seq_len=128, data__passes=1, **changes))
+        for phase in range(len(manifest.config.phase_shares)):
+            ((_, part),) = manifest.dataset(Dataset("train", phase))
+            text_tokens = part.file.read(run.shards)[0]["ranges"].values[:, 2].sum()
+            costs[name] = max(costs.get(name, 0), round(float(part.file.size / text_tokens), 2))
+    print("Bytes for each example token, without the special ones:", costs)
+    assert all(cost <= (2 if name in ("xlnet", "mass") else 1) for name, cost in costs.items()), costs
 
 
 def test_a_flipped_byte_is_never_read(bert_run):
@@ -59,7 +123,7 @@ def test_a_flipped_byte_is_never_read(bert_run):
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
     with pytest.raises(DamagedError, match=path.name):
-        ExampleReader(manifest, run, "train").read(0, 0, 0)
+        ExampleReader(manifest, run, TRAIN).read(0, 0, 0)
 
 
 @pytest.mark.parametrize(("column", "value", "message"), [(2, 10**6, "outside its document"), (2, 1, "neither")])

@@ -1,0 +1,104 @@
+"""The causal streams, T-DMCA's summaries and MASS's fragments."""
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+
+from pipeline.marks import MASKED, PARAGRAPH, SEQUENCE
+from tests.pipeline.sampling import (
+    CLS,
+    EOD,
+    FIRST_ID,
+    MASK,
+    SEP,
+    any_documents,
+    cut_all,
+    examples_of,
+    is_text,
+    passes,
+    places,
+    sampler_for,
+    sentences,
+    seq_lens,
+    store_of,
+)
+
+
+@given(strategies.sampled_from(["gpt", "gpt2", "transformer-xl"]), any_documents, seq_lens, passes)
+def test_windows_tile_the_stream_and_each_token_predicts_the_next(recipe_name, documents, seq_len, pass_number):
+    store = store_of(documents)
+    examples = examples_of(sampler_for(recipe_name, seq_len), store, pass_number=pass_number)
+    assert all(len(example.tokens) == seq_len for example in examples[:-1])
+    stream = np.concatenate([example.input_ids for example in examples])
+    opened = [part.tolist() for part in np.split(stream, np.flatnonzero(stream == EOD))[1:]]
+    assert stream[0] == EOD and sorted(opened) == [[EOD, *store.tokens[row]] for row in range(len(store))]
+    assert np.concatenate([example.target_ids for example in examples]).tolist() == np.roll(stream, -1).tolist()
+    for example in examples:
+        assert example.target_positions.tolist() == list(range(len(example.tokens)))
+        assert np.count_nonzero(example.marks & SEQUENCE) == 1
+
+
+@given(any_documents, seq_lens)
+def test_isolated_documents_each_start_a_sequence(documents, seq_len):
+    for example in examples_of(sampler_for("gpt2", seq_len, "objective.isolate_documents=true"), store_of(documents)):
+        assert set(np.flatnonzero(example.marks & SEQUENCE)) == {0, *np.flatnonzero(example.tokens == EOD)}
+
+
+@given(any_documents, seq_lens)
+def test_a_summary_follows_its_source_and_both_are_predicted(documents, seq_len):
+    store = store_of(documents)
+    examples = examples_of(sampler_for("t-dmca", seq_len), store)
+    predicted = [place for example in examples for place in places(example.target_ids)]
+    assert sorted(predicted) == list(range(len(store.tokens.values)))
+    for row, marks in enumerate(documents):
+        tokens = store.tokens[row].tolist()
+        first, *further = own = [example for example in examples if example.tokens[1] in tokens]
+        lead = np.flatnonzero(np.append(marks, PARAGRAPH) & PARAGRAPH)[1]
+        if lead == len(marks):
+            kept, further = 0, own
+        else:
+            kept, size = len(first.tokens) - 2, int(first.segment_ids.sum())
+            assert kept == min(len(tokens), seq_len - 2)
+            assert size == lead or (lead > size >= (seq_len - 2) // 2 and further)
+            assert first.tokens.tolist() == [CLS, *tokens[size:kept], SEP, *tokens[:size]]
+            assert first.target_ids.tolist() == [*first.tokens[1:], EOD]
+        assert [token for example in further for token in example.tokens[1:]] == tokens[kept:]
+        for example in further:
+            assert example.tokens[0] == CLS and example.target_ids.tolist() == example.tokens[1:].tolist()
+        assert all(one.target_positions.tolist() == list(range(len(one.target_ids))) for one in own)
+
+
+FRAGMENT_SIZES = {
+    "seed=0": lambda n: round(0.5 * n),
+    "objective.fragment_rate=0.01": lambda n: 1,
+    "objective.fragment_rate=1": lambda n: n - 1,
+    "objective.fragment_tokens=1": lambda n: 1,
+    "objective.fragment_tokens=5": lambda n: min(5, n - 1),
+}
+
+
+@given(any_documents, seq_lens, strategies.sampled_from(list(FRAGMENT_SIZES)), passes)
+def test_a_fragment_is_masked_in_place_and_the_decoder_reads_it_shifted(documents, seq_len, setting, pass_number):
+    store = store_of(documents)
+    bounds = store.sentence_bounds
+    for example in examples_of(sampler_for("mass", seq_len, setting), store, pass_number=pass_number):
+        text, n = places(example.tokens), len(example.tokens)
+        sentence = np.searchsorted(bounds, text[0], side="right")
+        whole = range(bounds[sentence - 1], bounds[sentence])
+        assert example.tokens.tolist() == [CLS, *range(text[0] + FIRST_ID, text[-1] + FIRST_ID + 1), SEP]
+        assert text[-1] in whole and (len(text) == len(whole) or len(whole) > seq_len - 2)
+        ((start, end),) = example.spans
+        assert start >= 1 and end - start == FRAGMENT_SIZES[setting](n)
+        assert example.decoder_ids.tolist() == example.tokens[start - 1 : end - 1].tolist()
+        assert ((example.marks & MASKED > 0) == (example.input_ids == MASK)).all()
+
+
+def test_fragments_favour_the_ends_and_split_80_10_10():
+    store, sampler = store_of([sentences(*[10] * 5000)]), sampler_for("mass", 64)
+    examples = examples_of(sampler, store, cut_all(sampler, store))
+    starts = np.bincount([example.target_positions[0] for example in examples]) / len(examples)
+    assert starts == pytest.approx([0, 0.3, 0.1, 0.1, 0.1, 0.1, 0.3], abs=0.02)  # n = 12, m = 6
+    shown = np.concatenate([example.input_ids[example.target_positions] for example in examples])
+    true = np.concatenate([example.target_ids for example in examples])
+    assert ((shown == MASK).mean(), (shown == true).mean()) == pytest.approx((0.8, 0.1), abs=0.007)
+    assert (~is_text(true)).sum() == round(starts[-1] * len(examples))  # The closing token is predicted too.
