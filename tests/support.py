@@ -61,7 +61,12 @@ def settings(recipe, **changes):
 
 
 def prepare_here(recipe, **changes):
-    """Preprocesses in this process, which spares Beam's start-up. `changes` are as for `settings`."""
+    """`changes` are as for `settings`."""
+    return prepare_in_process(recipe, settings(recipe, **changes))
+
+
+def prepare_in_process(recipe, arguments):
+    """Spares Beam's start-up."""
     from launch.stages import run_stages
     from preprocess.prepare import prepare
 
@@ -71,7 +76,7 @@ def prepare_here(recipe, **changes):
                 stage.work(job, task)
 
     with mock.patch("launch.data_stage.preprocess_locally", lambda run: prepare(open_run(run.root)[0], run_in_turn)):
-        return run_stages(load_config(recipe, settings(recipe, **changes)), ["preprocess"])
+        return run_stages(load_config(recipe, arguments), ["preprocess"])
 
 
 def make_texts(count, seed=0):

@@ -1,0 +1,25 @@
+"""The docs show what the product does."""
+
+import re
+from pathlib import Path
+
+from launch.inspection import show_examples
+from pipeline.shards.dataset import Dataset
+from tests.support import prepare_in_process
+
+METHODS = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
+
+
+def first_block(language, text):
+    return re.search(f"```{language}\n(.*?)```", text, re.DOTALL)[1]
+
+
+def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("text.jsonl").write_text(first_block("json", METHODS))
+    Path("units.txt").write_text("Cape Wrath\nNew Orleans\n")
+    given = [word for word in first_block("sh", METHODS).split() if "=" in word]
+    run = prepare_in_process(recipe, [*given, *(["objective.units=units.txt"] if recipe == "ernie" else [])])
+    show_examples(str(run), Dataset("train", 2 if recipe == "ernie" else 0), 0, 5, as_json=False)
+    (section,) = (part for part in METHODS.split("\n## ") if f"`{recipe}`" in part.partition("\n")[0])
+    assert " ".join(first_block("text", section).split()) in " ".join(capsys.readouterr().out.split())
