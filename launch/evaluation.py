@@ -8,12 +8,14 @@ from typing import Any
 from launch.display import say
 from launch.stages import run_stages
 from pipeline.config.load import load_config
+from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import save_tokenizer
 from training.evaluation import evaluate
 from training.trained import EXPORT_MARKER, Trained, load_trained
@@ -31,6 +33,8 @@ def evaluate_model(
                 f"`evaluate` takes corpus=PATH, the keys under it, {' and '.join(_FILE_KEYS)}; not `{key}`."
             )
     trained = load_trained(location, step).on_best_device()
+    if isinstance(trained.config.objective, NextTokenObjective) and not _is_lossless(trained.tokenizer):
+        say("The tokenizer folds case or whitespace, which then cost no bits: bits_per_byte is too low by those.")
     if memory is not None:
         if not trained.config.model.memory:
             raise InputError(f"--memory has no effect, as this `{trained.config.recipe}` model has none. Remove it.")
@@ -48,6 +52,11 @@ def evaluate_model(
         raise InputError(f"{location} has no validation examples. Add corpus=PATH with held-out text.")
     say(f"Evaluating on {min(filter(None, (rows, manifest.totals(dataset)['examples']))):,} held-out examples.")
     return evaluate(trained.model, manifest, run, dataset, rows)
+
+
+def _is_lossless(tokenizer: Tokenizer) -> bool:
+    encode = tokenizer.to_huggingface().encode
+    return len({tuple(encode(text).ids) for text in ("a b", "A b", "a  b", "a\nb")}) == 4
 
 
 def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFolder:

@@ -12,7 +12,8 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
 from pipeline.run_folder import RunFolder, open_run
-from pipeline.shards.dataset import Dataset
+from pipeline.samplers import build_sampler
+from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
 from pipeline.storage import Marker
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer, tokenizer_digest
@@ -24,6 +25,8 @@ from preprocess.local_runner import run_locally
 from preprocess.store_stage import TOKENISE, StoredGroup, marker_paths
 from preprocess.units import report_units, unit_stages
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
+
+_SHARDS_TO_LOOK_AT = 8
 
 # Runs the stages on so many workers.
 Runner = Callable[[Job, Sequence[Stage], int], None]
@@ -105,6 +108,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     _report_forms(groups)
     report_units(job)
     _check_examples(manifest)
+    _report_remark(manifest, job.run)
     return manifest
 
 
@@ -119,6 +123,13 @@ def _check_examples(manifest: Manifest) -> None:
             raise InputError("data.valid gives no examples. Check its files, or add text to them.")
         if data.valid_fraction:
             events.notice("The corpus is too small to hold out validation examples, so there will be no valid_loss.")
+
+
+def _report_remark(manifest: Manifest, run: RunFolder) -> None:
+    parts = [part for _, part in manifest.dataset(TRAIN)]
+    passes = [part.file.read(run.shards)[0] for part in parts[:: -(-len(parts) // _SHARDS_TO_LOOK_AT)]]
+    if remark := build_sampler(manifest.config, load_tokenizer(run.tokenizer), TRAIN).remark(passes):
+        events.notice(remark)
 
 
 def _report_forms(groups: list[StoredGroup]) -> None:

@@ -89,5 +89,7 @@ def _length_problems(config: Config) -> Iterator[str]:
         )
     if isinstance(objective, PermutationObjective) and round(objective.mask_rate * seq_len) == 0:
         yield f"objective.mask_rate={objective.mask_rate} gives no target in {seq_len} tokens. Raise it."
+    if isinstance(objective, StreamObjective) and objective.strand_length == 1 and config.model.memory:
+        yield "model.memory has no effect, as it resets with each strand. Raise objective.strand_length above 1."
     if isinstance(objective, FragmentObjective) and (objective.fragment_tokens or 0) >= seq_len:
         yield f"objective.fragment_tokens must be below data.seq_len ({seq_len}). For all, set fragment_rate=1."

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
+from pipeline.config.objectives import Objective
 from pipeline.config.schema import Config, as_sources
-from pipeline.config.tree import SOURCE_KEYS, Settings, flatten, nest, schema_fields
+from pipeline.config.tree import SOURCE_KEYS, Settings, flatten, nest, schema_fields, sections_in, settings_of
 from pipeline.errors import InputError
 from pipeline.storage import check_format_version
 
@@ -51,10 +52,11 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"model.size={size} cannot take effect, as {name} sets {', '.join(fixed)}. Remove those.")
     defaults = recipe.settings_at(str(size))
     if chosen.get("objective.kind", defaults["objective.kind"]) != defaults["objective.kind"]:
-        defaults = _without_objective(defaults)
+        defaults = _for_objective(defaults, chosen["objective.kind"])
     settings = _resolve_places(_override(defaults, chosen))
     config = _validate(settings)
     _check_phases(settings)
+    _refuse_overruled(settings, defaults)
     check_compatibility(config)
     # A resolved config records the passes that `auto` chose, so there both keys stand.
     if config.data.passes != "auto" and config.data.max_passes != defaults["data.max_passes"] and not is_resolved:
@@ -74,8 +76,12 @@ def _override(base: Settings, changes: Settings) -> Settings:
     return settings | changes
 
 
-def _without_objective(settings: Settings) -> Settings:
+def _for_objective(settings: Settings, kind: Any) -> Settings:
+    """Without the keys that only other kinds of objective have."""
     keys = {key for key, _ in schema_fields() if key.startswith("objective.")}
+    for section in sections_in(Objective):
+        if kind in get_args(section.model_fields["kind"].annotation):
+            keys -= {f"objective.{name}" for name in section.model_fields}
     kept = {key: value for key, value in settings.items() if key not in keys}
     return kept | {"phases": phases.without(settings.get("phases", []), keys)}
 
@@ -87,6 +93,16 @@ def _check_phases(settings: Settings) -> None:
             _validate(settings | {key: phase[key] for key in phases.keys_of([phase])})
         except InputError as error:
             raise InputError(f"Phase {number}: {error}") from None
+
+
+def _refuse_overruled(settings: Settings, defaults: Settings) -> None:
+    """A resolved config has every key, so only a value other than the recipe's counts as set."""
+    listed = settings.get("phases", [])
+    for key in sorted(key for key in phases.keys_of(listed) if all(key in phase for phase in listed)):
+        unset = {name: value for name, value in settings.items() if name != key}
+        unset |= {key: defaults[key]} if key in defaults else {}
+        if settings_of(_validate(unset)).get(key) != settings_of(_validate(settings)).get(key):
+            raise InputError(f"{key}={settings[key]} has no effect, as every phase sets it. Change it in `phases`.")
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):

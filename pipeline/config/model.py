@@ -95,6 +95,7 @@ class TransformerConfig(Section):
             ("block_size", by_blocks, "learned or sinusoidal positions and no model.local_window"),
             ("compression", by_blocks, "learned or sinusoidal positions and no model.local_window"),
             ("compression", self.layers > 1, "a second layer"),
+            ("local_window", self.layers > 1, "a second layer"),
             ("rotary_base", rotary, "model.positions=rotary"),
             ("global_every", self.local_window, "model.local_window"),
             ("local_rotary_base", rotary and self.local_window, "rotary positions and model.local_window"),

@@ -144,7 +144,7 @@ class FragmentObjective(BaseObjective):
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if (self.fragment_rate is None) == (self.fragment_tokens is None):
-            raise ValueError("Set exactly one of objective.fragment_rate and objective.fragment_tokens.")
+            raise ValueError("Set one of objective.fragment_rate and objective.fragment_tokens, and the other to null.")
         return self
 
 

@@ -40,17 +40,17 @@ def settings_of(config: Config) -> Settings:
     return flatten(config.model_dump(mode="json"))
 
 
-def _sections_in(annotation: Any) -> list[type[Section]]:
+def sections_in(annotation: Any) -> list[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
-    return [section for argument in get_args(annotation) for section in _sections_in(argument)]
+    return [section for argument in get_args(annotation) for section in sections_in(argument)]
 
 
 def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every key, in the schema's order. One that several kinds of a section share comes once for each."""
     for name, field in section.model_fields.items():
         key = f"{prefix}{name}"
-        children = _sections_in(field.annotation)
+        children = sections_in(field.annotation)
         if not children or key in SOURCE_KEYS:
             yield key, field
         for child in children:

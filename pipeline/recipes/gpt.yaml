@@ -23,7 +23,8 @@ sizes:
   tiny:
     tokenizer: {vocab_size: 8192, sample_size: 16MB}
     data: {seq_len: 128}
-    model: {layers: 2, width: 128, heads: 2, dropout: 0}
+    # With no norm on them, small embeddings are drowned out, and the loss stays at the unigram level.
+    model: {layers: 2, width: 128, heads: 2, dropout: 0, init_std: 0.12}
     train: {steps: 1000, batch_size: 16, lr: 2.0e-3, warmup: 0.1, eval_every: 100, eval_examples: 256, checkpoint_every: 200}
   mini:
     tokenizer: {vocab_size: 16384, sample_size: 32MB}

@@ -8,6 +8,8 @@ model: {norm: pre, position_init_std: 0.01}
 train: {steps: 200000, batch_size: 512, lr: 6.0e-4, warmup: 0.01}
 
 sizes:
+  tiny:
+    model: {init_std: 0.02}
   small:
     data: {seq_len: 512}
     train: {batch_size: 128}

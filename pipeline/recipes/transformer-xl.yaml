@@ -21,7 +21,7 @@ train:
 sizes:
   tiny:
     data: {seq_len: 64}
-    model: {memory: 64}
+    model: {memory: 64, init_std: 0.05}
     objective: {strand_length: 16}
     train: {batch_size: 32, eval_examples: 512}
   mini:

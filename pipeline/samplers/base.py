@@ -66,6 +66,10 @@ class Sampler(ABC, Generic[Settings]):
         """Why a corpus of this many training documents and sentences cannot serve, if it cannot."""
         return None
 
+    def remark(self, passes: list[Columns]) -> str | None:
+        """What the user should know of these stored examples, which are from all over the corpus."""
+        return None
+
     def fewest_examples(self, tokens: int, sentences: int) -> float:
         """A pass over this much text gives about so many examples, or more."""
         return tokens / self.seq_len

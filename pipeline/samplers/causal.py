@@ -4,8 +4,8 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import CausalObjective, NextTokenObjective, SummaryObjective
-from pipeline.marks import PARAGRAPH, SEPARATOR, SEQUENCE
-from pipeline.ragged import Ragged
+from pipeline.marks import PARAGRAPH, SENTENCE, SEPARATOR, SEQUENCE, WORD
+from pipeline.ragged import Columns, Ragged
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import CLS_BEFORE, SEGMENT, SEP_AFTER, Rows, as_arrays, new_ranges
@@ -48,6 +48,11 @@ class SummarySampler(Sampler[SummaryObjective]):
         ends_in_summary = plan["ranges"][-1, 3] & SEGMENT
         return _predicting_next(row, row.marks, [self.tokenizer.specials.separator] if ends_in_summary else [])
 
+    def remark(self, passes: list[Columns]) -> str | None:
+        share = np.mean(np.concatenate([columns["ranges"].lengths for columns in passes]) > 1)
+        advice = " A document needs two paragraphs for one: check corpus.layout and data.seq_len." * bool(share < 0.1)
+        return f"{share:.0%} of the examples end in a summary.{advice}"
+
 
 @njit(cache=True)
 def _cut_windows(stream: Stream, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
@@ -56,6 +61,16 @@ def _cut_windows(stream: Stream, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
         add_stretch(ranges, stream, begin, min(seq_len, total - begin), 0)
         offsets.append(len(ranges))
     return as_arrays(ranges, offsets)
+
+
+@njit(cache=True)
+def _last_boundary(marks: np.ndarray, most: int) -> int:
+    """A summary ends in the stop token, so it should end where a sentence does, or at least a word."""
+    for mark in (SENTENCE, WORD):
+        for end in range(most, 0, -1):
+            if marks[end] & mark:
+                return end
+    return most
 
 
 @njit(cache=True)
@@ -71,7 +86,7 @@ def _cut_summaries(
         start = 0
         if lead < len(marks):
             # The summary gives way to the body only where it would take over half of the row.
-            lead = min(lead, max((seq_len - 2) // 2, seq_len - 2 - (len(marks) - lead)))
+            lead = _last_boundary(marks, min(lead, max((seq_len - 2) // 2, seq_len - 2 - (len(marks) - lead))))
             start = min(len(marks), seq_len - 2)
             ranges.append((document, lead, start - lead, SEP_AFTER))
             ranges.append((document, 0, lead, 1))

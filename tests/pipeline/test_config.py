@@ -91,7 +91,9 @@ def test_a_users_key_holds_in_every_phase(tmp_path):
     assert in_each_phase(load_config("bert", ["data.seq_len=64"]), "data.seq_len") == [64]
     assert in_each_phase(load_config("ernie", ["data.seq_len=64"]), "data.seq_len") == [64] * 3
     assert load_config("ernie", ["objective.masking=word"]).maskings == {"word"}
-    assert load_config("ernie", ["objective.kind=mlm"]).maskings == {"token"}
+    assert load_config("ernie", ["objective.kind=mlm"]).maskings == {"basic", "phrase", "entity"}
+    assert load_config("spanbert", ["objective.kind=mlm_full"]).objective.span_boundary
+    assert not load_config("ernie", ["objective.kind=causal"]).phases
     file = tmp_path / "run.yaml"
     file.write_text("recipe: bert\ndata: {seq_len: 64}\n")
     assert in_each_phase(load_config(str(file)), "data.seq_len") == [64]
@@ -166,7 +168,9 @@ def test_mistakes_in_phases_are_named(phases, message):
         ("xlnet objective.mask_rate=0.0009", "gives no target", "objective.mask_rate=0.001"),
         ("mass objective.fragment_tokens=256", "below data.seq_len", "objective.fragment_tokens=255"),
         ("gpt model.adaptive_cutoffs=[9,40478]", "below the vocabulary's size", "tokenizer.vocab_size=40479"),
-        ("mass objective.fragment_tokens=2 objective.fragment_rate=1", "exactly one", "objective.fragment_tokens=null"),
+        ("mass objective.fragment_tokens=2 objective.fragment_rate=1", "Set one of", "objective.fragment_tokens=null"),
+        ("xlnet objective.strand_length=1", "resets with each strand", "objective.strand_length=2"),
+        ("modernbert model.layers=1", "without a second layer", "model.local_window=null"),
         ("unilm objective.mode_weights=[0,0,0,0]", "are all 0", "objective.mode_weights=[0,0,0,1]"),
     ],
 )
@@ -257,6 +261,13 @@ def test_every_size_survives_being_written(recipe, tmp_path):
 def test_a_runs_own_config_means_the_folder_that_it_is_in(bert_run):
     assert load_config(str(bert_run / "config.yaml")).output == str(bert_run)
     assert load_config(str(bert_run / "config.yaml"), ["output=/elsewhere"]).output == "/elsewhere"
+
+
+def test_a_key_that_every_phase_overrules_is_refused(tmp_path):
+    path = tmp_path / "config.yaml"
+    path.write_text(as_yaml(load_config("bert")).replace("\n  seq_len: 128", "\n  seq_len: 256"))
+    with pytest.raises(InputError, match="seq_len=256 has no effect, as every phase sets it"):
+        load_config(str(path))
 
 
 def test_a_size_that_a_resolved_config_would_hide_is_refused(tmp_path):

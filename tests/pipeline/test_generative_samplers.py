@@ -1,10 +1,12 @@
 """The causal streams, T-DMCA's summaries and MASS's fragments."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from pipeline.marks import MASKED, PARAGRAPH, SEQUENCE
+from pipeline.marks import MASKED, PARAGRAPH, SENTENCE, SEQUENCE, WORD
 from tests.pipeline.sampling import (
     CLS,
     EOD,
@@ -22,6 +24,7 @@ from tests.pipeline.sampling import (
     seq_lens,
     store_of,
 )
+from tests.support import jsonl, make_texts, prepare_here
 
 
 @given(strategies.sampled_from(["gpt", "gpt2", "transformer-xl"]), any_documents, seq_lens, passes)
@@ -59,7 +62,9 @@ def test_a_summary_follows_its_source_and_both_are_predicted(documents, seq_len)
         else:
             kept, size = len(first.tokens) - 2, int(first.segment_ids.sum())
             assert kept == min(len(tokens), seq_len - 2)
-            assert size == lead or (lead > size >= (seq_len - 2) // 2 and further)
+            room = max((seq_len - 2) // 2, seq_len - 2 - (len(marks) - lead))
+            ends = [[end for end in range(1, min(lead, room) + 1) if marks[end] & mark] for mark in (SENTENCE, WORD)]
+            assert size == max(ends[0] or ends[1] or [room]) and (size == lead or further)
             assert first.tokens.tolist() == [CLS, *tokens[size:kept], SEP, *tokens[:size]]
             assert first.target_ids.tolist() == [*first.tokens[1:], EOD]
         assert [token for example in further for token in example.tokens[1:]] == tokens[kept:]
@@ -102,3 +107,15 @@ def test_fragments_favour_the_ends_and_split_80_10_10():
     true = np.concatenate([example.target_ids for example in examples])
     assert ((shown == MASK).mean(), (shown == true).mean()) == pytest.approx((0.8, 0.1), abs=0.007)
     assert (~is_text(true)).sum() == round(starts[-1] * len(examples))  # The closing token is predicted too.
+
+
+@pytest.mark.parametrize(
+    ("recipe_name", "remark"),
+    [("t-dmca", "0% of the examples end in a summary. A"), ("ernie", "of the pairs are true")],
+)
+def test_documents_too_short_for_a_method_are_remarked_on(recipe_name, remark, tmp_path, capsys):
+    lines = [re.sub(r"[.!?\n]", "", text)[:60].lower() for text in make_texts(300)]
+    lines[::20] = [f"{line}. And more." for line in lines[::20]]
+    (tmp_path / "lines.jsonl").write_bytes(jsonl(lines))
+    prepare_here(recipe_name, corpus=tmp_path / "lines.jsonl", output=tmp_path / "run", tokenizer__vocab_size=320)
+    assert remark in capsys.readouterr().err

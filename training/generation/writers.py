@@ -13,7 +13,7 @@ from torch import Tensor
 from pipeline.config.objectives import NextTokenObjective, SummaryObjective, UnifiedObjective
 from pipeline.errors import InputError
 from pipeline.samplers.example import Example
-from pipeline.samplers.unified import SOURCE_SEGMENT, TARGET_SEGMENT
+from pipeline.samplers.unified import SEQUENCE_TO_SEQUENCE, SOURCE_SEGMENT, TARGET_SEGMENT
 from training.data.batch import Batch
 from training.layers.state import Cache
 from training.models.encoder_decoder import EncoderDecoder
@@ -101,6 +101,9 @@ class ClozeWriter(Writer):
     def _open(self, prompt: list[int]) -> list[int]:
         if self.config.model.relative_segments:
             raise InputError("A `unified` model with model.relative_segments cannot generate.")
+        objectives = (phase.objective for phase in self.config.in_phases)
+        if not any(one.mode_weights[SEQUENCE_TO_SEQUENCE] for one in objectives if isinstance(one, UnifiedObjective)):
+            raise InputError("This model was not trained to write: the last of its objective.mode_weights is 0.")
         self._source_length = len(prompt)
         self.stop, self.room = self.specials.sep, self._room_after(len(prompt) + 1) + 1
         return prompt
