@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}
 
 
 def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
