@@ -1,11 +1,17 @@
 """Taking a run folder for one job, without harm to what is in it."""
 
 import fcntl
+import os
+import socket
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, as_full_disk
 from pipeline.run_folder import RunFolder
+
+_ATTEMPTS = 10
 
 
 @contextmanager
@@ -19,12 +25,35 @@ def claim(run: RunFolder) -> Iterator[None]:
     try:
         run.logs.mkdir(parents=True, exist_ok=True)
         run.shards.mkdir(parents=True, exist_ok=True)
-        lock = (run.logs / "lock").open("w")
+        lock = (run.logs / "lock").open("a+")
     except OSError as error:
-        raise InputError(f"Cannot write to {error.filename}: {error.strerror}. Choose another place.") from None
+        refusal = InputError(f"Cannot write to {error.filename}: {error.strerror}. Choose another place.")
+        raise as_full_disk(error) or refusal from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another job is working in {run.root}. Wait for it, or choose another output.") from None
+        for _ in range(_ATTEMPTS):  # `status` holds it for an instant.
+            if _take(lock, fcntl.LOCK_EX):
+                break
+            time.sleep(0.05)
+        else:
+            lock.seek(0)
+            raise InputError(
+                f"Another job is working in {run.root}{lock.read()}. Wait for it, or choose another output."
+            )
+        with suppress(OSError):
+            lock.truncate(0)
+            os.write(lock.fileno(), f" (process {os.getpid()} on {socket.gethostname()})".encode())
         yield
+
+
+def is_claimed(run: RunFolder) -> bool:
+    with suppress(FileNotFoundError), (run.logs / "lock").open() as lock:
+        return not _take(lock, fcntl.LOCK_SH)
+    return False
+
+
+def _take(lock: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(lock, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -5,11 +5,12 @@ import json
 import math
 import signal
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped
+from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, as_full_disk
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -92,11 +93,62 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def fork(run: Run, overrides: Overrides = None, step: Step = None) -> None:
+    """Go on from a kept step in a new output=FOLDER, with other settings."""
+    from launch.forking import fork_config
+    from launch.stages import run_stages
+
+    print(run_stages(fork_config(run, step, overrides or []), ("preprocess", "train", "export")))
+
+
+@app.command()
+def status(run: Run, as_json: AsJson = False) -> None:
+    """Say where a run stands."""
+    from launch.display import printable
+    from launch.status import describe_status, status_of
+
+    state = status_of(run)
+    lines = (f"{name:16}{value}" for name, value in describe_status(state).items())
+    print(json.dumps(state) if as_json else printable("\n".join(lines)))
+
+
+@app.command()
+def report(
+    run: Run,
+    output: Annotated[str | None, typer.Argument(metavar="[output=FILE]", help="If not RUN/report.html.")] = None,
+) -> None:
+    """Write one HTML page with a run's curves, events, data and examples."""
+    from launch.report.page import write_report
+
+    print(write_report(run, _output_path(output, "FILE") or Path(run, "report.html").absolute()))
+
+
+@app.command()
+def sync(
+    run: Run, follow: Annotated[bool, typer.Option("--follow", help="Go on until training is done.")] = False
+) -> None:
+    """Send a run's metrics to Weights & Biases, from a machine that can reach it."""
+    from launch.sync import sync_run
+
+    print(sync_run(run, follow))
+
+
+def _output_path(argument: str | None, kind: str) -> Path | None:
+    if argument is not None and not (argument.startswith("output=") and argument != "output="):
+        raise InputError(f"Expected output={kind}, but got `{argument}`.")
+    return Path(argument.removeprefix("output=")).expanduser().absolute() if argument else None
+
+
+@app.command()
 def inspect(
     run: Run,
-    rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 5, or all with --json.")] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 5, or all with --json or --step.")] = None,
     pass_number: Annotated[int | None, typer.Option("--pass", min=0, help="The pass, from 0; stored or not.")] = None,
     phase: Annotated[int | None, typer.Option(min=1, help="The phase, from 1.")] = None,
+    step: Annotated[int | None, typer.Option(min=1, help="Show this step's whole batch.")] = None,
+    before_rollback: Annotated[
+        int | None, typer.Option(min=1, help="With --step: as it was before this rollback, from 1.")
+    ] = None,
     valid: Annotated[bool, typer.Option("--valid", help="Show validation examples.")] = False,
     documents: Annotated[bool, typer.Option("--documents", help="Show the stored documents.")] = False,
     as_json: AsJson = False,
@@ -110,7 +162,13 @@ def inspect(
         raise InputError(
             "--documents shows the whole store, so --valid, --phase and --pass have no effect. Remove them."
         )
-    if documents:
+    if step and (documents or valid or phase or pass_number is not None):
+        raise InputError("--step decides the examples alone. Remove --documents, --valid, --phase and --pass.")
+    if before_rollback and not step:
+        raise InputError("--before-rollback has no effect without --step. Add it.")
+    if step:
+        inspection.show_step(run, step, before_rollback, rows, as_json)
+    elif documents:
         inspection.show_documents(run, limit, as_json)
     else:
         dataset = Dataset("valid" if valid else "train", (phase or 1) - 1)
@@ -133,14 +191,10 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a folder that transformers loads."""
-    from pathlib import Path
-
     from training.export.folder import export_model
     from training.trained import load_trained
 
-    if output is not None and not (output.startswith("output=") and output != "output="):
-        raise InputError(f"Expected output=FOLDER, but got `{output}`.")
-    folder = Path(output.removeprefix("output=")).expanduser().absolute() if output else Path(model, "export")
+    folder = _output_path(output, "FOLDER") or Path(model, "export")
     export_model(load_trained(model, step), folder)
     print(folder)
 
@@ -221,7 +275,7 @@ def evaluate(
 
 
 def _stop(number: int, _: object) -> None:
-    raise Stopped(f"Stopped by {signal.Signals(number).name}. Run the same command to continue.")
+    raise Stopped.by_signal(number)
 
 
 def main() -> None:
@@ -236,5 +290,5 @@ def main() -> None:
         print(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", file=sys.stderr)
         sys.exit(failure.exit_status)
     except OSError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {as_full_disk(error) or error}", file=sys.stderr)
         sys.exit(1)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from launch.display import say
+from launch.job import Job
 from launch.local import preprocess_locally
 from pipeline.config.changes import refuse_data_changes
 from pipeline.config.schema import Config
@@ -33,9 +34,10 @@ def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Con
     return config
 
 
-def provide_data(config: Config, manifest: Manifest | None) -> Manifest:
+def provide_data(config: Config, manifest: Manifest | None, job: Job) -> Manifest:
     run = RunFolder.of(config)
     if manifest is None or not manifest.is_present(run.shards):
+        job.begin("preprocess", "Preprocessing.")
         preprocess_locally(run)
         manifest = Manifest.of(run)
     _summarise(manifest)

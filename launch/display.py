@@ -1,14 +1,19 @@
 """What a person sees: progress on standard error, results on standard output."""
 
+import json
+import os
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, Task, TaskID, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_RECORDS = 2
 
 
 def printable(text: str) -> str:
@@ -29,7 +34,9 @@ def show_filled(result: dict[str, Any]) -> None:
 class ProgressDisplay:
     """A stage's events as bars, or as a line now and then where standard error is a file."""
 
-    def __init__(self) -> None:
+    def __init__(self, record: Path) -> None:
+        """The task at hand is also kept in `record`."""
+        self._record, self._recorded_at = record, 0.0
         console = Console(stderr=True)
         self._live = console.is_terminal
         self._bars = Progress(
@@ -53,19 +60,32 @@ class ProgressDisplay:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._bars.stop()
+        self._record.unlink(missing_ok=True)
 
     def show(self, event: dict[str, Any]) -> None:
         if event["kind"] == "notice":
             say(event["message"])
         elif event["kind"] == "begin":
             name = event["task"]
+            if name in self._tasks:  # A new phase, or a rollback.
+                self._bars.remove_task(self._tasks[name])
             self._tasks[name] = self._bars.add_task(name, total=event["total"], completed=event["completed"], detail="")
+            self._keep(self._bars.tasks[-1])
         elif event["kind"] == "advance":
             identifier = self._tasks[event["task"]]
             self._bars.update(identifier, advance=event["amount"], detail=event["detail"])
-            task = self._bars.tasks[identifier]
+            task = next(task for task in self._bars.tasks if task.id == identifier)
+            if time.monotonic() - self._recorded_at >= _SECONDS_BETWEEN_RECORDS:
+                self._keep(task)
             if not self._live and (task.finished or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES):
                 self._last_line = time.monotonic()
                 seconds, label = (task.elapsed, "took") if task.finished else (task.time_remaining, "ETA")
                 timing = "" if seconds is None else f"  {label} {timedelta(seconds=round(seconds))}"
                 say(f"{task.description} {task.completed:,}/{task.total:,}{timing}  {event['detail']}".rstrip())
+
+    def _keep(self, task: Task) -> None:
+        self._recorded_at = time.monotonic() if task.time_remaining is not None else 0.0
+        state = {"task": task.description, "done": task.completed, "total": task.total, "eta": task.time_remaining}
+        with suppress(OSError):  # Not flushed to the disk: it matters only while the job lives.
+            self._record.with_suffix(".new").write_text(json.dumps(state))
+            os.replace(self._record.with_suffix(".new"), self._record)

@@ -63,8 +63,9 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
     """A run whose training examples are the given text, made as the model's validation examples are."""
     save_tokenizer(trained.tokenizer, folder / "tokenizer")
     used = trained.config.in_phases[trained.phase]
-    ours = {
+    ours: dict[str, Any] = {
         "output": str(folder / "run"),
+        "fork_from": None,
         "corpus": [],
         "phases": [],
         "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),

@@ -1,32 +1,29 @@
 """`maskwright inspect`: stored examples and documents, for people or as JSON."""
 
 import json
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from pathlib import Path
 
-import numpy as np
 from rich.console import Console
 from rich.text import Text
 
 from launch.display import printable
-from pipeline.config.objectives import NextTokenObjective, PermutationObjective
+from launch.example_view import SECOND, ExampleView, Piece
 from pipeline.errors import InputError
-from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL, WORD
-from pipeline.run_folder import open_run
-from pipeline.samplers.example import NO_LABEL, Example
+from pipeline.run_folder import RunFolder, open_run
+from pipeline.samplers.example import Example
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.store import Store
-from pipeline.tokenizer.base import Tokenizer
+from training.checkpoints.folder import listed_checkpoints, step_of
+from training.data.order import order_of
+from training.phase import in_steps, phases_of
+from training.progress import Progress
+from training.rollbacks import Rollbacks
 
-_SEGMENT_STYLES = ("", "cyan")
-_MASKED, _REPLACED, _KEPT = "bold yellow", "bold red", "bold green"
-
-_Legend = tuple[str | tuple[str, str], ...]
-_MASK_LEGEND: _Legend = ("[masked]", _MASKED), " ", ("[replaced→shown]", _REPLACED), " ", ("[=kept]", _KEPT)
-_ORDER_LEGEND: _Legend = (("[turn:predicted]", _MASKED),)
-_NEXT_LEGEND: _Legend = ("each token predicts the next",)
+_STYLES = {"second": "cyan", "special": "dim", "masked": "bold yellow", "replaced": "bold red", "kept": "bold green"}
 
 
 def show_documents(root: str, limit: int | None, as_json: bool) -> None:
@@ -48,67 +45,55 @@ def show_examples(root: str, dataset: Dataset, pass_number: int, limit: int | No
         raise InputError(f"--phase {dataset.phase + 1} is beyond this run, which has {phases}.")
     if not manifest.totals(dataset)["examples"]:
         raise InputError(f"{root} has no validation examples. They come from data.valid_fraction or data.valid.")
-    tokenizer, reader = manifest.load_tokenizer(run), ExampleReader(manifest, run, dataset)
-    counts = [part.file.rows[pass_number % len(part.file.rows)] for _, part in manifest.dataset(dataset)]
-    objective = manifest.config.objective
-    is_causal, is_permuted = isinstance(objective, NextTokenObjective), isinstance(objective, PermutationObjective)
+    examples = stored_examples(manifest, run, dataset, pass_number)
+    _show(((example, {}) for example in islice(examples, limit)), ExampleView(manifest, run), as_json)
+
+
+def stored_examples(manifest: Manifest, run: RunFolder, dataset: Dataset, pass_number: int) -> Iterator[Example]:
+    reader = ExampleReader(manifest, run, dataset)
+    for shard, (_, part) in enumerate(manifest.dataset(dataset)):
+        for row in range(part.file.rows[pass_number % len(part.file.rows)]):
+            yield reader.read(pass_number, shard, row)
+
+
+def show_step(root: str, step: int, before_rollback: int | None, limit: int | None, as_json: bool) -> None:
+    """The global batch of step number `step`, counting from 1, whether or not it has been taken yet."""
+    config, run = open_run(root)
+    manifest, rollbacks = Manifest.of(run), Rollbacks.of(run)
+    config = in_steps(config, manifest)
+    if config.fork_from and step <= step_of(Path(config.fork_from)):
+        raise InputError(f"Step {step} was taken before the fork. Inspect {Path(config.fork_from).parents[1]}.")
+    if before_rollback:
+        if before_rollback > len(rollbacks.done):
+            raise InputError(f"--before-rollback {before_rollback} is beyond this run's {len(rollbacks.done)}.")
+        del rollbacks.done[before_rollback - 1 :]
+    reached = [Progress(), *(checkpoint.marker.progress for checkpoint in listed_checkpoints(run))][-1]
+    phases = phases_of(config, reached.aimed_at(config.train.steps).horizons)
+    phase = next((phase for phase in phases if step - 1 in phase.steps), None)
+    if phase is None:
+        raise InputError(f"--step {step} is beyond this run, which has {config.train.steps}.")
+    dataset, size = Dataset("train", phase.index), phase.config.train.batch_size
+    batch = rollbacks.batch_of(phase.index, step - 1 - phase.steps.start)
+    addresses = order_of(manifest, dataset, size).locate(batch, range(size)[:limit])
+    reader = ExampleReader(manifest, run, dataset)
+    rows = (
+        (reader.read(*one), {"step": step, "row": row, "pass": one.pass_number}) for row, one in enumerate(addresses)
+    )
+    _show(rows, ExampleView(manifest, run), as_json)
+
+
+def _show(examples: Iterable[tuple[Example, dict[str, int]]], view: ExampleView, as_json: bool) -> None:
+    """Each example comes with further facts about it."""
     console = Console(highlight=False)
     if not as_json:
-        legend = _NEXT_LEGEND if is_causal else _ORDER_LEGEND if is_permuted else _MASK_LEGEND
-        console.print(Text.assemble("Targets: ", *legend, ". Segments: first, ", ("second", _SEGMENT_STYLES[1]), "."))
-    for shard, row in islice(((shard, row) for shard, count in enumerate(counts) for row in range(count)), limit):
-        example = reader.read(pass_number, shard, row)
-        order = _order_of(example) if is_permuted else None
-        facts = {name: value for name, value in example.labels.items() if value != NO_LABEL}
-        facts |= {"reversed": example.is_reversed} if is_permuted else {}
+        console.print(Text.assemble("Targets: ", _styled(view.legend), ". Segments: first, ", _styled(SECOND), "."))
+    for example, place in examples:
         if as_json:
-            spans = {} if is_causal else {"spans": example.spans.tolist()}
-            print(json.dumps(_as_record(example, tokenizer) | facts | spans | ({"order": order} if order else {})))
-            continue
-        sizes = f"{len(example.tokens)} tokens, {len(example.target_positions)} targets"
-        summary = ", ".join([sizes, *(f"{name} {int(value)}" for name, value in facts.items())])
-        console.print(Text(printable(f"\n{' + '.join(example.documents)}: {summary}"), style="underline"))
-        console.print(_coloured(example, tokenizer, set() if is_causal else set(example.target_positions), order))
+            print(json.dumps(place | view.record(example)))
+        else:
+            console.print(Text(printable(f"\n{view.heading(example, place)}"), style="underline"))
+            console.print(_styled(view.pieces(example)))
 
 
-def _order_of(example: Example) -> list[int]:
-    """All positions, in the order in which they are revealed."""
-    assert example.levels is not None
-    return np.argsort(example.levels, kind="stable").tolist()
-
-
-def _as_record(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
-    units = {
-        f"{name}_starts": (example.marks & (WORD | inside) == WORD).tolist()
-        for name, inside in (("word", 0), ("phrase", IN_PHRASE), ("entity", IN_ENTITY))
-    }
-    return {
-        "tokens": example.tokens.tolist(),
-        "input_ids": example.input_ids.tolist(),
-        "pieces": list(map(tokenizer.piece, example.tokens.tolist())),
-        **units,
-        "segment_ids": example.segment_ids.tolist(),
-        "documents": example.documents,
-        "target_positions": example.target_positions.tolist(),
-        "target_ids": example.target_ids.tolist(),
-    }
-
-
-def _coloured(example: Example, tokenizer: Tokenizer, targets: set[int], order: list[int] | None) -> Text:
-    """The brackets say what the colours say, for output that has none."""
-    turns = {position: turn for turn, position in enumerate(filter(targets.__contains__, order or []), 1)}
-    pieces = []
-    for position, (token, shown) in enumerate(zip(example.tokens.tolist(), example.input_ids.tolist(), strict=True)):
-        piece, style = tokenizer.piece(token), _SEGMENT_STYLES[example.segment_ids[position] % 2]
-        if position in turns:
-            piece, style = f"[{turns[position]}:{piece}]", _MASKED
-        elif position in targets and shown == tokenizer.specials.mask:
-            piece, style = f"[{piece}]", _MASKED
-        elif position in targets:
-            piece, style = (
-                (f"[={piece}]", _KEPT) if shown == token else (f"[{piece}→{tokenizer.piece(shown)}]", _REPLACED)
-            )
-        elif example.marks[position] & SPECIAL:
-            style += " dim"
-        pieces.append(Text(printable(piece), style=style.strip()))
-    return Text(" ").join(pieces)
+def _styled(pieces: Iterable[Piece]) -> Text:
+    return Text(" ").join(Text(piece.text, style=" ".join(map(_STYLES.__getitem__, piece.roles))) for piece in pieces)

@@ -5,14 +5,12 @@ import os
 import socket
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from launch.supervisor import Child, supervise
+from launch.watchers import HangWatch, StopRelay
 from pipeline.hardware import count_cores
 from pipeline.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from training.layout import Layout
+from training.layout import Layout
 
 # glibc would hand each large array back to the kernel and fault it in again, which can double a CPU step's time.
 ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
@@ -21,10 +19,12 @@ ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**
 def preprocess_locally(run: RunFolder) -> None:
     environment = _unless_set(ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"})
     driver = Child("Preprocessing", run.logs / "preprocess.log", ["preprocess.prepare", str(run.root)], environment)
-    supervise([driver], run.logs / "preprocess.events.jsonl")
+    supervise([driver], run.progress)
 
 
-def train_locally(run: RunFolder, layouts: "list[Layout]", checkpoint: Path | None) -> None:
+def train_locally(
+    run: RunFolder, layouts: list[Layout], checkpoint: Path | None, deadline: float | None, hang_timeout: float
+) -> None:
     """`layouts` has one for each phase."""
     layout, described = layouts[0], json.dumps([layout.model_dump() for layout in layouts])
     # The processes meet through a file, so no port is open to other machines.
@@ -34,12 +34,14 @@ def train_locally(run: RunFolder, layouts: "list[Layout]", checkpoint: Path | No
             Child(
                 f"Training process {rank}",
                 run.logs / f"rank-{rank}.log",
-                [*arguments, str(checkpoint or "")],
+                [*arguments, str(checkpoint or ""), str(deadline or "")],
                 rank_environment(layout.device, rank, layout.processes),
             )
             for rank in range(layout.processes)
         ]
-        supervise(children, run.logs / "train.events.jsonl")
+        relay = StopRelay()
+        with relay.listening():
+            supervise(children, run.progress, [relay, HangWatch(children, hang_timeout)])
 
 
 def _unless_set(defaults: dict[str, str]) -> dict[str, str]:

@@ -5,19 +5,23 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, Protocol
 
 from launch.display import ProgressDisplay
-from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, describe_exit
+from pipeline.errors import STOP_SIGNALS, Crash, Failure, InputError, Stopped, describe_exit
 from pipeline.events import EVENTS_VARIABLE
 
 _POLL_SECONDS = 0.05
-_GRACE_SECONDS = 10
+_BY_STATUS = {kind.exit_status: kind for kind in (Failure, InputError, Stopped)}
+
+Event = dict[str, Any]
+Process = subprocess.Popen[bytes]
 
 
 @dataclass(frozen=True)
@@ -27,22 +31,38 @@ class Child:
     arguments: list[str]  # a module, and its arguments
     environment: dict[str, str] = field(default_factory=dict)
 
+    def start(self, environment: dict[str, str], stdout: int | None = None) -> Process:
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                # -P keeps a `training/` or `preprocess.py` in the working folder from standing in for ours.
+                [sys.executable, "-P", "-u", "-m", *self.arguments],
+                stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
+                stdout=stdout or log,
+                stderr=log,
+                env=os.environ | self.environment | environment,
+                start_new_session=True,  # A group of its own, so that its children end with it.
+            )
 
-def supervise(children: Sequence[Child], events_path: Path) -> None:
-    events_path.write_bytes(b"")
+
+class Watcher(Protocol):
+    def __call__(self, processes: Sequence[Process], events: Sequence[Event]) -> None:
+        """Called many times a second, with the new events. It may raise, which ends the processes."""
+
+
+def supervise(children: Sequence[Child], progress: Path, watchers: Sequence[Watcher] = ()) -> None:
+    """`progress` is kept up to date, for `maskwright status`."""
     with ExitStack() as stack:
-        events = stack.enter_context(events_path.open("rb"))
-        display = stack.enter_context(ProgressDisplay())
-        processes: list[subprocess.Popen[bytes]] = []
-        stack.callback(_end, processes)
+        pipe, batches = stack.enter_context(_event_pipe())
+        display = stack.enter_context(ProgressDisplay(progress))
+        processes: list[Process] = []
+        stack.callback(end_processes, processes)
         for child in children:
-            processes.append(_start(child, events_path))
+            processes.append(child.start({EVENTS_VARIABLE: str(pipe)}))
         while True:
-            statuses = [process.poll() for process in processes]
-            reported = None
-            for event in _new_events(events):
+            statuses, events = [process.poll() for process in processes], next(batches)
+            for event in events:
                 display.show(event)
-                reported = reported or (event if event["kind"] == "failure" else None)
+            reported = next((event for event in events if event["kind"] == "failure"), None)
             if reported:
                 # A process that was killed says nothing, and its peers' complaints would hide it.
                 time.sleep(2 * _POLL_SECONDS)
@@ -50,49 +70,52 @@ def supervise(children: Sequence[Child], events_path: Path) -> None:
             _raise_cause(children, statuses, reported)
             if all(status == 0 for status in statuses):
                 return
+            for watch in watchers:
+                watch(processes, events)
             time.sleep(_POLL_SECONDS)
 
 
-def _start(child: Child, events_path: Path) -> subprocess.Popen[bytes]:
-    with child.log.open("ab") as log:
-        return subprocess.Popen(
-            # -P keeps a `training/` or `preprocess.py` in the working folder from standing in for ours.
-            [sys.executable, "-P", "-u", "-m", *child.arguments],
-            stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
-            stdout=log,
-            stderr=log,
-            env=os.environ | child.environment | {EVENTS_VARIABLE: str(events_path)},
-            start_new_session=True,  # A group of its own, so that its children end with it.
-        )
-
-
-def _end(processes: list[subprocess.Popen[bytes]]) -> None:
+def end_processes(processes: Sequence[Process]) -> None:
+    """Outright: nothing half-written counts, and a process that waits for a dead peer would not heed a request."""
     for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in processes:
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(max(0, deadline - time.monotonic()))
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):  # It is stuck in the kernel, and will do nothing more.
+            process.wait(10)
+        if process.stdin:
+            process.stdin.close()
 
 
-def _new_events(file: IO[bytes]) -> Iterator[dict[str, Any]]:
-    while (line := file.readline()).endswith(b"\n"):
-        yield json.loads(line)
-    file.seek(-len(line), os.SEEK_CUR)
+@contextmanager
+def _event_pipe() -> Iterator[tuple[Path, Iterator[list[Event]]]]:
+    """Its path, and an endless supply of the events that have arrived."""
+
+    def batches() -> Iterator[list[Event]]:
+        unfinished = b""
+        while True:
+            *lines, unfinished = (unfinished + (pipe.read() or b"")).split(b"\n")
+            events = []
+            for line in lines:
+                with suppress(ValueError):  # The pipe was full.
+                    events.append(json.loads(line))
+            yield events
+
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+        os.mkfifo(path := Path(folder, "events"))
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+            yield path, batches()
 
 
-def _raise_cause(children: Sequence[Child], statuses: list[int | None], reported: dict[str, Any] | None) -> None:
+def _raise_cause(children: Sequence[Child], statuses: list[int | None], reported: Event | None) -> None:
     if reported and reported["exit_status"]:
-        raise (InputError if reported["exit_status"] == InputError.exit_status else Failure)(reported["message"])
+        raise _BY_STATUS[reported["exit_status"]](reported["message"])
     ended = [(status, child) for status, child in zip(statuses, children, strict=True) if status]
     # An exception or an abort is how the collectives react to a peer's death, so any other end is the cause.
     killed = [(status, child) for status, child in ended if status not in (1, -signal.SIGABRT)]
     if reported and not killed:
-        raise Failure(f"{reported['message']}\nThe traceback is in {children[0].log.parent}.")
+        raise Crash(f"{reported['message']}\nThe traceback is in {children[0].log.parent}.")
     for status, child in killed or ended:
-        if -status in STOP_SIGNALS or status - 128 in STOP_SIGNALS:
+        if -status in STOP_SIGNALS or status == Stopped.exit_status:
             raise Stopped(f"{child.title} was told to stop. Run the same command to continue.")
-        raise Failure(f"{describe_exit(child.title, status)} Its log is {child.log}.")
+        raise Crash(f"{describe_exit(child.title, status)} Its log is {child.log}.")

@@ -1,22 +1,23 @@
 """Deciding where a run's training stands, and taking it to its end and its export."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
 from launch.display import say
+from launch.job import Job
 from launch.local import train_locally
 from pipeline.config.changes import refuse_training_changes
 from pipeline.config.schema import Config
-from pipeline.errors import InputError
+from pipeline.errors import Crash, InputError
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
-from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
-from training.checkpoint import Checkpoint, latest_checkpoint
+from training.checkpoints.folder import Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
+from training.devices import choose_layout, fastest_precision
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export
-from training.layout import Layout, choose_layout, fastest_precision
+from training.layout import Layout
+from training.phase import in_steps
 from training.trained import load_trained
 
 
@@ -39,13 +40,7 @@ class TrainingPlan:
 
     def settle(self, config: Config, manifest: Manifest) -> Config:
         """Turns `train.epochs` into steps, and refuses data or settings that the checkpoint was not trained with."""
-        if config.train.epochs:
-            passes_per_step = sum(
-                share * phase.train.batch_size / manifest.totals(Dataset("train", index))["examples"]
-                for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True))
-            )
-            steps = math.ceil(round(config.train.epochs / passes_per_step, 6))
-            config = config.updated("train", steps=steps, epochs=None)
+        config = in_steps(config, manifest)
         if self.checkpoint:
             if manifest.fingerprint != self.checkpoint.marker.data:
                 raise InputError(
@@ -55,32 +50,61 @@ class TrainingPlan:
             refuse_training_changes(self.checkpoint.marker.config, config)
         return config
 
-    def carry_out(self, config: Config) -> None:
-        run, layout = (
-            RunFolder.of(config),
-            self.layouts[self.checkpoint.marker.progress.phase if self.checkpoint else 0],
-        )
+    def carry_out(self, config: Config, job: Job, deadline: float | None) -> None:
+        """Starts again after a crash, for as long as that gets anywhere."""
+        run, plan, restarts = RunFolder.of(config), self, 0
+        if self.step == config.train.steps:
+            say(f"Training is done, at step {self.step:,}. Raise train.steps to extend it.")
+            return
+        job.begin("train", self._announce_start(config))
+        if config.wandb.mode != "disabled":
+            job.start_mirror()
+        while plan.step != config.train.steps:
+            try:
+                plan._attempt(config, deadline)
+                break
+            except Crash as crash:
+                started_from, plan = plan.step, self.of(config)
+                restarts = 0 if plan.step > started_from else restarts
+                if restarts == config.launch.max_restarts:
+                    tried = f"\n{restarts} restarts in a row reached no new checkpoint." if restarts else ""
+                    raise Crash(f"{crash}{tried}") from None
+                restarts += 1
+                say(message := f"{crash}\nRestarting from step {plan.step:,}.")
+                job.note("restart", message=message, step=plan.step)
+        for last in read_metrics(run.metrics)[-1:]:
+            losses = [f"{name} {last[name]:.3f}" for name in ("loss", "valid_loss") if last.get(name) is not None]
+            say(f"Trained to step {last['step']:,}: {', '.join(losses)}.")
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    def _attempt(self, config: Config, deadline: float | None) -> None:
+        run = RunFolder.of(config)
+        for damaged in set_aside_after(run, self.step):
+            say(f"The damaged checkpoint is now {damaged}, which you may remove.")
+        remove_unfinished(run)
+        try:
+            start = self.checkpoint.folder if self.checkpoint else None
+            train_locally(run, self.layouts, start, deadline, config.launch.hang_timeout)
+        finally:
+            remove_unfinished(run)
+
+    def _announce_start(self, config: Config) -> str:
+        """Returns the gist of it."""
+        layout = self.layouts[self.checkpoint.marker.progress.phase if self.checkpoint else 0]
+        gist = f"{'Resuming' if self.checkpoint else 'Training'} from step {self.step:,} of {config.train.steps:,}."
         if self.checkpoint:
-            earlier = self.checkpoint.marker
-            if earlier.progress.step == config.train.steps:
-                say(f"Training is done, at step {config.train.steps:,}. Raise train.steps to extend it.")
-                return
-            say(f"Resuming from step {earlier.progress.step:,} of {config.train.steps:,}.")
-            changes = [
-                f"{key} {old} → {new}"
-                for (key, old), (_, new) in zip(earlier.layout, layout, strict=True)
-                if old != new
-            ]
-            if changes:
+            say(gist)
+            both = zip(self.checkpoint.marker.layout, layout, strict=True)
+            if changes := [f"{key} {old} → {new}" for (key, old), (_, new) in both if old != new]:
                 say(f"The layout has changed ({', '.join(changes)}), so the run goes on alike but not bit for bit.")
-        elif read_metrics(run.metrics):
+        elif read_metrics(RunFolder.of(config).metrics):
             say("Starting from step 0: the last attempt left no checkpoint.")
         if layout.device == "cpu" and layout.precision not in ("fp32", fastest_precision("cpu")):
             say(f"This CPU emulates {layout.precision}, which is far slower than train.precision=auto.")
-        train_locally(run, self.layouts, self.checkpoint.folder if self.checkpoint else None)
-        last = read_metrics(run.metrics)[-1]
-        losses = ", ".join(f"{name} {last[name]:.3f}" for name in ("loss", "valid_loss") if last.get(name) is not None)
-        say(f"Trained to step {last['step']:,}: {losses}.")
+        return f"{gist} {layout.processes} × {layout.device}, ZeRO {layout.zero}, {layout.precision}."
 
 
 def can_export(config: Config) -> bool:
@@ -92,7 +116,8 @@ def can_export(config: Config) -> bool:
     return True
 
 
-def provide_export(run: RunFolder) -> None:
+def provide_export(run: RunFolder, job: Job) -> None:
     trained = load_trained(str(run.root))
     if not holds_export(run.export, trained):
+        job.begin("export", f"Exporting step {trained.step:,}.")
         export_model(trained, run.export)

@@ -5,15 +5,12 @@ from typing import Any
 from pipeline.run_folder import open_run
 from pipeline.shards.audit import audit
 from pipeline.shards.manifest import Manifest
+from training.checkpoints.folder import Checkpoint, saved_folders
 
 
 def verify_run(root: str) -> dict[str, Any]:
     _, run = open_run(root)
     manifest = Manifest.of(run)
     report = audit(manifest, run.shards, manifest.load_tokenizer(run).vocab_size)
-    steps = []
-    if run.checkpoints.is_dir():
-        from training.checkpoint import Checkpoint, saved_folders  # Imports torch.
-
-        steps = [Checkpoint.open(folder).marker.progress.step for folder in saved_folders(run)]
+    steps = [Checkpoint.open(folder).step for folder in saved_folders(run)]
     return report | {"checkpoints": steps}

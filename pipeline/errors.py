@@ -1,8 +1,10 @@
 """Failures that are reported as one plain message, with no traceback."""
 
+import errno
+import os
 import signal
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Failure(Exception):
@@ -21,10 +23,30 @@ class DamagedError(Failure):
     """A stored file is missing or differs from what its marker recorded."""
 
 
+class Crash(Failure):
+    """A process died or hung, for a reason that may not come again."""
+
+
 class Stopped(BaseException):
-    """A signal ended the job, and the same command resumes it. Like KeyboardInterrupt, it passes `except Exception`."""
+    """A signal or the time limit ended the job, and the same command resumes it. It passes `except Exception`."""
 
     exit_status = 75
+
+    @classmethod
+    def by_signal(cls, number: int) -> "Stopped":
+        return cls(f"Stopped by {signal.Signals(number).name}. Run the same command to continue.")
+
+
+def as_full_disk(error: BaseException, path: object = None) -> Failure | None:
+    """By the system's words for it, as Arrow and safetensors raise errors of their own."""
+    for reason in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)):
+        if reason in str(error):
+            place = f" at {name}" if (name := path or getattr(error, "filename", None)) else ""
+            return Failure(
+                f"The disk is full{place} ({reason}). Nothing that was saved is lost. "
+                "Free some space, and run the same command to continue."
+            )
+    return None
 
 
 def describe_exit(who: str, status: int) -> str:

@@ -1,4 +1,4 @@
-"""How a stage's processes tell the launcher of progress and failure: by appending lines to one file."""
+"""How a stage's processes tell the launcher of progress and failure: by lines in a pipe, which needs no disk."""
 
 import json
 import os
@@ -8,10 +8,10 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from pipeline.errors import Failure
+from pipeline.errors import Failure, Stopped, as_full_disk
 
 EVENTS_VARIABLE = "MASKWRIGHT_EVENTS"
 
@@ -19,9 +19,9 @@ EVENTS_VARIABLE = "MASKWRIGHT_EVENTS"
 def _emit(kind: str, **fields: Any) -> None:
     line = json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n"
     if path := os.environ.get(EVENTS_VARIABLE):
-        # One unbuffered append, so that the lines of several processes do not interleave.
-        with open(path, "ab", buffering=0) as file:
-            file.write(line.encode())
+        # One write, so that the lines of several processes do not interleave. A stalled launcher holds up nobody.
+        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
+            pipe.write(line.encode())
     elif "message" in fields:
         print(fields["message"], file=sys.stderr)
 
@@ -38,12 +38,17 @@ def advance(task: str, amount: int = 1, detail: str = "") -> None:
     _emit("advance", task=task, amount=amount, detail=detail)
 
 
+def beat(rank: int, passes: int, collectives: int, place: str) -> None:
+    _emit("beat", rank=rank, passes=passes, collectives=collectives, place=place)
+
+
 def fail(error: BaseException, who: str) -> None:
-    if isinstance(error, Failure):
+    error = error if isinstance(error, Failure) else as_full_disk(error) or error
+    if isinstance(error, Failure | Stopped):
         _emit("failure", message=str(error), exit_status=error.exit_status)
     else:
         cause = "".join(traceback.format_exception_only(error)).strip()
-        _emit("failure", message=f"{who} failed: {cause}", exit_status=None)
+        _emit("failure", message=f"{who} failed: {cause[:2000]}", exit_status=None)
 
 
 @contextmanager
@@ -52,7 +57,8 @@ def reporting_failure(who: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):  # The log may be on a full disk.
+            traceback.print_exc()
         fail(error, who)
         raise
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.storage import write_text
+from pipeline.storage import append_line, write_text
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -17,12 +17,15 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
+def as_json_values(row: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no infinity, so such a value is null."""
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}
+
+
 def append_metrics(path: Path, row: dict[str, float]) -> None:
-    with path.open("a") as file:
-        # JSON has no infinity, so a skipped step's gradient norm is null.
-        file.write(json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}) + "\n")
+    append_line(path, json.dumps(as_json_values(row)))
 
 
-def rewind_metrics(path: Path, step: int) -> None:
+def rewind_metrics(path: Path, step: int, source: Path | None = None) -> None:
     """Drops the rows after `step`, whose steps a resumed run takes again."""
-    write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
+    write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(source or path) if row["step"] <= step))

@@ -46,6 +46,14 @@ class RunFolder:
         return self.root / "logs"
 
     @property
+    def journal(self) -> Path:
+        return self.logs / "journal.jsonl"
+
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.json"
+
+    @property
     def export(self) -> Path:
         return self.root / "export"
 

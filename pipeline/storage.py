@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.errors import DamagedError, InputError
+from pipeline.errors import DamagedError, InputError, as_full_disk
 
 
 def digest(*parts: Any) -> str:
@@ -25,7 +25,7 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -41,9 +41,13 @@ def staged(path: Path) -> Iterator[Path]:
     try:
         yield temporary
         for written in (*temporary.rglob("*"), temporary):
-            _flush(written)
+            flush(written)
         os.replace(temporary, path)
-        _flush(path.parent)
+        flush(path.parent)
+    except Exception as error:
+        if full := as_full_disk(error, path):
+            raise full from error
+        raise
     finally:
         if temporary.is_dir():
             shutil.rmtree(temporary)
@@ -53,6 +57,16 @@ def staged(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with staged(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
+
+
+def append_line(path: Path, line: str) -> None:
+    """Starts a fresh line if a crash left the last one unfinished."""
+    try:
+        with path.open("ab+") as file:
+            is_unfinished = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+            file.write(b"\n" * is_unfinished + line.encode() + b"\n")
+    except OSError as error:
+        raise as_full_disk(error, path) or error from None
 
 
 class StoredFile(BaseModel):

@@ -58,7 +58,7 @@ def prepare(config: Config, runner: Runner = run_locally) -> None:
 def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
     """Puts the tokenizer into the run folder, or returns the stages that will."""
     run = RunFolder.of(config)
-    if run.manifest.is_file() or any(run.checkpoints.glob("step-*")):
+    if config.fork_from or run.manifest.is_file() or any(run.checkpoints.glob("step-*")):
         return []
     name = config.tokenizer.pretrained
     given = load_pretrained(name, config.tokenizer.lowercase) if name else None

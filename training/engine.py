@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import timedelta
 from typing import Any
 
 import deepspeed
@@ -15,27 +14,20 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import TrainConfig
 from pipeline.draws import derive_key
-from training.checkpoint import Progress
 from training.data.batch import Batch
+from training.devices import DTYPES
+from training.layers.cross_entropy import Score
 from training.layers.state import Carried
-from training.layout import DTYPES, Layout
+from training.layout import Layout
 from training.models.base import Model
+from training.optimizer import build_optimizer
 from training.phase import Phase
+from training.progress import Progress
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # From a step count this high, Adam's bias corrections are exactly 1.
 _UNCORRECTED_STEP = 1e12
 _STEPS_BEFORE_SCALE_GROWS = 1000
-
-
-def join_processes(device: str, init_method: str, rank: int, processes: int) -> None:
-    # Otherwise start-up compiles a shared-memory op, and fails where there is no compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    backend = "nccl" if device == "cuda" else "gloo"
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    dist.init_process_group(backend, init_method, timedelta(minutes=30), processes, rank)
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
 
 
 class _Autocast(nn.Module):
@@ -48,7 +40,7 @@ class _Autocast(nn.Module):
         super().__init__()
         self.model, self.layout = model, layout
 
-    def forward(self, batch: Batch, carried: Carried) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, carried: Carried) -> dict[str, Score]:
         precision = self.layout.precision
         with torch.autocast(self.layout.device, DTYPES[precision], enabled=precision != "fp32"):
             return self.model(batch, carried)
@@ -64,7 +56,8 @@ class Engine:
         )
         model.to(self.device)
         self._parameters = dict(model.named_parameters())
-        self._optimizer = _build_optimizer(list(self._parameters.values()), config.train)
+        self._optimizer = build_optimizer(list(self._parameters.values()), config.train, self._is_outlier)
+        self._norm_limit = self._norm = math.inf
         if layout.precision == "fp16":
             for parameter in self._parameters.values():
                 parameter.register_hook(lambda gradient: gradient / self.progress.loss_scale)
@@ -73,42 +66,51 @@ class Engine:
         )
         self._create_optimizer_state()
 
-    def train_step(self, batches: dict[int, Batch], lr: float) -> dict[str, float]:
-        """One optimizer step, which advances `progress`. `batches` are keyed by their index in the global batch."""
-        progress = self.progress
+    @property
+    def num_parameters(self) -> int:
+        return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in self._parameters.values())
+
+    def train_step(self, batches: dict[int, Batch], lr: float, norm_limit: float) -> dict[str, float]:
+        """One optimizer step, which advances `progress`. `batches` are keyed by their index in the global batch.
+
+        No weight moves unless the gradient's norm is finite and at most `norm_limit`.
+        """
+        progress, self._norm_limit = self.progress, norm_limit
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         counts = self._sum_over_processes(self._count(batches.values()))
         tokens = counts.pop("tokens")
         # DeepSpeed averages gradients over the processes, where we want their sum.
         scale = self.layout.processes * (progress.loss_scale if self.layout.precision == "fp16" else 1)
-        terms = dict.fromkeys(counts, torch.zeros((), device=self.device))
+        sums: dict[str, Tensor] = {}
         self._engine.train()
         for done, (index, batch) in enumerate(batches.items(), 1):
             torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index))
-            totals = self._engine(batch.to(self.device), self.carried[index])
-            losses = {name: total / counts[name].clamp(1) for name, total in totals.items()}
-            self._engine.backward(sum(losses.values()) * scale, scale_wrt_gas=False)
-            terms = {name: terms[name] + losses[name].detach() for name in terms}
+            scores = self._engine(batch.to(self.device), self.carried[index])
+            loss = sum(score.loss / counts[name].clamp(1) for name, score in scores.items())
+            self._engine.backward(loss * scale, scale_wrt_gas=False)
+            _add(sums, scores)
             if done < len(batches):
                 self._engine.step()  # Only counts the micro-batch.
         grad_norm = self._apply_gradients()
-        self._advance(int(tokens), applied=math.isfinite(grad_norm))
-        return _with_total(self._sum_over_processes(terms), counts) | {"grad_norm": grad_norm}
+        self._advance(int(tokens), grad_norm)
+        return _means(self._sum_over_processes(sums), counts) | {"grad_norm": grad_norm}
 
     @torch.no_grad()
-    def evaluate(self, batches: list[tuple[Batch, bool]]) -> dict[str, float]:
-        """Mean losses over the batches that count, on all processes."""
+    def score(self, batch: Batch, carried: Carried) -> dict[str, Score]:
+        """Without dropout. All processes must call it equally often."""
         self._engine.eval()
+        return self._engine(batch.to(self.device), carried)
+
+    def evaluate(self, batches: list[tuple[Batch, bool]]) -> dict[str, float]:
+        """Means over the batches that count, on all processes."""
         sums: dict[str, Tensor] = {}
         carried = Carried()
         for batch, counts_in in batches:
-            for name, total in self._engine(batch.to(self.device), carried).items():
-                sums[name] = sums.get(name, 0) + total.double() * counts_in
+            _add(sums, self.score(batch, carried), counts_in)
         counted = self._count(batch for batch, counts_in in batches if counts_in)
         counts = self._sum_over_processes({name: counted[name] for name in sums})
-        means = {name: total / counts[name].clamp(1) for name, total in self._sum_over_processes(sums).items()}
-        return _with_total(means, counts)
+        return _means(self._sum_over_processes(sums), counts)
 
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole weights and optimizer state, one tensor at a time. All processes must iterate together."""
@@ -152,27 +154,29 @@ class Engine:
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _apply_gradients(self) -> float:
-        """Clips and steps, unless the gradient is not finite. Returns its norm before clipping."""
-        if self.layout.zero:
-            self._engine.step()
-            return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
-        # At stage 0 DeepSpeed neither reports the norm nor looks at it.
-        norm = float(nn.utils.clip_grad_norm_(self._parameters.values(), self.config.train.clip or math.inf))
-        if not math.isfinite(norm):
-            self.model.zero_grad()  # Adam passes over a parameter that has no gradient.
+        """Clips, and steps if the gradient is sound. Returns its norm before clipping."""
+        if not self.layout.zero:  # At stage 0 DeepSpeed neither reports the norm nor looks at it.
+            self._norm = float(nn.utils.clip_grad_norm_(self._parameters.values(), self.config.train.clip or math.inf))
         self._engine.step()
-        return norm
+        return self._gradient_norm() if self._engine.was_step_applied() else math.inf
 
-    def _advance(self, tokens: int, applied: bool) -> None:
-        progress = self.progress
+    def _gradient_norm(self) -> float:
+        """DeepSpeed's public getter is a step behind while the optimizer runs."""
+        return float(self._engine.optimizer._global_grad_norm) if self.layout.zero else self._norm
+
+    def _is_outlier(self) -> bool:
+        return is_skipped(self._gradient_norm(), self._norm_limit)
+
+    def _advance(self, tokens: int, grad_norm: float) -> None:
+        progress, is_finite = self.progress, math.isfinite(grad_norm)
         progress.step += 1
         progress.tokens += tokens
-        progress.skipped_steps += not applied
-        for carried in () if applied else self.carried.values():  # It would spoil the rest of its strand.
+        progress.skipped_steps += is_skipped(grad_norm, self._norm_limit)
+        for carried in () if is_finite else self.carried.values():  # It would spoil the rest of its strand.
             carried.tensors = {name: tensor.nan_to_num(0, 0, 0) for name, tensor in carried.tensors.items()}
-        progress.steps_since_skip = progress.steps_since_skip + 1 if applied else 0
-        if self.layout.precision == "fp16" and progress.steps_since_skip % _STEPS_BEFORE_SCALE_GROWS == 0:
-            progress.loss_scale = progress.loss_scale * 2 if applied else max(1.0, progress.loss_scale / 2)
+        progress.steps_since_overflow = progress.steps_since_overflow + 1 if is_finite else 0
+        if self.layout.precision == "fp16" and progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
+            progress.loss_scale = progress.loss_scale * 2 if is_finite else max(1.0, progress.loss_scale / 2)
 
     def _count(self, batches: Iterable[Batch]) -> Counter[str]:
         counts: Counter[str] = Counter()
@@ -186,23 +190,22 @@ class Engine:
         return dict(zip(values, totals, strict=True))
 
 
-def _with_total(terms: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, float]:
+def is_skipped(grad_norm: float, limit: float) -> bool:
+    return not math.isfinite(grad_norm) or grad_norm > limit
+
+
+def _add(sums: dict[str, Tensor], scores: dict[str, Score], weight: int = 1) -> None:
+    """Each sum is [2]: the loss and the hits."""
+    for name, score in scores.items():
+        sums[name] = sums.get(name, 0) + weight * torch.stack([score.loss.detach().double(), score.hits.sum().double()])
+
+
+def _means(sums: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, float]:
     """Leaves out a term that had nothing to predict."""
-    values = {name: float(term) for name, term in terms.items() if counts[name]}
-    return {"loss": sum(values.values(), 0.0), **values}
-
-
-def _build_optimizer(parameters: list[nn.Parameter], train: TrainConfig) -> torch.optim.Optimizer:
-    """torch's own: DeepSpeed's would be compiled at start-up."""
-    settings = train.optimizer
-    groups: list[dict[str, Any]] = [
-        {
-            "params": [parameter for parameter in parameters if parameter.ndim > 1],
-            "weight_decay": settings.weight_decay,
-        },
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, train.lr, settings.betas, settings.eps, fused=True)
+    means = {name: (total / counts[name]).tolist() for name, total in sums.items() if counts[name]}
+    losses = {name: loss for name, (loss, _) in means.items()}
+    accuracies = {f"{name.removesuffix('loss')}accuracy": accuracy for name, (_, accuracy) in means.items()}
+    return {"loss": sum(losses.values(), 0.0), **losses, **accuracies}
 
 
 def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
@@ -211,6 +214,7 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
     return {
         "train_batch_size": train.batch_size,
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
+        "zero_allow_untested_optimizer": True,  # It is AdamW, under another name.
         "gradient_clipping": train.clip if layout.zero else 0.0,  # Left out, it would be 1.
         "zero_optimization": {
             "stage": layout.zero,

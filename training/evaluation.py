@@ -33,8 +33,8 @@ def evaluate(
     for batch in _batches(manifest, run, dataset, limit, MICRO_BATCH_TOKENS[device.type]):
         text = int((batch.marks & SPECIAL == 0).sum())
         counts.update(model.counts(batch), examples=len(batch.row_offsets) - 1, tokens=text)
-        for name, total in model(batch.to(device), carried).items():
-            sums[name] = sums.get(name, 0.0) + float(total)
+        for name, score in model(batch.to(device), carried).items():
+            sums[name] = sums.get(name, 0.0) + float(score.loss)
     terms = {name: total / counts[name] for name, total in sums.items() if counts[name]}
     report: dict[str, Any] = {"loss": sum(terms.values()), **terms}
     report["perplexity"] = math.exp(min(terms[model.TERM], 700)) if model.TERM in terms else None

@@ -1,16 +1,10 @@
 """How a run is laid over the hardware. It may change between two starts, and moves the loss only by rounding."""
 
-import os
 from typing import Literal
 
-import torch
 from pydantic import BaseModel
 
-from pipeline.config.schema import Config
-from pipeline.errors import InputError
-
 Precision = Literal["bf16", "fp16", "fp32"]
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
@@ -21,38 +15,3 @@ class Layout(BaseModel):
     zero: int
     precision: Precision
     micro_batch_size: int
-
-
-def choose_layout(config: Config, earlier: Layout | None = None) -> Layout:
-    """Settles each `auto`, and checks that the batch divides. `earlier` is the layout of the last checkpoint."""
-    train = config.train
-    gpus = torch.cuda.device_count()
-    device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
-    processes = max(1, gpus) if config.launch.processes == "auto" else config.launch.processes
-    if gpus and processes > gpus:
-        raise InputError(f"launch.processes={processes}, but {gpus} GPUs are visible. Each process needs its own.")
-    micro = train.micro_batch_size
-    divisor = processes * (1 if micro == "auto" else micro)
-    if train.batch_size % divisor:
-        parts = f"{processes} processes" + ("" if micro == "auto" else f" × train.micro_batch_size={micro}")
-        raise InputError(
-            f"train.batch_size={train.batch_size} does not divide over {parts}. Make it a multiple of {divisor}, "
-            "or change launch.processes or train.micro_batch_size."
-        )
-    if micro == "auto":
-        share = train.batch_size // processes
-        # Dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
-        kept = earlier and earlier.device == device and earlier.micro_batch_size
-        most = kept or max(1, MICRO_BATCH_TOKENS[device] // config.data.seq_len)
-        micro = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
-    precision = fastest_precision(device) if train.precision == "auto" else train.precision
-    return Layout(device=device, processes=processes, zero=train.zero, precision=precision, micro_batch_size=micro)
-
-
-def fastest_precision(device: str) -> Precision:
-    if device == "cuda":
-        major, _ = torch.cuda.get_device_capability()
-        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
-    # Without its own instructions bf16 is emulated, up to a hundred times slower than fp32.
-    limited = os.environ.get("ONEDNN_MAX_CPU_ISA") or torch.backends.cpu.get_cpu_capability() != "AVX512"
-    return "bf16" if not limited and torch.cpu._is_avx512_bf16_supported() else "fp32"

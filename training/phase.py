@@ -1,10 +1,13 @@
 """Which steps each phase of a run takes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from pipeline.config.schema import Config
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
 from training.schedule import Horizon
 
 
@@ -16,11 +19,23 @@ class Phase:
     is_one_of_several: bool = False
 
 
+def in_steps(config: Config, manifest: Manifest) -> Config:
+    """Turns `train.epochs` into `train.steps`."""
+    if not config.train.epochs:
+        return config
+    passes_per_step = sum(
+        share * phase.train.batch_size / manifest.totals(Dataset("train", index))["examples"]
+        for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True))
+    )
+    return config.updated("train", steps=math.ceil(round(config.train.epochs / passes_per_step, 6)), epochs=None)
+
+
 def phases_of(config: Config, horizons: Sequence[Horizon]) -> list[Phase]:
     """An extension moves the boundaries that are still ahead, and lengthens the last phase."""
     reached = list(accumulate(config.phase_shares))[:-1]
     ends = [round(share * horizons[0].steps) for share in reached]
     for since, steps in horizons[1:]:
-        ends = [end if end <= since else round(share * steps) for end, share in zip(ends, reached, strict=True)]
+        moved = (max(since, round(share * steps)) for share in reached)  # A fork may be shorter than its parent.
+        ends = [end if end <= since else new for end, new in zip(ends, moved, strict=True)]
     bounds = [0, *ends, horizons[-1].steps]
     return [Phase(i, phase, range(*bounds[i : i + 2]), bool(ends)) for i, phase in enumerate(config.in_phases)]

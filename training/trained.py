@@ -18,7 +18,7 @@ from pipeline.storage import Marker, StoredFile
 from pipeline.tokenizer.base import Specials, Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
-from training.checkpoint import Checkpoint, latest_checkpoint, step_folder
+from training.checkpoints.folder import chosen_checkpoint
 from training.export.architectures import architecture_of
 from training.models import build_model
 from training.models.language_model import LanguageModel
@@ -92,11 +92,7 @@ def load_trained(location: str, step: int | None = None) -> Trained:
     if not (path / "config.yaml").is_file():
         raise InputError(f"{location} is neither a run folder nor a Maskwright export. Give the `output` of a run.")
     _, run = open_run(path)
-    if step is not None and not step_folder(run, step).is_dir():
-        raise InputError(f"{run.checkpoints} has no checkpoint of step {step}. Choose one that it lists.")
-    checkpoint = latest_checkpoint(run) if step is None else Checkpoint.open(step_folder(run, step))
-    if checkpoint is None:
-        raise InputError(f"{location} has no checkpoint yet. Train it with `maskwright train {run.config}`.")
+    checkpoint = chosen_checkpoint(run, step)
     marker = checkpoint.marker
     tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
     model = build_model(marker.config.in_phases[marker.progress.phase], tokenizer.vocab_size)

@@ -3,10 +3,9 @@
 import gc
 import json
 import os
-import signal
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 import torch.distributed as dist
@@ -14,59 +13,92 @@ import torch.distributed as dist
 from pipeline import events
 from pipeline.config.objectives import UnifiedObjective
 from pipeline.config.schema import Config
+from pipeline.errors import DamagedError, Stopped
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from training.callbacks.checkpointing import Checkpointing
+from training.callbacks.control import Control, listen_for_stop_signals
+from training.callbacks.guarding import Diverged, Guarding
 from training.callbacks.metrics import MetricsLog
 from training.callbacks.progress import ProgressReport
+from training.callbacks.samples import Samples
 from training.callbacks.validation import Validation
-from training.callbacks.weights_and_biases import WeightsAndBiases
-from training.carried import regroup_rows
-from training.checkpoint import Checkpoint, Progress, step_folder
+from training.checkpoints.carried import regroup_rows
+from training.checkpoints.folder import Checkpoint, step_folder
+from training.checkpoints.saver import Saver
 from training.data.loader import Loader, count_tokens, validation_batches
-from training.engine import Engine, join_processes
+from training.devices import DTYPES
+from training.engine import Engine
 from training.layers.attention import choose_kernel
 from training.layers.block import PlainBlock
-from training.layout import DTYPES, Layout
+from training.layout import Layout
 from training.loop import Callback, train
 from training.models import build_model
 from training.models.transformer import block_type
+from training.monitoring.heartbeat import count_pass, start_heartbeat
+from training.monitoring.utilisation import peak_tokens_per_second
 from training.phase import Phase, phases_of
-from training.schedule import Horizon
+from training.processes import join_processes
+from training.progress import Health, Progress
+from training.recovery import roll_back
+from training.rollbacks import Rollbacks
 
 
-def run_training(config: Config, layouts: Sequence[Layout], checkpoint: Checkpoint | None) -> None:
+def run_training(
+    config: Config, layouts: Sequence[Layout], checkpoint: Checkpoint | None, deadline: float | None = None
+) -> None:
     """Called on every process of a joined group, with a layout for each phase."""
     run = RunFolder.of(config)
-    progress = checkpoint.marker.progress.model_copy(deep=True) if checkpoint else Progress(horizons=[])
-    assert config.train.steps is not None, "the launcher turns epochs into steps"
-    if not progress.horizons or progress.horizons[-1].steps != config.train.steps:
-        progress.horizons.append(Horizon(progress.step, config.train.steps))
-    with ExitStack() as stack:
-        is_first = dist.get_rank() == 0
-        mirror = stack.enter_context(closing(WeightsAndBiases(config, run, progress.step))) if is_first else None
-        for phase, layout in zip(phases_of(config, progress.horizons), layouts, strict=True):
-            if progress.step in phase.steps:
-                # Each phase has an engine of its own, which starts from the checkpoint that ends the one before.
-                with closing(start_engine(config, phase, layout, progress, checkpoint)) as engine:
-                    _train_phase(config, engine, mirror)
-                dist.barrier()
-                checkpoint = Checkpoint.open(step_folder(run, progress.step), verify=False)
-            elif is_first and not phase.steps:
-                events.notice(f"Phase {phase.index + 1} is left out: its share of so few steps is none.")
+    saver = Saver(run)
+    # A new engine starts from a checkpoint: the one that ends the phase before, or the one rolled back to.
+    while (progress := _progress_at(checkpoint, config)).step < progress.horizons[-1].steps:
+        phases = phases_of(config, progress.horizons)
+        phase = next(phase for phase in phases if progress.step in phase.steps)
+        for empty in phases if progress.step == 0 and dist.get_rank() == 0 else ():
+            if not empty.steps:
+                events.notice(f"Phase {empty.index + 1} is left out: its share of so few steps is none.")
+        try:
+            with closing(start_engine(config, phase, layouts[phase.index], progress, checkpoint)) as engine:
+                _train_phase(config, engine, saver, deadline)
+        except Diverged as symptom:
+            saver.wait()
+            checkpoint = roll_back(run, phase, progress, str(symptom))
+        else:
+            saver.wait()
+            checkpoint = Checkpoint.open(step_folder(run, progress.step), verify=False)
+        del engine
+        gc.collect()  # The next engine needs its memory.
 
 
-def _train_phase(config: Config, engine: Engine, mirror: Callback | None) -> None:
+def _progress_at(checkpoint: Checkpoint | None, config: Config) -> Progress:
+    run = RunFolder.of(config)
+    progress = (checkpoint.marker.progress if checkpoint else Progress()).aimed_at(config.train.steps)
+    recorded = len(Rollbacks.of(run).done)
+    if recorded < progress.rollbacks:
+        raise DamagedError(f"{Rollbacks.path(run)} is missing or old, so the data's order is unknown. Restore it.")
+    progress.rollbacks = recorded
+    return progress
+
+
+def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float | None) -> None:
     run = RunFolder.of(config)
     manifest, settings = Manifest.of(run), engine.config.train
     place = engine.layout, dist.get_rank(), engine.phase.index
-    callbacks: list[Callback] = [Validation(engine, validation_batches(manifest, run, settings.eval_examples, *place))]
-    if mirror:
+    loader = Loader(manifest, run, settings.batch_size, *place)
+    held_out = validation_batches(manifest, run, settings.eval_examples, *place)
+    first_batches = list(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values())
+    peak = peak_tokens_per_second(engine, first_batches[0])
+    validation = Validation(engine, held_out)
+    control = Control(engine, saver, deadline, steps_to_validate=len(held_out) / len(first_batches) / 2)
+    callbacks: list[Callback] = [validation]
+    callbacks += [Samples(engine, run, manifest.load_tokenizer(run), batch) for batch, _ in held_out[:1]]
+    callbacks.append(control)
+    if dist.get_rank() == 0:
         _describe(engine)
-        callbacks += [MetricsLog(engine, run.metrics, mirror), ProgressReport(engine)]
-    # Last, so that a step's row is logged before its checkpoint exists.
-    callbacks.append(Checkpointing(engine, config, manifest))
-    train(engine, Loader(manifest, run, settings.batch_size, *place), callbacks)
+        callbacks += [MetricsLog(engine, run, peak), ProgressReport(engine)]
+    # Saving comes last: a step is logged, and judged, before its checkpoint exists.
+    callbacks += [Guarding(engine, run, validation), Checkpointing(engine, saver, control, config, manifest)]
+    train(engine, loader, callbacks)
 
 
 def start_engine(
@@ -80,21 +112,24 @@ def start_engine(
         checkpoint.load_weights(model)
     else:
         model.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
+    model.register_forward_hook(count_pass)
     engine = Engine(model, phase, layout, progress)
     if checkpoint:
         with checkpoint.tensors() as readers:
             engine.restore_optimizer(readers)
-            if progress.phase == phase.index:
+            if progress.phase == phase.index and progress.rows_go_on:
                 share = phase.config.train.batch_size // layout.processes
                 rows = range(dist.get_rank() * share, (dist.get_rank() + 1) * share)
                 engine.carried.update(regroup_rows(readers, rows, layout.micro_batch_size, engine.device))
-    progress.phase = phase.index
+    if progress.phase != phase.index:
+        progress.health = Health(trusted_step=progress.step)
+    progress.phase, progress.rows_go_on = phase.index, True
     return engine
 
 
 def _describe(engine: Engine) -> None:
     model, layout, phase = engine.config.model, engine.layout, engine.phase
-    parameters = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in engine.model.parameters())
+    parameters = engine.num_parameters
     kernel = choose_kernel(engine.device, DTYPES[layout.precision], model.head_width, model.attention_dropout)
     if block_type(model, 0) is not PlainBlock or isinstance(engine.config.objective, UnifiedObjective):
         kernel = "sdpa"
@@ -105,21 +140,26 @@ def _describe(engine: Engine) -> None:
     )
 
 
-def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str = "") -> None:
+def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str, deadline: str) -> None:
+    """The last two may be empty."""
     rank = int(os.environ["RANK"])
     events.end_with_launcher()
+    listen_for_stop_signals()
+    start_heartbeat(rank)
     gc.freeze()  # DeepSpeed collects often, and would walk all that torch imported each time.
-    # The launcher's request to stop unwinds the stack, which lets Weights & Biases write out its rows.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with events.reporting_failure(f"Training process {rank}"):
-        layouts = [Layout(**layout) for layout in json.loads(layouts_json)]
-        join_processes(layouts[0].device, rendezvous, rank, layouts[0].processes)
-        # The launcher has checked the checkpoint's hashes.
-        run_training(
-            open_run(root)[0], layouts, Checkpoint.open(Path(checkpoint), verify=False) if checkpoint else None
-        )
-        dist.barrier()
-        dist.destroy_process_group()
+    who = f"Training process {rank}"
+    try:
+        with events.reporting_failure(who):
+            layouts = [Layout(**layout) for layout in json.loads(layouts_json)]
+            join_processes(layouts[0].device, rendezvous, rank, layouts[0].processes)
+            # The launcher has checked the checkpoint's hashes.
+            start = Checkpoint.open(Path(checkpoint), verify=False) if checkpoint else None
+            run_training(open_run(root)[0], layouts, start, float(deadline) if deadline else None)
+            dist.barrier()
+    except Stopped as stop:
+        events.fail(stop, who)
+        os._exit(stop.exit_status)
+    os._exit(0)  # All is on disk, and unloading torch takes seconds.
 
 
 if __name__ == "__main__":

@@ -20,19 +20,42 @@ _FREE = {
     "train.eval_every",
     "train.eval_examples",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.keep_checkpoints",
+    "train.keep_every",
+    "train.keep_best",
+    "train.time_limit",
+    # The guard's limits. A run that they stopped could not be rescued otherwise.
+    "train.outlier_factor",
+    "train.divergence_margin",
+    "train.divergence_patience",
+    "train.max_rollbacks",
 }
+# They neither shape the weights nor change what they mean.
+_FREE_IN_A_FORK = {"model.dropout", "model.attention_dropout", "model.memory", "model.max_positions"}
+_CONTINUE = "Restore them to continue it, or choose a new output."
 
 
 def refuse_data_changes(before: Config, now: Config) -> None:
-    _refuse(_fixed(before, _SHAPE_THE_DATA), _fixed(now, _SHAPE_THE_DATA), f"{now.output} holds data that was prepared")
+    _refuse(data_identity(before), data_identity(now), f"{now.output} holds data that was prepared", _CONTINUE)
 
 
 def refuse_training_changes(before: Config, now: Config) -> None:
-    old, new = training_identity(before), training_identity(now)
+    old, new = (training_identity(config) | {"fork_from": config.fork_from} for config in (before, now))
     if (now.train.steps or 0) < (before.train.steps or 0):
         old["train.steps"], new["train.steps"] = before.train.steps, now.train.steps
-    _refuse(old, new, f"{now.output} holds a run that was trained")
+    _refuse(
+        old, new, f"{now.output} holds a run that was trained", f"{_CONTINUE} `maskwright fork` goes on with others."
+    )
+
+
+def refuse_fork_changes(parent: Config, fork: Config) -> None:
+    old, new = (_fixed(config, ("model.", "tokenizer.")) | dict.fromkeys(_FREE_IN_A_FORK) for config in (parent, fork))
+    _refuse(old, new, f"{fork.fork_from} was trained", "A fork keeps the model and the tokenizer. Restore them.")
+
+
+def data_identity(config: Config) -> Settings:
+    return _fixed(config, _SHAPE_THE_DATA)
 
 
 def training_identity(config: Config) -> Settings:
@@ -46,7 +69,7 @@ def _fixed(config: Config, prefixes: tuple[str, ...]) -> Settings:
     return {key: value for key, value in settings_of(config).items() if key.startswith(prefixes) and key not in _FREE}
 
 
-def _refuse(old: Settings, new: Settings, holding: str) -> None:
+def _refuse(old: Settings, new: Settings, holding: str, remedy: str) -> None:
     changes = [
         f"  {key}: was {_show(old.get(key))}, now {_show(new.get(key))}"
         for key in old | new
@@ -54,7 +77,7 @@ def _refuse(old: Settings, new: Settings, holding: str) -> None:
     ]
     if changes:
         header = f"{holding} with other settings:"
-        raise InputError("\n".join([header, *changes, "Restore them to continue it, or choose a new output."]))
+        raise InputError("\n".join([header, *changes, remedy]))
 
 
 def _show(value: Any) -> str:

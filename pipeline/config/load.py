@@ -20,7 +20,7 @@ from pipeline.errors import InputError
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-PATH_KEYS = ("output", "data.dir", "data.dictionary", "objective.units")
+PATH_KEYS = ("output", "fork_from", "data.dir", "data.dictionary", "objective.units")
 
 # Where the user sets a key on the left, the recipe's values on the right give way.
 _DISPLACES: dict[str, Settings] = {
@@ -187,10 +187,10 @@ def _validate(settings: Settings) -> Config:
         return Config.model_validate(nest(settings))
     except ValidationError as error:
         problems = error.errors()
-    first = problems[0]
+    first, key = problems[0], _key_of(problems[0]["loc"])
     if first["type"] == "value_error":
-        raise InputError(str(first["ctx"]["error"]))
-    key = _key_of(first["loc"])
+        problem = str(first["ctx"]["error"])
+        raise InputError(f"{key}: {problem}" if key in settings else problem)
     if first["type"] == "extra_forbidden":
         where = f"objective.kind={settings['objective.kind']}" if key.startswith("objective") else key
         raise InputError(f"`{first['loc'][-1]}` is not a setting of {where}. Remove it.")

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import MaskedObjective, Objective
-from pipeline.config.section import Auto, Count, NonNegative, Positive, Section, Share, Text
+from pipeline.config.section import Auto, Count, NonNegative, Positive, Seconds, Section, Share, Text
 
 
 class Source(Section):
@@ -137,8 +137,30 @@ class TrainConfig(Section):
     """Most examples in a validation."""
     checkpoint_every: Count = 1000
     """Steps between checkpoints. The last step is always saved."""
+    checkpoint_minutes: NonNegative = 30
+    """Also save once this long has passed since the last save; 0 for never."""
     keep_checkpoints: Annotated[int, Field(ge=0)] = 3
     """How many of the newest checkpoints to keep; 0 for all."""
+    keep_every: Count | None = None
+    """Also save and keep every step that is a multiple of this."""
+    keep_best: bool = True
+    """Also keep the checkpoint with the lowest `valid_loss`."""
+    time_limit: Seconds | None = None
+    """Save and exit 75 before the command has run this long, such as `4h`, `1h30m`, `12:00:00`, or seconds."""
+    outlier_factor: NonNegative = 10
+    """Skip a step whose gradient norm is over this many times the recent ones'; 0 for never."""
+    divergence_margin: Positive = 1.0
+    """A step is in trouble if its loss is this far above the lowest running mean, or is not finite."""
+    divergence_patience: Annotated[int, Field(ge=2)] = 25
+    """Steps in trouble, in a row, that make a divergence."""
+    max_rollbacks: Annotated[int, Field(ge=0)] = 3
+    """Most rollbacks to one checkpoint. At the next divergence the run stops."""
+
+    @model_validator(mode="after")
+    def _outliers_stand_out(self) -> Self:
+        if 0 < self.outlier_factor <= 1:
+            raise ValueError(f"train.outlier_factor={self.outlier_factor:g} would skip usual steps. Raise it above 1.")
+        return self
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -165,6 +187,10 @@ class LaunchConfig(Section):
     """Where training runs."""
     processes: Count | Auto = "auto"
     """Training processes; `auto` is one per GPU, or one on a CPU."""
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+    """Most restarts in a row that reach no new checkpoint, after a process crashes or hangs; 0 for no restart."""
+    hang_timeout: Seconds = 1200
+    """The job has hung once no process has moved on for this long, such as `20m`, or seconds."""
 
 
 class WandbConfig(Section):
@@ -172,6 +198,10 @@ class WandbConfig(Section):
     """`auto` follows `WANDB_MODE`; without it, online when logged in and reachable, else offline."""
     project: Text = "maskwright"
     """The Weights & Biases project."""
+    entity: Text | None = None
+    """Its team or user, if not your default one."""
+    name: Text | None = None
+    """The run's name there, if not its folder's."""
 
 
 class Config(Section):
@@ -181,6 +211,8 @@ class Config(Section):
     """A file, folder or glob, or a list of them. Each may be a mapping with the keys under `corpus.`."""
     output: Text | None = None
     """The run folder."""
+    fork_from: Text | None = None
+    """Another run's checkpoint folder, from which this run goes on. `maskwright fork` sets it."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides cuts, masks, order, initial weights and dropout."""
     tokenizer: TokenizerConfig

@@ -33,18 +33,7 @@ def audit(manifest: Manifest, root: Path, vocab_size: int) -> dict[str, Any]:
     if (documents, tokens) != (manifest.documents, manifest.tokens):
         raise DamagedError(f"The shards hold {documents} documents and {tokens} tokens, not what the manifest lists.")
     frequencies = counts["train"][counts["train"] > 0] / counts["train"].sum()
-    return {
-        "documents": documents,
-        "tokens": tokens,
-        "examples": sum(sum(part.file.rows) for shard in manifest.shards for part in shard.examples.values()),
-        "dropped": manifest.dropped,
-        "fingerprint": manifest.fingerprint,
-        "shards": len(manifest.shards),
-        "passes": manifest.config.data.passes,
-        "unknown_tokens": manifest.unknown_tokens,
-        "unigram_loss": float(-(frequencies * np.log(frequencies)).sum()),
-        **{name: dict(manifest.totals(Dataset(name))) for name in counts},
-    }
+    return manifest.statistics() | {"unigram_loss": float(-(frequencies * np.log(frequencies)).sum())}
 
 
 def _read(file: ArrowFile, root: Path) -> list[dict[str, Any]]:

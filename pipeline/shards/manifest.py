@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -64,6 +65,19 @@ class Manifest(Marker):
             totals.update(documents=part.documents, tokens=part.tokens)
             totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
         return totals
+
+    def statistics(self) -> dict[str, Any]:
+        return {
+            "documents": self.documents,
+            "tokens": self.tokens,
+            "examples": sum(sum(part.file.rows) for shard in self.shards for part in shard.examples.values()),
+            "dropped": self.dropped,
+            "fingerprint": self.fingerprint,
+            "shards": len(self.shards),
+            "passes": self.config.data.passes,
+            "unknown_tokens": self.unknown_tokens,
+            **{split: dict(self.totals(Dataset(split))) for split in ("train", "valid")},
+        }
 
     def files(self) -> Iterator[ArrowFile]:
         for shard in self.shards:

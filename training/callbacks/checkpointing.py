@@ -1,36 +1,54 @@
-"""Saves checkpoints and removes the old ones."""
+"""Saves checkpoints, removes the old ones, and ends a run that was asked to stop."""
+
+from functools import partial
 
 import torch.distributed as dist
 
 from pipeline.config.schema import Config
+from pipeline.errors import Stopped
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
-from training.carried import name_rows
-from training.checkpoint import CheckpointMarker, prune, save_checkpoint, step_folder
+from training.callbacks.control import Control
+from training.checkpoints.carried import name_rows
+from training.checkpoints.folder import CheckpointMarker
+from training.checkpoints.retention import prune
+from training.checkpoints.saver import Saver
 from training.engine import Engine
 from training.loop import Row, is_due
 
 
 class Checkpointing:
-    def __init__(self, engine: Engine, config: Config, manifest: Manifest) -> None:
+    def __init__(self, engine: Engine, saver: Saver, control: Control, config: Config, manifest: Manifest) -> None:
         """`config` is the whole run's."""
-        self._engine, self._config, self._run, self._manifest = engine, config, RunFolder.of(config), manifest
+        self._engine, self._saver, self._control = engine, saver, control
+        self._config, self._manifest = config, manifest
+        self._saved_step = engine.progress.step
 
     def __call__(self, row: Row) -> None:
-        engine, train = self._engine, self._engine.config.train
-        if not is_due(engine, train.checkpoint_every):
-            return
-        folder = step_folder(self._run, engine.progress.step)
+        engine, control, train = self._engine, self._control, self._engine.config.train
+        step, safe_step = engine.progress.step, engine.progress.safe_step(train.divergence_patience)
+        self._saver.raise_failure()
+        is_kept = train.keep_every and step % train.keep_every == 0
+        if is_due(engine, train.checkpoint_every) or is_kept or control.save_is_due or control.stop_reason:
+            self.save(row.get("valid_loss"))
+        # Once more when the last save has proved good, which frees the one before it.
+        if self._saved_step in (step, safe_step) and dist.get_rank() == 0:
+            self._saver.then(partial(prune, RunFolder.of(self._config), train, safe_step))
+        if control.stop_reason and step < engine.progress.horizons[-1].steps:
+            self._saver.wait()
+            outcome = f"Stopped by {control.stop_reason}, with step {step:,} saved."
+            raise Stopped(f"{outcome} Run the same command to continue.")
+
+    def save(self, valid_loss: float | None = None) -> None:
+        engine = self._engine
         marker = CheckpointMarker(
             config=self._config,
             data=self._manifest.fingerprint,
             tokenizer=self._manifest.tokenizer,
             layout=engine.layout,
             progress=engine.progress,
+            valid_loss=valid_loss,
             files=[],
         )
-        save_checkpoint(
-            folder, engine.gather_state(), name_rows(engine.carried, engine.layout.micro_batch_size), marker
-        )
-        if train.keep_checkpoints and dist.get_rank() == 0:
-            prune(self._run, folder, train.keep_checkpoints)
+        self._saver.save(engine.gather_state(), name_rows(engine.carried, engine.layout.micro_batch_size), marker)
+        self._saved_step = engine.progress.step

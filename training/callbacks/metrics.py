@@ -1,18 +1,23 @@
 """Chooses the steps to log, and logs them."""
 
-from pathlib import Path
-
-from pipeline.metrics import append_metrics, rewind_metrics
+from pipeline import journal
+from pipeline.metrics import append_metrics, as_json_values, rewind_metrics
+from pipeline.run_folder import RunFolder
 from training.engine import Engine
-from training.loop import Callback, Row, is_due
+from training.loop import Row, is_due
 
 
 class MetricsLog:
-    def __init__(self, engine: Engine, path: Path, mirror: Callback) -> None:
-        self._engine, self._path, self._mirror = engine, path, mirror
-        rewind_metrics(path, engine.progress.step)
+    def __init__(self, engine: Engine, run: RunFolder, peak_tokens_per_second: float) -> None:
+        """At `peak_tokens_per_second`, the model's matrix products alone would fill the devices."""
+        self._engine, self._run, self._peak = engine, run, peak_tokens_per_second
+        self._waited = 0.0
+        rewind_metrics(run.metrics, engine.progress.step)
 
     def __call__(self, row: Row) -> None:
+        self._waited += row["data_wait_seconds"]  # Summed, so that no stall falls between two rows.
         if row["step"] == 1 or "valid_loss" in row or is_due(self._engine, self._engine.config.train.log_every):
-            append_metrics(self._path, row)
-            self._mirror(row)
+            logged = row | {"data_wait_seconds": self._waited, "mfu": row["tokens_per_second"] / self._peak}
+            journal.record(self._run, "row", row=as_json_values(logged))
+            append_metrics(self._run.metrics, logged)
+            self._waited = 0.0

@@ -1,6 +1,5 @@
 """Feeds the launcher's progress bar, and says early how long the run will take."""
 
-import math
 import time
 from datetime import timedelta
 
@@ -25,8 +24,6 @@ class ProgressReport:
 
     def __call__(self, row: Row) -> None:
         step, now = int(row["step"]), time.monotonic()
-        if not math.isfinite(row["grad_norm"]) and self._engine.layout.precision != "fp16":
-            events.notice(f"Step {step} was skipped: its gradient is not finite.")
         if "valid_loss" in row:
             self._validation = f"  valid {row['valid_loss']:.3f}"
         if now - self._reported_at >= _SECONDS_BETWEEN_REPORTS or step == self._total:

@@ -1,10 +1,8 @@
 """Adds `valid_loss` and its terms to a step's metrics."""
 
-import math
-
 from training.data.batch import Batch
 from training.engine import Engine
-from training.loop import Diverged, Row, is_due
+from training.loop import Row, is_due
 
 
 class Validation:
@@ -13,6 +11,7 @@ class Validation:
 
     def __call__(self, row: Row) -> None:
         if self._batches and is_due(self._engine, self._engine.config.train.eval_every):
-            row |= {f"valid_{name}": value for name, value in self._engine.evaluate(self._batches).items()}
-            if not math.isfinite(row["valid_loss"]):
-                raise Diverged("The validation loss is not finite", self._engine)
+            row |= {f"valid_{name}": value for name, value in self.measure().items()}
+
+    def measure(self) -> dict[str, float]:
+        return self._engine.evaluate(self._batches)

@@ -31,6 +31,7 @@ class Batch:
     boundaries: Tensor | None = None  # [n, 3] into T: a target, and the tokens just before and after its span
     decoder_ids: Tensor | None = None  # [M]
     directions: Tensor | None = None  # [R]: -1 for a reversed row, else 1. None if no row is reversed.
+    shown: Tensor | None = None  # [n] into M: the targets whose guesses are wanted
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
 
     @classmethod

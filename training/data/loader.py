@@ -6,27 +6,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from pipeline.config.objectives import StreamObjective
-from pipeline.draws import derive_key
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.store import Store
 from training.data.batch import Batch
-from training.data.order import WINDOW, Order
+from training.data.order import WINDOW, order_of
 from training.layout import Layout
+from training.rollbacks import Rollbacks
 
 _STEPS_AHEAD = 2
-
-
-def order_of(manifest: Manifest, dataset: Dataset, batch_size: int) -> Order:
-    config = manifest.config.in_phases[dataset.phase]
-    counts = np.array([part.file.rows for _, part in manifest.dataset(dataset)])
-    is_later_phase = dataset.split == "train" and dataset.phase
-    seed = derive_key(config.seed, str(dataset)) if is_later_phase else config.seed
-    strand_length = config.objective.strand_length if isinstance(config.objective, StreamObjective) else 1
-    return Order(counts, batch_size, seed, strand_length)
 
 
 class Loader:
@@ -35,6 +25,7 @@ class Loader:
     ) -> None:
         dataset = Dataset("train", phase)
         self._order = order_of(manifest, dataset, batch_size)
+        self._rollbacks, self._phase = Rollbacks.of(run), phase
         share = batch_size // layout.processes
         self._rows = range(rank * share, (rank + 1) * share)
         self._micro_batch_size = layout.micro_batch_size
@@ -44,8 +35,9 @@ class Loader:
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
         """For the step after `step` finished ones of the phase, by their index in the global batch."""
-        examples = [self._reader.read(*address) for address in self._order.locate(step, self._rows)]
-        size, continues = self._micro_batch_size, step % self._order.strand_length > 0
+        before, batch = (self._rollbacks.batch_of(self._phase, number) for number in (step - 1, step))
+        examples = [self._reader.read(*address) for address in self._order.locate(batch, self._rows)]
+        size, continues = self._micro_batch_size, batch % self._order.strand_length > 0 and batch == before + 1
         return {
             self._rows[i] // size: Batch.of(examples[i : i + size], continues) for i in range(0, len(examples), size)
         }

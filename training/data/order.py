@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.config.objectives import StreamObjective
 from pipeline.draws import derive_key, permutation, permute
 from pipeline.ragged import offsets_of
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
 
 WINDOW = 16  # shards
 _MOST_LANES = 64
@@ -43,6 +46,15 @@ class Order:
         lanes_and_rows = (divmod(row, self.rows_per_lane) for row in rows)
         strands = (self._lanes[lane].locate(turn * self.rows_per_lane + row) for lane, row in lanes_and_rows)
         return [strand._replace(row=strand.row * self.strand_length + within) for strand in strands]
+
+
+def order_of(manifest: Manifest, dataset: Dataset, batch_size: int) -> Order:
+    config = manifest.config.in_phases[dataset.phase]
+    counts = np.array([part.file.rows for _, part in manifest.dataset(dataset)])
+    is_later_phase = dataset.split == "train" and dataset.phase
+    seed = derive_key(config.seed, str(dataset)) if is_later_phase else config.seed
+    strand_length = config.objective.strand_length if isinstance(config.objective, StreamObjective) else 1
+    return Order(counts, batch_size, seed, strand_length)
 
 
 def _balance(sizes: np.ndarray, num_lanes: int) -> list[np.ndarray]:

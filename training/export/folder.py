@@ -87,7 +87,9 @@ def _tokenizer_settings(trained: Trained) -> dict[str, Any]:
 
 def _without_paths(config: Config) -> Config:
     """An export gets shared, and where its corpus lay is nobody else's business."""
-    config = config.model_copy(update={"corpus": [], "output": None}).updated("data", dir=None, valid=[])
+    config = config.model_copy(update={"corpus": [], "output": None, "fork_from": None}).updated(
+        "data", dir=None, valid=[]
+    )
     for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):
         if path := getattr(getattr(config, section), key, None):
             config = config.updated(section, **{key: os.path.basename(path.rstrip("/")) or "given"})

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from training.layers.cross_entropy import vocabulary_loss
+from training.layers.cross_entropy import Score, vocabulary_loss
 
 
 class AdaptiveSoftmax(nn.Module):
@@ -29,18 +29,19 @@ class AdaptiveSoftmax(nn.Module):
     def rank_by(self, counts: np.ndarray) -> None:
         self.ranks.copy_(torch.from_numpy(np.argsort(-counts, kind="stable").argsort()))
 
-    def forward(self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        """The summed loss of `states` [M, H] against the token ids `targets` [M]."""
+    def forward(self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Score:
+        """`states` [M, H] against the token ids `targets` [M]. A hit is the likeliest entry in both softmaxes."""
         ranks = self.ranks[targets]
         cluster = torch.bucketize(ranks, ranks.new_tensor(self.bounds), right=True)  # 0 for the commonest
-        total = vocabulary_loss(
+        total, hits, _ = vocabulary_loss(
             states, *self._head(weight, bias), torch.where(cluster > 0, self.bounds[0] + cluster - 1, ranks)
         )
         for number, (start, end) in enumerate(pairwise(self.bounds), 1):
             rows = (cluster == number).nonzero()[:, 0]
             tail_bias = None if bias is None else bias[start:end]
-            total = total + vocabulary_loss(states[rows], weight[start:end], tail_bias, ranks[rows] - start)
-        return total
+            tail = vocabulary_loss(states[rows], weight[start:end], tail_bias, ranks[rows] - start)
+            total, hits = total + tail.loss, hits.index_put((rows,), hits[rows] & tail.hits)
+        return Score(total, hits)
 
     def log_probabilities(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[M, V], by token id."""

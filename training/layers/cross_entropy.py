@@ -3,7 +3,7 @@
 The gradient is made during the forward pass, while a chunk's logits are at hand, so [M, V] is never held.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,12 +12,18 @@ from torch import Tensor
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}
 
 
-def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The summed loss of `states` [M, H] against `targets` [M], with logits from `weight` [V, H] and `bias` [V]."""
+class Score(NamedTuple):
+    loss: Tensor  # summed over the predictions
+    hits: Tensor  # [M]: whether nothing was thought likelier than the answer
+    guesses: Tensor | None = None  # the likeliest answers, where the batch asks for them
+
+
+def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Score:
+    """The score of `states` [M, H] against `targets` [M], with logits from `weight` [V, H] and `bias` [V]."""
     device = states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
-        return _ChunkedLoss.apply(states, weight, bias, targets, dtype, torch.is_grad_enabled())
+        return Score(*_ChunkedLoss.apply(states, weight, bias, targets, dtype, torch.is_grad_enabled()))
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -30,9 +36,9 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: Tensor,
         dtype: torch.dtype,
         with_gradient: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         gradients = [torch.zeros_like(x) for x in (states, weight, bias) if with_gradient and x is not None]
-        total = weight.new_zeros(())
+        total, hits = weight.new_zeros(()), torch.empty_like(targets, dtype=torch.bool)
         exact = weight.dtype
         states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         # Equal chunks, as a short last one would stream the whole weight for a few rows.
@@ -42,6 +48,7 @@ class _ChunkedLoss(torch.autograd.Function):
             chunk, wanted = states[start : start + size], targets[start : start + size, None]
             logits = F.linear(chunk, weight, bias).to(exact)
             margin = logits.amax(1) - logits.gather(1, wanted)[:, 0]
+            hits[start : start + size] = margin == 0
             probabilities = torch.softmax(logits, 1, out=logits)
             # By way of the likeliest token, whose probability cannot underflow as the target's can.
             total += (margin - probabilities.amax(1).log()).sum()
@@ -56,11 +63,12 @@ class _ChunkedLoss(torch.autograd.Function):
                 else:
                     gradients[1] += error.T @ chunk
         ctx.gradients = gradients
-        return total
+        ctx.mark_non_differentiable(hits)
+        return total, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Taken out of `ctx`: scaling in place spares a copy of [V, H], and must not happen twice.
         gradients = [gradient.mul_(scale) for gradient in ctx.__dict__.pop("gradients")]
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))

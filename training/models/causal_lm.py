@@ -9,6 +9,7 @@ from torch import Tensor
 from pipeline.config.schema import Config
 from training.data.batch import Batch
 from training.layers.adaptive_softmax import AdaptiveSoftmax
+from training.layers.cross_entropy import Score
 from training.layers.state import Cache, Memory
 from training.models.language_model import LanguageModel
 
@@ -32,7 +33,7 @@ class CausalLM(LanguageModel):
         wanted = None if len(batch.target_indices) == len(batch.input_ids) else batch.target_indices
         return self.encoder(batch, wanted, memory=memory, cache=cache)
 
-    def token_loss(self, states: Tensor, targets: Tensor) -> Tensor:
+    def token_loss(self, states: Tensor, targets: Tensor) -> Score:
         if self.adaptive is None:
             return super().token_loss(states, targets)
         return self.adaptive(states, self.embeddings, self.vocabulary_bias, targets)

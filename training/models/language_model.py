@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import Config
 from training.data.batch import Batch
-from training.layers.cross_entropy import vocabulary_loss
+from training.layers.cross_entropy import Score, vocabulary_loss
 from training.layers.state import Cache, Carried, Memory
 from training.models.base import Model
 from training.models.transformer import Transformer
@@ -33,14 +33,20 @@ class LanguageModel(Model):
     def counts(self, batch: Batch) -> dict[str, int]:
         return {self.TERM: len(batch.target_ids)}
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Tensor]:
-        return {self.TERM: self.token_loss(self.predict(batch, self._memory(batch, carried), None), batch.target_ids)}
+    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+        return {self.TERM: self.score_targets(self.predict(batch, self._memory(batch, carried), None), batch)}
+
+    def score_targets(self, states: Tensor, batch: Batch) -> Score:
+        score = self.token_loss(states, batch.target_ids)
+        if batch.shown is None:
+            return score
+        return score._replace(guesses=self.token_logits(states[batch.shown]).argmax(1))
 
     def logits(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
         """[M, V]."""
         return self.token_logits(self.predict(batch, self._memory(batch, carried), cache))
 
-    def token_loss(self, states: Tensor, targets: Tensor) -> Tensor:
+    def token_loss(self, states: Tensor, targets: Tensor) -> Score:
         return vocabulary_loss(states, self.embeddings, self.vocabulary_bias, targets)
 
     def token_logits(self, states: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.masking import BOUNDARY_REACH
 from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS, layer_norm
-from training.layers.cross_entropy import vocabulary_loss
+from training.layers.cross_entropy import Score, vocabulary_loss
 from training.layers.state import Cache, Carried, Memory
 from training.models.language_model import LanguageModel
 
@@ -33,8 +33,8 @@ class BoundaryHead(nn.Module):
         self.second, self.second_norm = nn.Linear(config.width, config.width), layer_norm(config)
         self.vocabulary_bias = nn.Parameter(torch.zeros(vocab_size))
 
-    def forward(self, sides: Tensor, offsets: Tensor, embeddings: Tensor, targets: Tensor) -> Tensor:
-        """The summed loss. `sides` is [n, 2 × H], and `offsets` and `targets` are [n]."""
+    def forward(self, sides: Tensor, offsets: Tensor, embeddings: Tensor, targets: Tensor) -> Score:
+        """`sides` is [n, 2 × H], and `offsets` and `targets` are [n]."""
         states = self.first_norm(self.activate(self.first(torch.cat([sides, self.offsets(offsets)], 1))))
         states = self.second_norm(self.activate(self.second(states)))
         return vocabulary_loss(states, embeddings, self.vocabulary_bias, targets)
@@ -59,7 +59,7 @@ class MaskedLM(LanguageModel):
             super().counts(batch) | labelled | ({} if batch.boundaries is None else {"sbo_loss": len(batch.boundaries)})
         )
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
         # Every head runs on every batch, as ZeRO needs all processes to use the same parameters.
         heads, boundaries = self._label_heads(), batch.boundaries
         wanted = [
@@ -68,16 +68,17 @@ class MaskedLM(LanguageModel):
             batch.target_indices[:0] if boundaries is None else boundaries[:, 1:].flatten(),
         ]
         at_targets, at_starts, at_sides = self.encoder(batch, torch.cat(wanted)).split(list(map(len, wanted)))
-        losses = {self.TERM: self.token_loss(self._transform(at_targets), batch.target_ids)}
+        scores = {self.TERM: self.score_targets(self._transform(at_targets), batch)}
         for term, label, head in heads:
             logits = head(at_starts).float()
-            losses[term] = F.cross_entropy(logits, batch.labels[label], ignore_index=NO_LABEL, reduction="sum")
+            loss = F.cross_entropy(logits, batch.labels[label], ignore_index=NO_LABEL, reduction="sum")
+            scores[term] = Score(loss, logits.argmax(1) == batch.labels[label])
         if self.boundary_head is not None and boundaries is not None:
             inside, before = boundaries[:, 0].contiguous(), boundaries[:, 1]
             targets = batch.target_ids[torch.searchsorted(batch.target_indices, inside)]
             sides = at_sides.view(-1, 2 * at_sides.shape[1])
-            losses["sbo_loss"] = self.boundary_head(sides, inside - before - 1, self.embeddings, targets)
-        return losses
+            scores["sbo_loss"] = self.boundary_head(sides, inside - before - 1, self.embeddings, targets)
+        return scores
 
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
         return self._transform(self.encoder(batch, batch.target_indices, cache=cache))

@@ -1,0 +1,88 @@
+"""An example as people and programs are shown it, in a terminal, a page or JSON."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from launch.display import printable
+from pipeline.config.objectives import NextTokenObjective, PermutationObjective
+from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL, WORD
+from pipeline.run_folder import RunFolder
+from pipeline.samplers.example import NO_LABEL, Example
+from pipeline.shards.manifest import Manifest
+
+
+class Piece(NamedTuple):
+    text: str
+    roles: tuple[str, ...] = ()  # of `second` (segment), `special`, `masked`, `replaced` and `kept`
+
+
+SECOND = [Piece("second", ("second",))]
+_MASK_LEGEND = [Piece("[masked]", ("masked",)), Piece("[replaced→shown]", ("replaced",)), Piece("[=kept]", ("kept",))]
+_ORDER_LEGEND = [Piece("[turn:predicted]", ("masked",))]
+_NEXT_LEGEND = [Piece("each token predicts the next")]
+
+
+class ExampleView:
+    def __init__(self, manifest: Manifest, run: RunFolder) -> None:
+        self._tokenizer, objective = manifest.load_tokenizer(run), manifest.config.objective
+        self._is_causal = isinstance(objective, NextTokenObjective)
+        self._is_permuted = isinstance(objective, PermutationObjective)
+        self.legend = _NEXT_LEGEND if self._is_causal else _ORDER_LEGEND if self._is_permuted else _MASK_LEGEND
+
+    def heading(self, example: Example, further: dict[str, int]) -> str:
+        sizes = f"{len(example.tokens)} tokens, {len(example.target_positions)} targets"
+        facts = (f"{name} {int(value)}" for name, value in (self._facts(example) | further).items())
+        return f"{' + '.join(example.documents)}: {', '.join([sizes, *facts])}"
+
+    def record(self, example: Example) -> dict[str, Any]:
+        units = {
+            f"{name}_starts": (example.marks & (WORD | inside) == WORD).tolist()
+            for name, inside in (("word", 0), ("phrase", IN_PHRASE), ("entity", IN_ENTITY))
+        }
+        return {
+            "tokens": example.tokens.tolist(),
+            "input_ids": example.input_ids.tolist(),
+            "pieces": list(map(self._tokenizer.piece, example.tokens.tolist())),
+            **units,
+            "segment_ids": example.segment_ids.tolist(),
+            "documents": example.documents,
+            "target_positions": example.target_positions.tolist(),
+            "target_ids": example.target_ids.tolist(),
+            **self._facts(example),
+            **({} if self._is_causal else {"spans": example.spans.tolist()}),
+            **({"order": _order_of(example)} if self._is_permuted else {}),
+        }
+
+    def pieces(self, example: Example) -> list[Piece]:
+        """The brackets say what the colours say, for output that has none."""
+        tokenizer, targets = self._tokenizer, set() if self._is_causal else set(example.target_positions)
+        revealed = filter(targets.__contains__, _order_of(example) if self._is_permuted else [])
+        turns = {position: turn for turn, position in enumerate(revealed, 1)}
+        pieces = []
+        for position, (token, shown) in enumerate(
+            zip(example.tokens.tolist(), example.input_ids.tolist(), strict=True)
+        ):
+            text, roles = tokenizer.piece(token), ["second"] * int(example.segment_ids[position] % 2)
+            if position in turns:
+                text, roles = f"[{turns[position]}:{text}]", ["masked"]
+            elif position in targets and shown == tokenizer.specials.mask:
+                text, roles = f"[{text}]", ["masked"]
+            elif position in targets and shown == token:
+                text, roles = f"[={text}]", ["kept"]
+            elif position in targets:
+                text, roles = f"[{text}→{tokenizer.piece(shown)}]", ["replaced"]
+            elif example.marks[position] & SPECIAL:
+                roles.append("special")
+            pieces.append(Piece(printable(text), tuple(roles)))
+        return pieces
+
+    def _facts(self, example: Example) -> dict[str, int]:
+        labels = {name: value for name, value in example.labels.items() if value != NO_LABEL}
+        return labels | ({"reversed": example.is_reversed} if self._is_permuted else {})
+
+
+def _order_of(example: Example) -> list[int]:
+    """All positions, in the order in which they are revealed."""
+    assert example.levels is not None
+    return np.argsort(example.levels, kind="stable").tolist()

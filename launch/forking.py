@@ -1,0 +1,110 @@
+"""Starting a run from another run's checkpoint, with other settings."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from pipeline.config.changes import data_identity, refuse_fork_changes
+from pipeline.config.load import load_config
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.metrics import rewind_metrics
+from pipeline.run_folder import RunFolder, open_run
+from pipeline.shards.manifest import Manifest
+from pipeline.storage import staged
+from pipeline.tokenizer.folder import cached_tokenizer, save_tokenizer
+from training.checkpoints.folder import MARKER_NAME, Checkpoint, chosen_checkpoint, step_folder
+from training.progress import Health
+from training.rollbacks import Rollbacks
+
+
+def fork_config(root: str, step: int | None, overrides: Sequence[str]) -> Config:
+    parent, run = open_run(root)
+    given = {override.partition("=")[0] for override in overrides}
+    if "output" not in given:
+        raise InputError("A fork needs a folder of its own. Add output=runs/NAME.")
+    inherited = [f"fork_from={chosen_checkpoint(run, step).folder}", f"data.dir={run.shards}", "wandb.name=null"]
+    config = load_config(str(run.config), [*inherited, *overrides])
+    if RunFolder.of(config).root.resolve() == run.root.resolve():
+        raise InputError(f"output={config.output} is the run being forked. Choose a new folder.")
+    if config.model.positions == "learned" and config.context < parent.context:
+        return config.updated("model", max_positions=parent.context)
+    return config
+
+
+class Origin:
+    """The checkpoint that a fork starts from. It is needed only until the fork has its own copy."""
+
+    def __init__(self, config: Config) -> None:
+        folder = Path(config.fork_from or "")
+        if not (folder / MARKER_NAME).is_file():
+            raise InputError(f"fork_from={folder} is not a checkpoint. Give a RUN/checkpoints/step-… folder.")
+        self._checkpoint, (_, self._parent) = Checkpoint.open(folder), open_run(folder.parents[1])
+        marker = self._checkpoint.marker
+        self._tokenizer = cached_tokenizer(self._parent.tokenizer, marker.tokenizer)
+        refuse_fork_changes(marker.config, config)
+        self._check_steps(config)
+        self._check_shapes(config)
+        same_shards = RunFolder.of(config).shards == self._parent.shards and self._parent.manifest.is_file()
+        self.shares_data = same_shards and data_identity(config) == data_identity(marker.config)
+
+    def lend_data(self, run: RunFolder) -> Manifest | None:
+        shutil.rmtree(run.tokenizer, ignore_errors=True)  # Nothing is pinned to it yet.
+        save_tokenizer(self._tokenizer, run.tokenizer)
+        if not self.shares_data:
+            return None
+        manifest = Manifest.of(self._parent)
+        manifest.save(run.manifest)
+        return manifest
+
+    def copy_to(self, config: Config, manifest: Manifest) -> None:
+        self._check_steps(config)
+        run, marker = RunFolder.of(config), self._checkpoint.marker
+        progress, rollbacks = marker.progress.model_copy(deep=True), Rollbacks()
+        progress.phase = min(progress.phase, len(config.phase_shares) - 1)
+        progress.health.trusted_step = progress.step
+        if manifest.fingerprint == marker.data and config.train.batch_size == marker.config.train.batch_size:
+            rollbacks.done = [one for one in Rollbacks.of(self._parent).done if one.last_kept_step < progress.step]
+        else:
+            progress.health, progress.rows_go_on = Health(trusted_step=progress.step), False
+        progress.rollbacks = len(rollbacks.done)
+        rollbacks.save(Rollbacks.path(run))
+        rewind_metrics(run.metrics, progress.step, source=self._parent.metrics)
+        with staged(step_folder(run, progress.step)) as folder:
+            folder.mkdir()
+            for file in marker.files:
+                _link_or_copy(self._checkpoint.folder / file.path, folder / file.path)
+            own = {"config": config, "data": manifest.fingerprint, "progress": progress, "valid_loss": None}
+            marker.model_copy(update=own).save(folder / MARKER_NAME)
+
+    def _check_steps(self, config: Config) -> None:
+        if config.train.steps and config.train.steps <= self._checkpoint.step:
+            raise InputError(
+                f"The fork starts after step {self._checkpoint.step:,}, and would end at {config.train.steps:,}. "
+                "Raise train.steps, which counts from the parent's start, or choose an earlier --step."
+            )
+
+    def _check_shapes(self, config: Config) -> None:
+        import torch
+
+        from training.models import build_model
+
+        def shapes(of: Config) -> dict[str, torch.Size]:
+            with torch.device("meta"):
+                model = build_model(of.in_phases[0], self._tokenizer.vocab_size)
+            return {name: weight.shape for name, weight in model.state_dict().items()}
+
+        old, new = shapes(self._checkpoint.marker.config), shapes(config)
+        if different := sorted(name for name in old | new if old.get(name) != new.get(name)):
+            raise InputError(
+                f"These settings need other weights than {config.fork_from} has, such as {different[0]}. "
+                "A fork keeps the model's heads and its learned positions."
+            )
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

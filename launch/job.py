@@ -1,0 +1,72 @@
+"""One command's work on a run folder, as its journal and Weights & Biases see it."""
+
+import socket
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from launch.display import say
+from launch.supervisor import Child, Process, end_processes
+from pipeline import journal
+from pipeline.errors import Failure, Stopped, as_full_disk
+from pipeline.metrics import read_metrics
+from pipeline.run_folder import RunFolder
+from training.monitoring.mirror import SECONDS_TO_FINISH
+
+
+class Job:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._has_begun = False
+        self._mirror: tuple[Process, threading.Thread] | None = None
+
+    def begin(self, stage: str, message: str) -> None:
+        """A command that finds nothing to do begins no stage, and leaves no trace."""
+        if not self._run.journal.exists():
+            for row in read_metrics(self._run.metrics):  # A fork's, or those whose logs were removed.
+                self.note("row", row=row)
+        self.note("stage", stage=stage, message=message, host=socket.gethostname())
+        self._has_begun = True
+
+    def note(self, kind: str, **fields: Any) -> None:
+        with suppress(OSError, Failure):  # A full disk must not hide what is being noted.
+            journal.record(self._run, kind, **fields)
+
+    def start_mirror(self) -> None:
+        """In a process of its own, so that nothing that befalls Weights & Biases can reach training."""
+        child = Child("The mirror", self._run.logs / "wandb.log", ["training.monitoring.mirror", str(self._run.root)])
+        process = child.start({}, stdout=subprocess.PIPE)
+
+        def relay() -> None:
+            for line in process.stdout or ():
+                say(line.decode(errors="replace").rstrip())
+
+        self._mirror = process, threading.Thread(target=relay, daemon=True)
+        self._mirror[1].start()
+
+    def end(self, kind: str, message: str) -> None:
+        if self._has_begun:
+            self.note(kind, message=message)
+        if self._mirror:
+            process, relay = self._mirror
+            try:
+                assert process.stdin
+                process.stdin.close()
+                relay.join(SECONDS_TO_FINISH + 5)
+            finally:
+                end_processes([process])
+            if process.wait():
+                say(f"Weights & Biases may lack some rows. `maskwright sync {self._run.root}` sends them.")
+
+
+@contextmanager
+def working_on(run: RunFolder) -> Iterator[Job]:
+    job = Job(run)
+    try:
+        yield job
+    except BaseException as error:
+        job.end("stopped" if isinstance(error, Stopped) else "failed", str(as_full_disk(error) or error))
+        raise
+    job.end("finished", "Finished.")

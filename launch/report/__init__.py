@@ -1,0 +1,1 @@
+"""`maskwright report`: one self-contained HTML page about a run."""

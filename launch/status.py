@@ -1,0 +1,93 @@
+"""`maskwright status`: where a run stands, from its folder alone."""
+
+import json
+import statistics
+import time
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from launch.claim import is_claimed
+from pipeline import journal
+from pipeline.metrics import read_metrics
+from pipeline.run_folder import RunFolder, open_run
+from training.checkpoints.folder import MARKER_NAME, listed_checkpoints
+from training.checkpoints.retention import best_of
+
+_ROWS_FOR_SPEED = 10
+
+
+def status_of(root: str) -> dict[str, Any]:
+    config, run = open_run(root)
+    is_live = is_claimed(run)
+    entries, rows = list(journal.Reader(run).new_entries()), read_metrics(run.metrics)
+    checkpoints, live = listed_checkpoints(run), _live_progress(run) if is_live else {}
+    turns = [entry for entry in entries if entry["kind"] in ("stage", *journal.ENDINGS)]
+    stage = next((entry for entry in reversed(turns) if entry["kind"] == "stage"), {})
+    last, best = checkpoints[-1] if checkpoints else None, best_of(checkpoints)
+    ending = turns[-1] if turns and turns[-1]["kind"] != "stage" else {}
+    if is_live:
+        state = "running"
+    elif ending.get("kind") in ("stopped", "failed"):
+        state = ending["kind"]
+    elif last and last.step == config.train.steps:
+        state = "finished"
+    else:
+        state = "dead" if turns and not ending else "stopped" if rows else "prepared"
+    is_training, counts = live.get("task") == "Training", Counter(entry["kind"] for entry in entries)
+    speeds = [row["tokens_per_second"] for row in rows[-_ROWS_FOR_SPEED:]]
+    return {
+        "state": state,
+        "message": ending.get("message") if state in ("stopped", "failed") else None,
+        "stage": None if is_live and ending else stage.get("stage"),
+        "host": stage.get("host"),
+        "task": f"{live['task']} {live['done']:,}/{live['total']:,}" if live and not is_training else None,
+        "step": live["done"] if is_training else max(rows[-1]["step"] if rows else 0, last.step if last else 0),
+        "steps": config.train.steps,
+        "loss": rows[-1]["loss"] if rows else None,
+        "valid_loss": next((row["valid_loss"] for row in reversed(rows) if "valid_loss" in row), None),
+        "tokens_per_second": statistics.median(speeds) if speeds else None,
+        "eta_seconds": live.get("eta"),
+        "last_checkpoint": last and last.step,
+        "last_checkpoint_time": last and (last.folder / MARKER_NAME).stat().st_mtime,
+        "best_checkpoint": best and best.step,
+        "restarts": counts["restart"],
+        "rollbacks": counts["rollback"],
+        "skipped_steps": rows[-1]["skipped_steps"] if rows else 0,
+    }
+
+
+def _live_progress(run: RunFolder) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads(run.progress.read_bytes())
+    return {}
+
+
+def describe_status(status: dict[str, Any]) -> dict[str, str]:
+    """For people, without what is not known."""
+
+    def known(key: str, form: str) -> str:
+        return "" if status[key] is None else form.format(status[key])
+
+    def span(seconds: float) -> timedelta:
+        return timedelta(seconds=max(0, round(seconds)))
+
+    hints = {"running": known("host", " on {}"), "dead": ": it ended without a word. The same command continues it"}
+    saved_at, eta = status["last_checkpoint_time"], status["eta_seconds"]
+    troubles = [f"{name.replace('_', ' ')}: {status[name]:,}" for name in ("restarts", "rollbacks", "skipped_steps")]
+    lines = {
+        "state": status["state"] + hints.get(status["state"], ""),
+        "cause": known("message", "{}"),
+        "stage": known("stage", "{}") + known("task", ": {}"),
+        "step": known("step", "{:,}") + known("steps", " of {:,}"),
+        "loss": known("loss", "{:.3f}") + known("valid_loss", " (valid {:.3f})"),
+        "speed": known("tokens_per_second", "{:,.0f} tokens/s"),
+        "ETA": "" if eta is None else str(span(eta)),
+        "last checkpoint": f"step {status['last_checkpoint']:,}, {span(time.time() - saved_at)} ago"
+        if saved_at
+        else "none",
+        "best checkpoint": known("best_checkpoint", "step {:,}"),
+        "trouble": ", ".join(line for line in troubles if not line.endswith(": 0")),
+    }
+    return {name: text for name, text in lines.items() if text}

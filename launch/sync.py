@@ -1,0 +1,45 @@
+"""`maskwright sync`: sending a run's journal to Weights & Biases from a machine that can reach it."""
+
+import time
+
+from launch.display import say
+from pipeline import journal
+from pipeline.errors import Failure, InputError
+from pipeline.run_folder import RunFolder, open_run
+from training.checkpoints.folder import step_folder
+from training.monitoring.weights_and_biases import describe_error, open_feed
+
+_SECONDS_BETWEEN_POLLS = 2
+
+
+def sync_run(root: str, follow: bool) -> str:
+    """Returns the W&B run's address. To `follow` outlasts stops and failures, as the job may be started again."""
+    _, run = open_run(root)
+    if not _has_begun(run):
+        if not follow:
+            raise InputError(f"{root} has logged nothing yet. Add --follow to wait for it.")
+        say("Waiting for the run to begin.")
+        while not _has_begun(run):
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+    try:
+        with open_feed(open_run(root)[0], run, "online", watches_machine=False) as feed:
+            say(f"Sending to {feed.place}")
+            feed.send_new()
+            while follow and not (feed.last_entry["kind"] == "finished" and _is_trained(root)):
+                time.sleep(_SECONDS_BETWEEN_POLLS)
+                feed.send_new()
+    except Failure:
+        raise
+    except Exception as error:
+        raise Failure(f"Weights & Biases failed: {describe_error(error)} Run the same command to go on.") from None
+    say(f"Sent {feed.rows_sent:,} rows.")
+    return feed.place
+
+
+def _has_begun(run: RunFolder) -> bool:
+    return run.manifest.is_file() and any(journal.Reader(run).new_entries())
+
+
+def _is_trained(root: str) -> bool:
+    config, run = open_run(root)
+    return step_folder(run, config.train.steps or 0).is_dir()

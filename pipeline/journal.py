@@ -1,0 +1,48 @@
+"""The journal: every logged row and event of a run, in the order in which they happened. It only grows.
+
+`metrics.jsonl` is the history that stands. This also has what a crash or a rollback took back, so that a reader can
+follow it from any entry on.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from pipeline import events
+from pipeline.run_folder import RunFolder
+from pipeline.storage import append_line
+
+Entry = dict[str, Any]
+
+# The kinds of entry that end a job.
+ENDINGS = ("finished", "stopped", "failed")
+
+
+def record(run: RunFolder, kind: str, **fields: Any) -> None:
+    append_line(run.journal, json.dumps({"time": time.time(), "kind": kind, **fields}))
+
+
+def announce(run: RunFolder, kind: str, message: str, **fields: Any) -> None:
+    """Also tells the user."""
+    events.notice(message)
+    record(run, kind, message=message, **fields)
+
+
+class Reader:
+    def __init__(self, run: RunFolder) -> None:
+        self._path, self._offset = run.journal, 0
+
+    def new_entries(self) -> Iterator[Entry]:
+        # Opened afresh, so that a network file system shows what another node has added.
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            while (line := file.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                try:
+                    entry = json.loads(line)
+                except ValueError:  # A crash cut it short.
+                    continue
+                if isinstance(entry, dict) and {"time", "kind"} <= entry.keys():
+                    yield entry

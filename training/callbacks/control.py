@@ -1,0 +1,60 @@
+"""Signals and clocks differ between processes. Here they agree, after each step, on whether to save and to stop."""
+
+import signal
+import time
+
+import torch
+import torch.distributed as dist
+
+from pipeline.errors import STOP_SIGNALS
+from training.checkpoints.saver import Saver
+from training.engine import Engine
+from training.loop import Row
+from training.monitoring.utilisation import peak_memory
+from training.processes import side_group
+
+_SECONDS_TO_EXIT = 5
+# Assumed until a save has been timed: a weight and two moments for each parameter, to a slow network disk.
+_SECONDS_TO_SAVE_A_PARAMETER = 12 / 50e6
+
+_signals: list[int] = []
+
+
+def listen_for_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda received, _: _signals.append(received))
+
+
+class Control:
+    def __init__(self, engine: Engine, saver: Saver, deadline: float | None, steps_to_validate: float) -> None:
+        """`deadline` is a `time.time()`. `steps_to_validate` is a validation's cost, in steps."""
+        self._engine, self._saver, self._deadline, self._steps_to_validate = engine, saver, deadline, steps_to_validate
+        self._group = side_group("control")
+        self._called_at = time.monotonic()
+        self._longest_turn = 0.0
+        self.save_is_due, self.stop_reason = False, ""
+
+    def __call__(self, row: Row) -> None:
+        """Also puts the worst process's memory and wait for data into `row`."""
+        minutes = self._engine.config.train.checkpoint_minutes
+        mine = [
+            max(_signals, default=0),
+            self._is_out_of_time(row),
+            0 < 60 * minutes <= time.monotonic() - self._saver.last_began,
+            peak_memory(self._engine.device) / 1e9,
+            row["data_wait_seconds"],
+        ]
+        worst = torch.tensor(mine, dtype=torch.float64)
+        dist.all_reduce(worst, dist.ReduceOp.MAX, self._group)
+        received, is_out_of_time, save_is_due, row["memory_gb"], row["data_wait_seconds"] = worst.tolist()
+        self.save_is_due = bool(save_is_due)
+        if received or is_out_of_time:
+            self.stop_reason = signal.Signals(int(received)).name if received else "train.time_limit"
+
+    def _is_out_of_time(self, row: Row) -> bool:
+        """Whether another step might leave too little for a validation, the save under way, and the last one."""
+        now = time.monotonic()
+        self._longest_turn, self._called_at = max(self._longest_turn, now - self._called_at), now
+        turn = max(self._longest_turn, row["step_seconds"] * (1 + self._steps_to_validate))
+        save = self._saver.longest_seconds or self._engine.num_parameters * _SECONDS_TO_SAVE_A_PARAMETER
+        return self._deadline is not None and time.time() + turn + 2 * save + _SECONDS_TO_EXIT >= self._deadline

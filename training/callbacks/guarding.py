@@ -1,0 +1,64 @@
+"""Reports skipped steps, and interrupts a run that has diverged."""
+
+import math
+
+import torch.distributed as dist
+
+from pipeline import journal
+from pipeline.run_folder import RunFolder
+from training import guard
+from training.callbacks.validation import Validation
+from training.engine import Engine
+from training.loop import Row
+
+_MOST_REPORTS_IN_A_ROW = 3
+
+
+class Diverged(Exception):
+    """Raised on all processes at the same step, with the symptom."""
+
+
+class Guarding:
+    def __init__(self, engine: Engine, run: RunFolder, validation: Validation) -> None:
+        self._engine, self._run, self._validation = engine, run, validation
+        self._skipped_steps, self._skips_in_a_row = engine.progress.skipped_steps, 0
+
+    def __call__(self, row: Row) -> None:
+        engine, progress, train = self._engine, self._engine.progress, self._engine.config.train
+        health, is_last = progress.health, progress.step == engine.phase.steps.stop
+        may_overflow = row.get("loss_scale", 1) > 1
+        self._report_skip(row, may_overflow)
+        guard.observe(health, train, row["loss"], row["grad_norm"], may_overflow)
+        if guard.has_diverged(health, train, row["loss"], is_last):
+            if not math.isfinite(row["loss"] + row["grad_norm"]):
+                raise Diverged(f"The loss or its gradient is not finite, after {health.troubled_steps} bad steps,")
+            if not self._validates_as_before():
+                raise Diverged(f"The loss has risen from {health.lowest_mean_loss:.3g} to {row['loss']:.3g}")
+            self._tell("harder_data", f"The loss has risen to {row['loss']:.3g}, but not on held-out text. Going on.")
+            health.mean_loss = health.lowest_mean_loss = row["loss"]
+            health.troubled_steps = 0
+        if "valid_loss" in row:
+            if not math.isfinite(row["valid_loss"]):
+                raise Diverged("The validation loss is not finite")
+            health.lowest_valid_loss = min(row["valid_loss"], health.lowest_valid_loss or math.inf)
+        if is_last:
+            health.trusted_step = progress.step
+
+    def _validates_as_before(self) -> bool:
+        """Then it is the data that has become harder, and no rollback would help."""
+        lowest, margin = self._engine.progress.health.lowest_valid_loss, self._engine.config.train.divergence_margin
+        return lowest is not None and self._validation.measure()["loss"] <= lowest + margin / 2
+
+    def _report_skip(self, row: Row, may_overflow: bool) -> None:
+        progress, norm = self._engine.progress, row["grad_norm"]
+        self._skips_in_a_row = self._skips_in_a_row + 1 if progress.skipped_steps > self._skipped_steps else 0
+        self._skipped_steps = progress.skipped_steps
+        is_routine = may_overflow and math.isfinite(row["loss"]) and not math.isfinite(norm)
+        if 0 < self._skips_in_a_row <= _MOST_REPORTS_IN_A_ROW and not is_routine:
+            usual = math.exp(progress.health.mean_log_norm)
+            cause = f"has a norm of {norm:.3g}, where {usual:.3g} is usual" if math.isfinite(norm) else "is not finite"
+            self._tell("skip", f"Step {progress.step:,} was skipped: its gradient {cause}.")
+
+    def _tell(self, kind: str, message: str) -> None:
+        if dist.get_rank() == 0:
+            journal.announce(self._run, kind, message, step=self._engine.progress.step)

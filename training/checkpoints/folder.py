@@ -1,0 +1,137 @@
+"""The checkpoints of a run, on disk. Finding and checking them needs no torch."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from safetensors import safe_open
+
+from pipeline import events
+from pipeline.config.schema import Config
+from pipeline.errors import DamagedError, InputError
+from pipeline.run_folder import RunFolder
+from pipeline.storage import Marker, StoredFile
+from training.layout import Layout
+from training.progress import Progress
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+MARKER_NAME = "checkpoint.json"
+
+
+class CheckpointMarker(Marker):
+    config: Config
+    data: str  # the manifest's fingerprint
+    tokenizer: str  # as in the manifest
+    layout: Layout
+    progress: Progress
+    valid_loss: float | None = None  # if this step was validated
+    files: list[StoredFile]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    marker: CheckpointMarker
+
+    @classmethod
+    def open(cls, folder: Path, verify: bool = True) -> Self:
+        marker = CheckpointMarker.load(folder / MARKER_NAME)
+        for file in marker.files if verify else ():
+            file.checked(folder)
+        return cls(folder, marker)
+
+    @property
+    def step(self) -> int:
+        return self.marker.progress.step
+
+    @contextmanager
+    def tensors(self) -> "Iterator[dict[str, Callable[[], Tensor]]]":
+        """Reads one tensor at a time, by a name such as `weight/head_dense.bias` or `exp_avg/head_dense.bias`."""
+        with ExitStack() as stack:
+            files = [stack.enter_context(safe_open(self.folder / file.path, "pt")) for file in self.marker.files]
+            yield {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
+
+    def load_weights(self, model: "nn.Module") -> None:
+        with self.tensors() as readers:
+            for name, weight in model.state_dict().items():
+                weight.copy_(readers[f"weight/{name}"]())
+
+
+def step_folder(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step:08d}"
+
+
+def saved_folders(run: RunFolder) -> list[Path]:
+    """Oldest first. A save in progress has another name."""
+    return sorted(path for path in run.checkpoints.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def listed_checkpoints(run: RunFolder) -> list[Checkpoint]:
+    """Oldest first, by their markers alone."""
+    found = []
+    for folder in saved_folders(run):
+        with suppress(DamagedError):
+            found.append(Checkpoint.open(folder, verify=False))
+    return found
+
+
+def chosen_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
+    """The one of `step`, or the newest sound one."""
+    if step is not None and not step_folder(run, step).is_dir():
+        kept = ", ".join(str(step_of(folder)) for folder in saved_folders(run)) or "none"
+        raise InputError(f"{run.checkpoints} has no checkpoint of step {step}. Choose one that it keeps: {kept}.")
+    checkpoint = latest_checkpoint(run) if step is None else Checkpoint.open(step_folder(run, step))
+    if checkpoint is None:
+        raise InputError(f"{run.root} has no checkpoint yet. Train it with `maskwright train {run.config}`.")
+    return checkpoint
+
+
+def latest_checkpoint(run: RunFolder, at_most: float = float("inf")) -> Checkpoint | None:
+    """The newest sound one. If there are only damaged ones, that is an error: a run never starts over silently."""
+    folders = [folder for folder in saved_folders(run) if step_of(folder) <= at_most]
+    for folder in reversed(folders):
+        try:
+            return Checkpoint.open(folder)
+        except DamagedError as error:
+            events.notice(f"{error} Passing over this checkpoint.")
+    if folders:
+        raise DamagedError(
+            f"Every checkpoint in {run.checkpoints}, up to step {step_of(folders[-1])}, is damaged. "
+            "Restore one, or choose a new output."
+        )
+    return None
+
+
+def unfinished_folder(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.unfinished")
+
+
+def discard(folder: Path) -> None:
+    # Renamed first, so that a kill in mid-removal leaves nothing that looks like a checkpoint.
+    shutil.rmtree(folder.rename(unfinished_folder(folder)))
+
+
+def remove_unfinished(run: RunFolder) -> None:
+    for folder in run.checkpoints.glob(".step-*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def set_aside_after(run: RunFolder, step: int) -> list[Path]:
+    """Renames the checkpoints that were passed over as damaged, so that none of them counts as kept."""
+    renamed = []
+    for folder in (folder for folder in saved_folders(run) if step_of(folder) > step):
+        renamed.append(folder.with_name(f"damaged-{folder.name}"))
+        shutil.rmtree(renamed[-1], ignore_errors=True)
+        folder.rename(renamed[-1])
+    return renamed

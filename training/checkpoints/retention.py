@@ -1,0 +1,30 @@
+"""Which checkpoints a run keeps."""
+
+from collections.abc import Sequence
+
+from pipeline.config.schema import TrainConfig
+from pipeline.run_folder import RunFolder
+from training.checkpoints.folder import Checkpoint, discard, listed_checkpoints
+
+
+def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Within the latest phase that has a validated one, as phases may validate differently."""
+    validated = [checkpoint for checkpoint in checkpoints if checkpoint.marker.valid_loss is not None]
+    return min(validated, key=lambda one: (-one.marker.progress.phase, one.marker.valid_loss), default=None)
+
+
+def prune(run: RunFolder, train: TrainConfig, safe_step: int) -> None:
+    """A rollback would go back to `safe_step` or before."""
+    if not train.keep_checkpoints:
+        return
+    checkpoints = listed_checkpoints(run)
+    steps = [checkpoint.step for checkpoint in checkpoints]
+    kept = set(steps[-train.keep_checkpoints :])
+    kept.update(step for step in steps if train.keep_every and step % train.keep_every == 0)
+    if train.keep_best and (best := best_of(checkpoints)):
+        kept.add(best.step)
+    # The newest that is known to be good, and the one that will next be.
+    kept.update([step for step in steps if step <= safe_step][-1:], [step for step in steps if step > safe_step][:1])
+    for checkpoint in checkpoints:
+        if checkpoint.step not in kept:
+            discard(checkpoint.folder)

@@ -1,0 +1,45 @@
+"""Tells the launcher how far this process has come, from a thread that goes on while the main one is stuck."""
+
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from pipeline import events
+
+_SECONDS_BETWEEN_BEATS = 0.5
+_OURS = tuple(str(Path(__file__).parents[2] / package) + "/" for package in ("training", "pipeline"))
+
+_passes = 0
+
+
+def count_pass(*_: object) -> None:
+    """A forward hook. Micro-batches may follow one another for long with no collective between them."""
+    global _passes
+    _passes += 1
+
+
+def start_heartbeat(rank: int) -> None:
+    def beat() -> None:
+        while True:
+            events.beat(rank, _passes, _count_collectives(), _place_of_main_thread())
+            time.sleep(_SECONDS_BETWEEN_BEATS)
+
+    threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+
+
+def _count_collectives() -> int:
+    """Those entered so far. The process that the others wait for has entered fewest."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+def _place_of_main_thread() -> str:
+    for frame, line in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
+        if frame.f_code.co_filename.startswith(_OURS):
+            return f"{frame.f_code.co_qualname} ({Path(frame.f_code.co_filename).name}:{line})"
+    return "a library"

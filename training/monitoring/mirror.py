@@ -1,0 +1,67 @@
+"""Follows a run's journal into Weights & Biases: beside a job, as its own process, or for `maskwright sync`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from pipeline.errors import STOP_SIGNALS
+from pipeline.run_folder import open_run
+
+SECONDS_TO_FINISH = 20
+_SECONDS_BETWEEN_POLLS = 1
+_SECONDS_BETWEEN_ATTEMPTS = 60
+
+
+def mirror_job(root: str, job_is_over: threading.Event, tell: Callable[[str], object]) -> bool:
+    """Returns whether all was delivered. A failure is told once, and tried again while the job lasts."""
+    from training.monitoring.weights_and_biases import AlreadyFed, choose_mode, describe_error, open_feed
+
+    config, run = open_run(root)
+    mode, has_complained = choose_mode(config.wandb.mode), False
+    while mode != "disabled":
+        try:
+            with open_feed(config, run, mode, watches_machine=True) as feed:
+                tell(f"Weights & Biases: {feed.place}")
+                while not job_is_over.wait(_SECONDS_BETWEEN_POLLS):
+                    feed.send_new()
+                feed.send_new()
+            return True
+        except AlreadyFed:
+            if job_is_over.wait(_SECONDS_BETWEEN_POLLS):
+                return False
+        except Exception as error:
+            if not has_complained:
+                has_complained = True
+                tell(f"Training goes on without Weights & Biases ({describe_error(error)}). It will be tried again.")
+            if job_is_over.wait(_SECONDS_BETWEEN_ATTEMPTS):
+                return False
+    return True
+
+
+def main(root: str) -> None:
+    for number in STOP_SIGNALS:  # A scheduler signals every process, and the last rows are yet to come.
+        signal.signal(number, lambda *_: None)
+    job_is_over = threading.Event()
+
+    def watch_launcher() -> None:
+        """Our standard input closes when the job ends, in whatever way."""
+        while os.read(0, 1):
+            pass
+        job_is_over.set()
+        time.sleep(SECONDS_TO_FINISH)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    def tell(message: str) -> None:
+        with suppress(OSError):  # The launcher may be gone.
+            os.write(1, f"{message}\n".encode(errors="replace"))
+
+    threading.Thread(target=watch_launcher, daemon=True).start()
+    sys.exit(0 if mirror_job(root, job_is_over, tell) else 1)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,147 @@
+"""One Weights & Biases run for the whole life of a run folder, fed from its journal."""
+
+import fcntl
+import math
+import netrc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+import wandb
+
+from pipeline import journal
+from pipeline.config.schema import Config
+from pipeline.errors import DamagedError, InputError
+from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
+from pipeline.storage import Marker, digest
+
+_REACH_SECONDS = 3
+_START_SECONDS = 30
+_ALERTS = {"rollback": "Rolled back", "restart": "Restarted", "failed": "Failed"}
+
+
+class AlreadyFed(InputError):
+    """Two feeders would send each row twice."""
+
+
+def choose_mode(setting: str) -> str:
+    if setting != "auto":
+        return setting
+    if mode := os.environ.get("WANDB_MODE"):
+        return mode
+    url = wandb.setup().settings.base_url
+    return "online" if _is_logged_in(url) and _is_reachable(url) else "offline"
+
+
+def _is_logged_in(url: str) -> bool:
+    try:
+        return bool(os.environ.get("WANDB_API_KEY") or netrc.netrc(os.environ.get("NETRC")).hosts[urlsplit(url).netloc])
+    except (OSError, KeyError, netrc.NetrcParseError):
+        return False
+
+
+def _is_reachable(url: str) -> bool:
+    try:
+        requests.head(url, timeout=_REACH_SECONDS)
+    except requests.RequestException:
+        return False
+    return True
+
+
+def describe_error(error: Exception) -> str:
+    text = " ".join(str(error).split())[:300] or type(error).__name__
+    return text.replace(key, "…") if (key := os.environ.get("WANDB_API_KEY")) else text
+
+
+class _Written(Marker):
+    until: float = 0  # the time of the last entry that offline clients are known to have written out
+
+
+class Feed:
+    def __init__(self, client: Any, run: RunFolder, sent_until: float) -> None:
+        """`sent_until` is the time of the last entry that the client's destination has."""
+        self._client, self._reader = client, journal.Reader(run)
+        entries = list(self._reader.new_entries())
+        # By its place and not by comparing times, as the clocks of two nodes may differ.
+        known = [index for index, entry in enumerate(entries) if entry["time"] == sent_until]
+        self._unsent = entries[known[-1] + 1 :] if known else [one for one in entries if one["time"] > sent_until]
+        self.last_entry, self.sent_until, self.rows_sent = entries[-1], sent_until, 0
+        self.place = f"offline, in {run.logs}/wandb" if client.offline else client.url
+
+    def send_new(self) -> None:
+        entries, self._unsent = [*self._unsent, *self._reader.new_entries()], []
+        # Of a backlog, the newest samples are enough: each table is an upload of its own.
+        newest_samples = next((entry for entry in reversed(entries) if entry["kind"] == "samples"), None)
+        for entry in entries:
+            if entry["kind"] == "row":
+                self._log(entry, {name: math.nan if value is None else value for name, value in entry["row"].items()})
+                self.rows_sent += 1
+            elif entry is newest_samples and entry["samples"]:
+                table = wandb.Table(list(entry["samples"][0]), [list(one.values()) for one in entry["samples"]])
+                with suppress(Exception):  # A table goes by another way, whose failure must not hold up the rows.
+                    self._log(entry, {"step": entry["step"], "samples": table})
+            elif title := _ALERTS.get(entry["kind"]):
+                self._client.alert(title, entry["message"][:4000], "WARN", wait_duration=0)
+                self._log(entry, {})
+            self.last_entry = entry
+
+    def _log(self, entry: journal.Entry, values: dict[str, Any]) -> None:
+        """The run's summary keeps the last `_timestamp`, so the service itself says where to go on from."""
+        self._client.log(values | {"_timestamp": entry["time"]})
+        self.sent_until = entry["time"]
+
+
+@contextmanager
+def open_feed(config: Config, run: RunFolder, mode: Any, watches_machine: bool) -> Iterator[Feed]:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    written_path, written = run.logs / "wandb-offline.json", _Written()
+    with (run.logs / f"wandb-{mode}.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AlreadyFed(f"The job or another `sync` is already sending {run.root}. Leave it to that.") from None
+        with suppress(DamagedError):
+            written = _Written.load(written_path)
+        client = _start_client(config, run, mode, watches_machine)
+        feed = Feed(client, run, written.until if client.offline else client.summary.get("_timestamp", 0))
+        try:
+            yield feed
+        finally:
+            is_offline = client.offline
+            client.finish(exit_code=int(feed.last_entry["kind"] == "failed"))
+        if is_offline:
+            _Written(until=feed.sent_until).save(written_path)
+
+
+def _start_client(config: Config, run: RunFolder, mode: Any, watches_machine: bool) -> Any:
+    url = wandb.setup().settings.base_url
+    if mode == "online" and not _is_logged_in(url):
+        raise InputError("Not logged in to Weights & Biases. Run `wandb login`, or set WANDB_API_KEY.")
+    client = wandb.init(
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        name=config.wandb.name or run.root.name,
+        # From the journal's first entry, on which every job and every `sync` agree without asking each other.
+        id=digest(next(journal.Reader(run).new_entries()))[:12],
+        resume="allow" if mode == "online" else None,
+        mode=mode,
+        dir=run.logs,
+        config=config.model_dump(mode="json") | {"data_statistics": Manifest.of(run).statistics()},
+        allow_val_change=True,
+        settings=wandb.Settings(
+            console="off",
+            silent=True,
+            init_timeout=_START_SECONDS,
+            disable_git=True,  # A remote's URL may hold a token.
+            save_code=False,
+            x_disable_stats=not watches_machine,
+            x_disable_meta=not watches_machine,
+        ),
+    )
+    # Our own axis: W&B drops a row whose step is below one that it has seen, as after a resume.
+    client.define_metric("*", step_metric="step")
+    return client

@@ -1,0 +1,29 @@
+"""The groups in which the training processes talk."""
+
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+# The launcher watches for hangs. A collective that timed out would blame the process that waits.
+_PATIENCE = timedelta(days=7)
+
+
+def join_processes(device: str, init_method: str, rank: int, processes: int) -> None:
+    # Otherwise start-up compiles a shared-memory op, and fails where there is no compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    backend = "nccl" if device == "cuda" else "gloo"
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, init_method, _PATIENCE, processes, rank)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=_PATIENCE)  # Its own would time out.
+
+
+@cache
+def side_group(purpose: str) -> Any:
+    """On the CPU, for one thread's small messages. All processes must first ask for their groups in the same order."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=purpose)

@@ -1,0 +1,44 @@
+"""All of a run's state besides its tensors. Data order and dropout follow from the step."""
+
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from training.schedule import Horizon
+
+
+class Health(BaseModel):
+    """What the guard knows of a phase so far."""
+
+    trusted_step: int = 0  # No rollback goes further back.
+    steps_seen: int = 0
+    mean_log_norm: float = 0.0
+    mean_loss: float = 0.0
+    lowest_mean_loss: float | None = None
+    lowest_valid_loss: float | None = None
+    troubled_steps: int = 0  # in a row
+
+
+class Progress(BaseModel):
+    horizons: list[Horizon] = Field(default_factory=list)
+    step: int = 0
+    phase: int = 0  # of the last step
+    tokens: int = 0
+    skipped_steps: int = 0
+    rollbacks: int = 0
+    loss_scale: float = 2.0**16  # Used in fp16 only.
+    steps_since_overflow: int = 0
+    health: Health = Field(default_factory=Health)
+    rows_go_on: bool = True  # False where a fork reads other rows, to which the carried state does not belong.
+
+    def aimed_at(self, steps: int | None) -> Self:
+        """A copy, for a run that goes on from here to `steps`."""
+        assert steps is not None, "the launcher turns epochs into steps"
+        progress = self.model_copy(deep=True)
+        if not progress.horizons or progress.horizons[-1].steps != steps:
+            progress.horizons.append(Horizon(progress.step, steps))
+        return progress
+
+    def safe_step(self, patience: int) -> int:
+        """The last step that is clear of trouble, also of any yet to show: harm comes before its signs."""
+        return max(self.health.trusted_step, self.step - self.health.troubled_steps - patience)
