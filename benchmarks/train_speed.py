@@ -27,8 +27,8 @@ from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.data.loader import Loader
+from training.devices import DTYPES, choose_layout
 from training.layers.visibility import Grid
-from training.layout import DTYPES, choose_layout
 
 WARM_UP_STEPS = 3
 SETTINGS = ["model.size=mini", "tokenizer.vocab_size=30528", "data.seq_len=128", "data.valid_fraction=0"]

@@ -13,10 +13,13 @@ from unittest import mock
 import numpy as np
 import psutil
 
+from launch.stages import run_stages
+from pipeline import journal
 from pipeline.config.load import load_config
 from pipeline.marks import SENTENCE, WORD
+from pipeline.metrics import read_metrics
 from pipeline.ragged import Ragged, offsets_of
-from pipeline.run_folder import open_run
+from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.arrow_file import Strings
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Specials
@@ -62,12 +65,12 @@ def settings(recipe, **changes):
 
 def prepare_here(recipe, **changes):
     """`changes` are as for `settings`."""
-    return prepare_in_process(recipe, settings(recipe, **changes))
+    with preprocessing_in_process():
+        return run_stages(load_config(recipe, settings(recipe, **changes)), ["preprocess"])
 
 
-def prepare_in_process(recipe, arguments):
+def preprocessing_in_process():
     """Spares Beam's start-up."""
-    from launch.stages import run_stages
     from preprocess.prepare import prepare
 
     def run_in_turn(job, stages, _workers):
@@ -75,8 +78,7 @@ def prepare_in_process(recipe, arguments):
             for task in stage.plan(job):
                 stage.work(job, task)
 
-    with mock.patch("launch.data_stage.preprocess_locally", lambda run: prepare(open_run(run.root)[0], run_in_turn)):
-        return run_stages(load_config(recipe, arguments), ["preprocess"])
+    return mock.patch("launch.data_stage.preprocess_locally", lambda run: prepare(open_run(run.root)[0], run_in_turn))
 
 
 def make_texts(count, seed=0):
@@ -118,6 +120,18 @@ def json_lines(result):
 
 def start(*arguments):
     return psutil.Popen([COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def entries_of(run, *kinds):
+    """Those of the run's journal."""
+    entries = journal.Reader(RunFolder(run, run / "data")).new_entries()
+    return [entry for entry in entries if entry["kind"] in kinds]
+
+
+def steady(run):
+    """The metrics that neither a clock nor the machine moves."""
+    moving = {"tokens_per_second", "step_seconds", "data_wait_seconds", "memory_gb", "mfu"}
+    return [{key: row[key] for key in row.keys() - moving} for row in read_metrics(run / "metrics.jsonl")]
 
 
 def wait_until(condition, seconds=120):

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from launch.inspection import show_examples
+from launch.stages import run_stages
+from pipeline.config.load import load_config
 from pipeline.shards.dataset import Dataset
-from tests.support import prepare_in_process
+from tests.support import preprocessing_in_process
 
 METHODS = (Path(__file__).parents[2] / "docs" / "methods.md").read_text()
 
@@ -19,7 +21,10 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
     Path("text.jsonl").write_text(first_block("json", METHODS))
     Path("units.txt").write_text("Cape Wrath\nNew Orleans\n")
     given = [word for word in first_block("sh", METHODS).split() if "=" in word]
-    run = prepare_in_process(recipe, [*given, *(["objective.units=units.txt"] if recipe == "ernie" else [])])
+    with preprocessing_in_process():
+        run = run_stages(
+            load_config(recipe, given + ["objective.units=units.txt"] * (recipe == "ernie")), ["preprocess"]
+        )
     show_examples(str(run), Dataset("train", 2 if recipe == "ernie" else 0), 0, 5, as_json=False)
     (section,) = (part for part in METHODS.split("\n## ") if f"`{recipe}`" in part.partition("\n")[0])
     assert " ".join(first_block("text", section).split()) in " ".join(capsys.readouterr().out.split())

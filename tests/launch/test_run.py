@@ -1,59 +1,26 @@
-"""Whole runs through the command, on real processes, and what happens when those die."""
+"""Whole runs through the command, on real processes."""
 
 import json
 import math
 import shutil
-import signal
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
+from launch.forking import fork_config
+from launch.stages import run_stages
+from pipeline.errors import InputError
 from pipeline.metrics import read_metrics
-from tests.support import json_lines, jsonl, make_texts, maskwright, settings, start, wait_until, wait_until_gone
-from tests.training.wandb_log import history_of, read_records
+from tests.launch.reference_run import STEPS, arguments
+from tests.support import (
+    entries_of,
+    json_lines,
+    jsonl,
+    make_texts,
+    maskwright,
+    settings,
+    steady,
+)
 from training.trained import load_trained
-
-STEPS = 120
-RUN = {
-    "train__steps": STEPS,
-    "train__lr": 2e-3,
-    "train__zero": 2,
-    "train__checkpoint_every": 20,
-    "train__eval_every": 50,
-    "launch__processes": 2,
-}
-
-
-def arguments(output, **changes):
-    return ["run", "bert", *settings("bert", output=output, **(RUN | changes))]
-
-
-def steady(run):
-    """The metrics that a clock does not move."""
-    rows = read_metrics(run / "metrics.jsonl")
-    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
-
-
-@pytest.fixture(scope="module")
-def finished(corpus, tmp_path_factory):
-    """From raw text, in a folder whose own modules have our packages' names, with no compiler in reach."""
-    folder = tmp_path_factory.mktemp("my project")
-    shutil.copytree(corpus, folder / "texts")
-    (folder / "training").mkdir()
-    for name in ("training/__init__.py", "preprocess.py", "pipeline.py", "launch.py"):
-        (folder / name).write_text("raise SystemExit('the user`s module was imported')")
-    no_compiler = {"CXX": "/missing", "CC": "/missing", "TORCH_EXTENSIONS_DIR": str(folder / "built")}
-    result = maskwright(*arguments("run", corpus="texts", wandb__mode=None), cwd=folder, env=no_compiler)
-    assert result.stdout == f"{folder}/run/export\n"
-    assert f"Training {STEPS}/{STEPS}" in result.stderr and "attention by sdpa" in result.stderr
-    shutil.rmtree(folder / "texts")
-    return folder / "run"
-
-
-@pytest.fixture
-def copy(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "copy", symlinks=True)
 
 
 def test_the_run_folder(finished):
@@ -64,17 +31,13 @@ def test_the_run_folder(finished):
     assert {path.suffix for path in stored} == {".arrow", ".json", ".safetensors", ".model"}
     rows = read_metrics(finished / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
-    assert rows[0].keys() == {"step", "loss", "mlm_loss", "nsp_loss", "lr", "grad_norm", "tokens", "tokens_per_second"}
+    assert rows[0].keys() == {
+        *("step", "loss", "mlm_loss", "nsp_loss", "mlm_accuracy", "nsp_accuracy", "lr", "grad_norm", "skipped_steps"),
+        *("tokens", "tokens_per_second", "step_seconds", "data_wait_seconds", "memory_gb", "mfu"),
+    }
+    assert all(0 < row["mfu"] < 1 and 0.1 < row["memory_gb"] < 4 for row in rows)
     validated = {row["step"]: row["valid_loss"] for row in rows if "valid_loss" in row}
     assert list(validated) == [50, 100, 120] and validated[120] < rows[0]["loss"] - 1
-
-
-def test_the_wandb_client_got_the_config_and_every_row(finished):
-    records = list(read_records(finished))
-    assert history_of(records) == read_metrics(finished / "metrics.jsonl")
-    run = next(record.run for record in records if record.HasField("run"))
-    assert json.loads(next(item.value_json for item in run.config.update if item.key == "train"))["steps"] == STEPS
-    assert any(record.metric.step_metric == "step" for record in records)
 
 
 def test_fill_mask_and_export_agree(finished, tmp_path):
@@ -105,6 +68,7 @@ def test_an_extension_on_another_layout_passes_over_a_damaged_checkpoint(finishe
     assert "is damaged" in maskwright("verify", copy, status=1).stderr
     errors = maskwright(*arguments(copy, train__steps=150, launch__processes=1, train__zero=3)).stderr
     assert "Passing over this checkpoint" in errors and "Resuming from step 100 of 150" in errors
+    assert (copy / "checkpoints" / "damaged-step-00000120" / part.name).is_file()
     assert "processes 2 → 1, zero 2 → 3" in errors
     assert steady(copy)[:100] == steady(finished)[:100]
     assert [row["step"] for row in steady(copy)] == list(range(1, 151))
@@ -129,37 +93,39 @@ def test_removed_data_is_made_again_as_it_was(finished, copy, corpus):
         shutil.rmtree(finished.parent / "texts")
 
 
-def test_a_run_killed_in_every_way_ends_bit_identical(finished, bert_run):
-    def disturb(step, act):
-        job = start(*arguments(bert_run, wandb__mode=None))
-        wait_until(lambda: len(read_metrics(bert_run / "metrics.jsonl")) >= step or job.poll() is not None)
-        family = job.children(recursive=True)
-        act(job)
-        _, errors = job.communicate(timeout=60)
-        wait_until_gone(family)
-        return job.returncode, errors
+def test_a_fork_goes_on_without_the_corpus_and_leaves_its_parent_alone(finished, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in finished.rglob("*") if path.is_file() and "logs" not in path.parts}
 
-    def kill_rank_1(job):
-        next(child for child in job.children() if child.environ()["RANK"] == "1").kill()
-
-    status, errors = disturb(25, kill_rank_1)
-    assert status == 1 and "Training process 1 was killed by signal 9" in errors
-    status, errors = disturb(50, lambda job: job.send_signal(signal.SIGTERM))
-    assert status == 75 and "Resuming from step" in errors
-    assert disturb(80, lambda job: job.kill())[0] == -signal.SIGKILL
-    maskwright(*arguments(bert_run, wandb__mode=None))
-    assert steady(bert_run) == steady(finished)
-    mirrored = {row["step"]: row["loss"] for row in history_of(read_records(bert_run))}
-    assert mirrored == {row["step"]: row["loss"] for row in steady(finished)}
-    weights = [load_file(run / "export" / "model.safetensors") for run in (bert_run, finished)]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    before, fork = contents(), ["fork", finished, "--step", 100, f"output={tmp_path}/fork"]
+    changes = ["train.steps=104", "train.lr=1e-4", "launch.processes=1", "wandb.mode=disabled"]
+    assert "Resuming from step 100 of 104" in maskwright(*fork, *changes).stderr
+    rows = steady(tmp_path / "fork")
+    assert rows[:100] == steady(finished)[:100] and len(rows) == 104 and rows[-1]["lr"] < 1e-4
+    assert len(entries_of(tmp_path / "fork", "row")) == 104
+    assert str(finished) not in (tmp_path / "fork" / "export" / "maskwright.json").read_text()
+    assert contents() == before
+    run_stages(fork_config(str(finished), 100, [fork[-1], *changes]), ["preprocess", "train"])
+    with pytest.raises(InputError, match="fork_from: was"):
+        run_stages(fork_config(str(finished), 80, [fork[-1], *changes]), ["preprocess", "train"])
+    assert steady(tmp_path / "fork") == rows
 
 
-@pytest.mark.parametrize(("steps", "message"), [(STEPS, "not been finite for 25 steps"), (8, "loss is not finite")])
-def test_a_diverged_run_fails_with_its_cause(bert_run, steps, message):
-    errors = maskwright(*arguments(bert_run, train__lr=1e30, train__steps=steps, launch__processes=1), status=1).stderr
-    assert message in errors.splitlines()[-1]
-    assert not (bert_run / "export").exists()
+@pytest.mark.parametrize(
+    ("step", "changes", "message"),
+    [
+        (7, [], "Choose one that it keeps: 80, 100, 120"),
+        (None, [], "Raise train.steps"),
+        (100, ["model.heads=1"], "model.heads: was 2, now 1"),
+        (100, ["tokenizer.lowercase=false"], "keeps the model and the tokenizer"),
+        (100, ["data.seq_len=64"], "other weights .* encoder.positions.weight"),
+        (100, ["objective.span_boundary=true"], "other weights .* boundary_head"),
+    ],
+)
+def test_a_fork_that_cannot_be_is_refused_before_its_folder_is_made(finished, tmp_path, step, changes, message):
+    with pytest.raises(InputError, match=message):
+        run_stages(fork_config(str(finished), step, [f"output={tmp_path}/fork", *changes]), ["preprocess", "train"])
+    assert not (tmp_path / "fork").exists()
 
 
 def test_evaluate_agrees_with_training_and_takes_other_text(finished, tmp_path):

@@ -295,3 +295,17 @@ def test_changes_that_alter_the_result_are_named():
 def test_the_reference_is_current():
     page = Path(__file__).parents[2] / "docs" / "config.md"
     assert page.read_text() == reference() + "\n", "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("written", "seconds"),
+    [("90", 90), ("45m", 2700), ("1h30m", 5400), ("1.5h", 5400), ("12:00:00", 43_200), ("2-01:00:30", 176_430)],
+)
+def test_durations_are_read_as_people_and_slurm_write_them(written, seconds):
+    assert load_config("bert", [f"train.time_limit={written}"]).train.time_limit == seconds
+
+
+@pytest.mark.parametrize("written", ["soon", "12:00", "0", "-5", "1h30"])
+def test_an_unclear_duration_is_refused(written):
+    with pytest.raises(InputError, match=r"train\.time_limit"):
+        load_config("bert", [f"train.time_limit={written}"])

@@ -2,17 +2,25 @@
 
 import gc
 import json
+import math
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 from launch.local import rank_environment
+from pipeline.errors import Stopped
+from pipeline.metrics import read_metrics
+from pipeline.run_folder import RunFolder
 from tests.support import wait_until
 
 
 def run_in_group(processes, cases, folder):
-    """Each case has a `recipe`, its `settings`, and maybe a `checkpoint` to resume and a step to `poison`."""
+    """Each case has a `recipe`, its `settings`, and maybe another run's `checkpoint`, `faults` and `seconds`."""
     job = folder / f"group-{len(list(folder.glob('group-*.json')))}.json"
     job.write_text(json.dumps(cases))
     logs = [job.with_suffix(f".{rank}.log") for rank in range(processes)]
@@ -39,29 +47,34 @@ def run_in_group(processes, cases, folder):
     assert statuses == [0] * processes, "\n".join(log.read_text()[-3000:] for log in logs)
 
 
+def curve(run, key="loss"):
+    return [row[key] for row in read_metrics(run / "metrics.jsonl") if key in row]
+
+
+def final_state(run):
+    parts = sorted(max(run.glob("checkpoints/step-*")).glob("*.safetensors"))
+    return {name: tensor for part in parts for name, tensor in load_file(part).items()}
+
+
 def main(job):
     from pipeline.config.load import load_config
     from training import engine as engine_module
     from training import worker
-    from training.checkpoint import Checkpoint
-    from training.engine import join_processes
-    from training.layout import choose_layout
+    from training.callbacks import control
+    from training.checkpoints.folder import Checkpoint, latest_checkpoint
+    from training.devices import choose_layout
+    from training.processes import join_processes
 
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
     gc.freeze()
+    control.listen_for_stop_signals()
     start_engine, deepspeed_config = worker.start_engine, engine_module._deepspeed_config
 
-    def start_poisoned(*arguments):
-        """The last process alone gets an infinite loss at one step."""
+    def start_faulty(*arguments):
         engine = start_engine(*arguments)
-
-        def poison(model, inputs, losses):
-            if model.training and engine.progress.step + 1 == case.get("poison") and rank == processes - 1:
-                return {name: loss * float("inf") for name, loss in losses.items()}
-            return losses
-
-        engine.model.register_forward_hook(poison)
+        for fault in case.get("faults", ()):
+            add_fault(engine, is_last=rank == processes - 1, **fault)
         return engine
 
     def partitioning_config(*arguments):
@@ -71,11 +84,35 @@ def main(job):
         config["zero_optimization"] |= {"reduce_bucket_size": 5000}
         return config
 
-    worker.start_engine, engine_module._deepspeed_config = start_poisoned, partitioning_config
+    worker.start_engine, engine_module._deepspeed_config = start_faulty, partitioning_config
     for case in json.loads(Path(job).read_text()):
         config = load_config(case["recipe"], [*case["settings"], f"launch.processes={processes}"])
-        checkpoint = Checkpoint.open(Path(case["checkpoint"])) if case.get("checkpoint") else None
-        worker.run_training(config, list(map(choose_layout, config.in_phases)), checkpoint)
+        run = RunFolder.of(config)
+        checkpoint = Checkpoint.open(Path(case["checkpoint"])) if case.get("checkpoint") else latest_checkpoint(run)
+        deadline = case.get("seconds") and time.time() + case["seconds"]
+        try:
+            worker.run_training(config, list(map(choose_layout, config.in_phases)), checkpoint, deadline)
+        except Stopped as stop:
+            with (run.logs / f"stops-{rank}.txt").open("a") as stops:
+                print(stop, file=stops)
+        control._signals.clear()
+    os._exit(0)
+
+
+def add_fault(engine, is_last, kind, step, until=0):
+    """From `step` to `until`. Most strike the last process alone."""
+
+    def strike(model, inputs, scores):
+        if not (model.training and step <= engine.progress.step + 1 <= max(step, until)):
+            return scores
+        factor = {"infinite": math.inf, "steep": 1e4}.get(kind, 1) if is_last else {"harder": 2}.get(kind, 1)
+        if kind.startswith("SIG") and is_last:
+            signal.raise_signal(signal.Signals[kind])
+        if kind == "ruinous" and not engine.progress.rollbacks:  # As if this step's batch had sent the weights astray.
+            engine._optimizer.param_groups[0]["lr"] = 3.0
+        return {name: score._replace(loss=score.loss * factor) for name, score in scores.items()}
+
+    engine.model.register_forward_hook(strike)
 
 
 if __name__ == "__main__":

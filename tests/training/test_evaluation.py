@@ -64,7 +64,7 @@ def test_the_whole_validation_set_scores_as_in_training(prepared, recipe):
     root, changes = prepared(recipe), {"model__memory": 0} if recipe == "transformer-xl" else {}
     model, (_, run), carried = oracle.randomised(root, **changes).model, open_run(root), Carried()
     batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 10**6, oracle.one_process(5), rank=0)]
-    total = sum(model(batch, carried)[model.TERM].item() for batch in batches)
+    total = sum(model(batch, carried)[model.TERM].loss.item() for batch in batches)
     report = evaluated(model, root)
     assert report["predictions"] == sum(len(batch.target_ids) for batch in batches)
     assert report[model.TERM] == pytest.approx(total / report["predictions"], abs=1e-5)

@@ -52,7 +52,7 @@ def test_logits_match_transformers_after_export(prepared, tmp_path, recipe_name,
     assert len(set(batch.sequence_offsets.diff().tolist())) > 1 or "gpt" in recipe_name
     torch.testing.assert_close(trained.model.logits(batch), oracle.their_logits(theirs, batch)[0], atol=1e-5, rtol=0)
     counts, expected = trained.model.counts(batch), oracle.their_losses(theirs, batch)
-    means = [total / counts[name] for name, total in trained.model(batch).items()]
+    means = [score.loss / counts[name] for name, score in trained.model(batch).items()]
     torch.testing.assert_close(means[: len(expected)], expected, atol=1e-5, rtol=0)
     assert_reloads_whole(trained, tmp_path)
     assert str(root.parent) not in "".join(path.read_text() for path in tmp_path.glob("*.json"))

@@ -75,7 +75,9 @@ def test_chunked_cross_entropy_matches_torch(monkeypatch, spread, with_bias):
     exact = [tensor.double().requires_grad_() for tensor in inputs]
     targets = torch.randint(50, (1000,))
     states, weight, *bias = (tensor.requires_grad_() for tensor in inputs)
-    ours = cross_entropy.vocabulary_loss(states, weight, bias[0] if bias else None, targets) / 1000
+    score = cross_entropy.vocabulary_loss(states, weight, bias[0] if bias else None, targets)
+    assert torch.equal(score.hits, F.linear(*exact).argmax(1) == targets) and score.hits.any()
+    ours = score.loss / 1000
     expected = F.cross_entropy(F.linear(*exact), targets)
     assert ours.item() == pytest.approx(expected.item(), rel=1e-6)
     gradients = [gradient.float() for gradient in torch.autograd.grad(expected, exact)]

@@ -3,7 +3,7 @@ import torch
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from training.layout import choose_layout, fastest_precision
+from training.devices import choose_layout, fastest_precision
 
 
 def layout_for(*overrides, earlier=None):

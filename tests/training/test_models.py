@@ -22,6 +22,7 @@ from training.data.batch import Batch
 from training.layers.state import Carried
 from training.models import build_model
 from training.models.language_model import LanguageModel
+from training.monitoring.utilisation import count_flops
 
 CAUSAL = ("gpt", "gpt2", "transformer-xl", "t-dmca")
 PLAIN_SOFTMAX = {"model__adaptive_cutoffs": None}
@@ -173,7 +174,7 @@ def test_the_boundary_loss_uses_only_the_states_around_each_span(prepared):
     model, batch = oracle.randomised(prepared("spanbert")).model, oracle.whole_batch(prepared("spanbert"))
     states = model.encoder(batch).detach().requires_grad_()
     model.encoder.forward = lambda _, wanted: states[wanted]
-    loss = model(batch)["sbo_loss"]
+    loss = model(batch)["sbo_loss"].loss
     (gradient,) = torch.autograd.grad(loss, states)
     inside, before, after = batch.boundaries.T
     assert set(gradient.abs().sum(1).nonzero()[:, 0].tolist()) == {*before.tolist(), *after.tolist()}
@@ -194,7 +195,9 @@ def test_each_label_head_learns_from_its_own_rows_alone(prepared):
     at_starts = model.encoder(batch)[batch.row_offsets[:-1]]
     assert (model.counts(batch)["nsp_loss"], model.counts(batch)["dialogue_loss"]) == (1, 3)
     expected = F.cross_entropy(model.dialogue_head(at_starts[1:]), torch.tensor([0, 1, 1]), reduction="sum")
-    torch.testing.assert_close(model(batch)["dialogue_loss"], expected)
+    torch.testing.assert_close(model(batch)["dialogue_loss"].loss, expected)
+    right = model.dialogue_head(at_starts[1:]).argmax(1) == torch.tensor([0, 1, 1])
+    assert model(batch)["dialogue_loss"].hits.tolist() == [False, *right.tolist()]
 
 
 def test_adaptive_softmax_matches_torchs(prepared):
@@ -208,7 +211,7 @@ def test_adaptive_softmax_matches_torchs(prepared):
         tail[0].weight.data, tail[1].weight.data = torch.eye(33), part
     states = F.pad(model.predict(batch, None, None), (0, 1), value=1.0)
     expected = theirs(states, ours.ranks[batch.target_ids]).loss
-    loss = model(batch)["lm_loss"] / len(batch.target_ids)
+    loss = model(batch)["lm_loss"].loss / len(batch.target_ids)
     assert_close(loss, expected)
     assert_close(*(torch.autograd.grad(one, model.encoder.blocks[0].ffn_in.weight) for one in (loss, expected)))
     assert_close(model.logits(batch), theirs.log_prob(states)[:, ours.ranks])
@@ -227,7 +230,7 @@ def test_eleven_thousand_tokens_make_no_square_matrix():
 
     model = build_model(load_config("t-dmca", ["model.width=16", "model.heads=1", "model.layers=2"]), 64)
     with Largest() as largest:
-        model(all_predicted(np.arange(11_000) % 64, np.arange(9_001) % 64))["lm_loss"].backward()
+        model(all_predicted(np.arange(11_000) % 64, np.arange(9_001) % 64))["lm_loss"].loss.backward()
     assert 20_000 < largest.size <= 20_001 * 64  # The logits and the feed-forward layer. The square is 121,000,000.
 
 
@@ -235,9 +238,9 @@ def test_a_batch_with_no_target_has_a_finite_loss_and_every_gradient(prepared, r
     _, run = open_run(prepared(recipe))
     reader, model = ExampleReader(Manifest.of(run), run, TRAIN), oracle.untrained(prepared(recipe)).model
     batch = Batch.of([reader.read(0, 0, row).without_targets() for row in range(2)])
-    losses = model(batch, Carried())
-    sum(losses.values()).backward()
-    assert not any(losses.values()) and not any(model.counts(batch).values())
+    losses = [score.loss for score in model(batch, Carried()).values()]
+    sum(losses).backward()
+    assert not any(losses) and not any(model.counts(batch).values())
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
@@ -248,7 +251,8 @@ def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
         carried = Carried()
         for step in range(2):
             with torch.autocast("cpu", dtype, enabled):
-                loss = sum(model(oracle.whole_batch(prepared(recipe), step, 2), carried).values())
+                scores = model(oracle.whole_batch(prepared(recipe), step, 2), carried)
+        loss = sum(score.loss for score in scores.values())
         results.append([loss, torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters())))])
     torch.testing.assert_close(*results, rtol=1e-2, atol=0)
     assert results[0][0] != results[1][0]
@@ -262,3 +266,12 @@ def test_every_model_can_leave_the_cpu(prepared, recipe):
         for step in range(2):
             batch = replace(oracle.whole_batch(prepared(recipe), step), boundaries=None)
             assert model(batch.to(torch.device("meta")), carried)[model.TERM].is_meta
+
+
+def test_counted_flops_match_the_closed_form(prepared):
+    model, batch = oracle.untrained(prepared("gpt2")).model, oracle.whole_batch(prepared("gpt2"))
+    with torch.no_grad(), count_flops() as counter:
+        model(batch)
+    layers, width, inner, length, vocabulary = 2, 32, 48, 48, 401
+    per_token = 2 * (layers * (4 * width**2 + 2 * width * inner + 2 * length * width) + width * vocabulary)
+    assert counter.get_total_flops() == per_token * len(batch.input_ids)

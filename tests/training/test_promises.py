@@ -6,17 +6,15 @@ from functools import cache
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from pipeline import recipes
 from pipeline.config.load import load_config
-from pipeline.metrics import read_metrics
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
 from tests.support import settings
 from tests.training import oracle
-from tests.training.group import run_in_group
-from training.checkpoint import Checkpoint
+from tests.training.group import curve, final_state, run_in_group
+from training.checkpoints.folder import Checkpoint
 from training.data.loader import validation_batches
 from training.layers.state import Carried
 
@@ -89,20 +87,11 @@ def runs(prepared, tmp_path_factory):
                         "recipe": recipe,
                         "settings": settings(recipe, output=output, train__zero=case.zero, **(BASE | case.changes)),
                         "checkpoint": case.resumes and f"{folder}/{recipe}/{case.resumes}/checkpoints/step-00000005",
-                        "poison": case.poison,
+                        "faults": [{"kind": "infinite", "step": case.poison}],
                     }
                 )
         run_in_group(processes, jobs, folder)
     return folder
-
-
-def curve(run, key="loss"):
-    return [row[key] for row in read_metrics(run / "metrics.jsonl") if key in row]
-
-
-def final_state(run):
-    parts = sorted((run / "checkpoints" / "step-00000010").glob("*.safetensors"))
-    return {name: tensor for part in parts for name, tensor in load_file(part).items()}
 
 
 def assert_identical(first, second):
@@ -122,8 +111,9 @@ def plain_torch(root, recipe):
     def mean_loss(*batches):
         if model is not trained.model:
             return sum(oracle.their_losses(model, *batches))
-        losses, counts = [model(batch, carried) for batch in batches], list(map(model.counts, batches))
-        return sum(sum(one[name] for one in losses) / max(1, sum(one[name] for one in counts)) for name in losses[0])
+        scores, counts = [model(batch, carried) for batch in batches], list(map(model.counts, batches))
+        totals = {name: max(1, sum(one[name] for one in counts)) for name in counts[0]}
+        return sum(score.loss / totals[name] for one in scores for name, score in one.items())
 
     if model is not trained.model:
         # [PAD] can be a random replacement. transformers gives its embedding no gradient there; BERT's code does.
@@ -197,6 +187,7 @@ def test_an_overflow_on_one_process_skips_the_step_on_all(runs, zero):
     progress = Checkpoint.open(run / "checkpoints" / "step-00000010").marker.progress
     assert [norm is None for norm in curve(run, "grad_norm")] == [step == 3 for step in range(1, 11)]
     assert (progress.skipped_steps, progress.loss_scale) == (1, 2**15)
+    assert curve(run, "loss_scale") == [2**16] * 3 + [2**15] * 7
     assert curve(run)[3:] == pytest.approx(curve(runs / "bert" / "poisoned-0")[3:], abs=1e-3)
 
 

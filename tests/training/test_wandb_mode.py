@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from training.callbacks.weights_and_biases import choose_mode
+from training.monitoring.weights_and_biases import choose_mode
 
 
 @pytest.fixture

@@ -1,0 +1,99 @@
+"""The real W&B client: what it writes offline, and what it sends to a service on loopback."""
+
+import json
+import os
+import re
+
+import pytest
+
+from launch.status import status_of
+from pipeline.metrics import read_metrics
+from pipeline.shards.manifest import Manifest
+from tests.launch.reference_run import STEPS, arguments
+from tests.launch.wandb_server import KEY, Service
+from tests.support import entries_of, maskwright, start, wait_until
+from tests.training.wandb_log import history_of, read_records
+
+
+@pytest.fixture
+def service(monkeypatch, tmp_path):
+    with Service() as listening:
+        for name, value in listening.environment.items():
+            monkeypatch.setenv(name, value) if value else monkeypatch.delenv(name)
+        for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            monkeypatch.setenv(name, str(tmp_path / name))
+        yield listening
+        listening.awake.set()
+        listening.shutdown()
+
+
+def metrics_among(rows):
+    return [{key: value for key, value in row.items() if key[0] != "_"} for row in rows if "loss" in row]
+
+
+def test_offline_it_gets_the_config_the_data_every_row_and_the_samples(finished):
+    records = list(read_records(finished))
+    assert metrics_among(history_of(records)) == read_metrics(finished / "metrics.jsonl")
+    run = next(record.run for record in records if record.HasField("run"))
+    config = {item.key: json.loads(item.value_json) for item in run.config.update}
+    assert config["train"]["steps"] == STEPS
+    assert config["data_statistics"]["fingerprint"] == Manifest.load(finished / "data/manifest.json").fingerprint
+    assert any(record.metric.step_metric == "step" for record in records)
+    table = json.loads(max(finished.glob("logs/wandb/*/files/media/table/*"), key=os.path.getmtime).read_text())
+    assert table["columns"] == ["context", "answer", "guess"]
+    assert table["data"] == [list(sample.values()) for sample in entries_of(finished, "samples")[-1]["samples"]]
+
+
+def test_sync_and_an_online_job_feed_one_run_each_row_once(copy, service):
+    assert f"Sent {STEPS} rows" in maskwright("sync", copy).stderr
+    longer = {"launch__processes": 1, "train__steps": STEPS + 5, "wandb__mode": None}
+    errors = maskwright(*arguments(copy, **longer)).stderr
+    assert re.search(f"Weights & Biases: {service.url}/team/maskwright/runs/", errors)
+    assert "Sent 0 rows" in maskwright("sync", copy).stderr
+    assert metrics_among(service.rows()) == read_metrics(copy / "metrics.jsonl")
+    assert [row["step"] for row in service.rows() if "samples" in row] == [STEPS, STEPS + 5]
+    assert [row["_step"] for row in service.rows()] == list(range(len(service.rows())))
+    assert not [path for path in copy.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    assert KEY not in errors + json.dumps(service.configs)
+
+
+def test_sync_follows_a_run_through_a_rollback_to_its_end(copy, service):
+    """The journal is written again, piece by piece, with a rollback and ten repeated steps in it."""
+    journal = copy / "logs" / "journal.jsonl"
+    entries = [json.loads(line) for line in journal.read_text().splitlines()]
+    half = next(index for index, entry in enumerate(entries) if entry.get("row", {}).get("step") == 70)
+    rollback = {"time": entries[half]["time"], "kind": "rollback", "message": "Going back.", "step": 69}
+    repeated = [entry for entry in entries if 60 <= entry.get("row", {}).get("step", 0) < 70]
+    journal.write_text("".join(json.dumps(entry) + "\n" for entry in entries[:half]) + '{"time": 1, "ki')
+    follower = start("sync", copy, "--follow")
+    try:
+        wait_until(lambda: service.configs)
+        assert "already sending" in maskwright("sync", copy, status=2).stderr
+        with journal.open("a") as file:
+            file.writelines("\n" + json.dumps(entry) for entry in [rollback, *repeated, *entries[half:]])
+            file.write("\n")
+        assert follower.wait(60) == 0
+    finally:
+        follower.poll() is None and follower.kill()
+        follower.communicate()
+    assert [row["step"] for row in metrics_among(service.rows())] == [*range(1, 70), *range(60, STEPS + 1)]
+    assert service.alerts == ["Rolled back"]
+
+
+def test_logged_out_sync_says_so(copy, service, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
+    assert "wandb login" in maskwright("sync", copy, status=2).stderr
+
+
+@pytest.mark.parametrize("trouble", ["silent", "logged out"])
+def test_no_trouble_of_the_service_holds_up_training(copy, service, monkeypatch, trouble):
+    service.awake.clear() if trouble == "silent" else monkeypatch.delenv("WANDB_API_KEY")
+    job = start(*arguments(copy, launch__processes=1, train__steps=STEPS + 5, wandb__mode="online"))
+    try:
+        wait_until(lambda: len(entries_of(copy, "finished")) == 2 or job.poll() is not None)
+        assert not service.configs and status_of(str(copy))["last_checkpoint"] == STEPS + 5
+    finally:
+        service.awake.set()
+        _, errors = job.communicate(timeout=60)
+    assert job.returncode == 0
+    assert trouble == "silent" or ("Not logged in" in errors and f"`maskwright sync {copy}` sends them" in errors)
