@@ -7,6 +7,7 @@ from typing import Self
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
+from pipeline.places import place
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class RunFolder:
     def of(cls, config: Config) -> Self:
         if config.output is None:
             raise InputError("No run folder is given. Add output=runs/NAME.")
-        root = Path(config.output)
-        return cls(root, Path(config.data.dir) if config.data.dir else root / "data")
+        root = place(config.output)
+        return cls(root, place(config.data.dir) if config.data.dir else root / "data")
 
     @property
     def config(self) -> Path:
@@ -64,8 +65,8 @@ class RunFolder:
 
 def open_run(root: str | Path) -> tuple[Config, RunFolder]:
     """A run as it was last started, wherever its folder is now."""
-    path = Path(root) / "config.yaml"
+    path = place(root) / "config.yaml"
     if not path.is_file():
         raise InputError(f"{root} is not a run folder: it has no config.yaml. Give the `output` of a run.")
-    config = load_config(str(path), [f"output={Path(root).absolute()}"])
+    config = load_config(str(path), [f"output={place(root).absolute()}"])
     return config, RunFolder.of(config)

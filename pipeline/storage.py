@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,11 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
+from pipeline.cache import cached
 from pipeline.errors import DamagedError, InputError, as_full_disk
+from pipeline.places import copy_file, is_remote
+
+_FOLDER_MARKERS = ("marker.json", "checkpoint.json", "maskwright.json")
 
 
 def digest(*parts: Any) -> str:
@@ -35,7 +40,12 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields a temporary name for a file or folder, which becomes `path` once the block has succeeded."""
+    """Yields a temporary local name for a file or folder, which becomes `path` once the block has succeeded."""
+    if is_remote(path):
+        with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+            yield (temporary := Path(folder, path.name))
+            _upload(temporary, path)
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
@@ -52,6 +62,15 @@ def staged(path: Path) -> Iterator[Path]:
         if temporary.is_dir():
             shutil.rmtree(temporary)
         temporary.unlink(missing_ok=True)
+
+
+def _upload(local: Path, path: Path) -> None:
+    """A folder cannot appear at once there, so its marker, which is written last, is also sent last."""
+    if local.is_file():
+        copy_file(local, path)
+        return
+    for file in sorted(local.iterdir(), key=lambda file: (file.name in _FOLDER_MARKERS, file.name)):
+        copy_file(file, path / file.name)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -77,20 +96,36 @@ class StoredFile(BaseModel):
     sha256: str
 
     @classmethod
-    def describe(cls, root: Path, path: str) -> Self:
-        return cls(path=path, size=(root / path).stat().st_size, sha256=file_sha256(root / path))
+    def describe(cls, local: Path, path: str) -> Self:
+        """`local` has the bytes of the file that is, or is about to be, at `path`."""
+        return cls(path=path, size=local.stat().st_size, sha256=file_sha256(local))
 
     def is_present(self, root: Path) -> bool:
         path = root / self.path
         return path.is_file() and path.stat().st_size == self.size
 
+    def is_among(self, listing: dict[str, int]) -> bool:
+        """`listing` is `files_under` the file's own folder."""
+        return listing.get(self.path.rpartition("/")[2]) == self.size
+
     def checked(self, root: Path) -> Path:
-        """The file's full path, once its bytes are known to be the ones written."""
+        """A local path to the file, once its bytes are known to be the ones written."""
         path = root / self.path
-        if not path.is_file():
-            raise DamagedError(f"{path} is missing.")
-        if not self.is_present(root) or file_sha256(path) != self.sha256:
-            raise DamagedError(f"{path} is damaged: its size or hash is not the one recorded.")
+
+        def check(local: Path) -> None:
+            if local.stat().st_size != self.size or file_sha256(local) != self.sha256:
+                raise DamagedError(f"{path} is damaged: its size or hash is not the one recorded.")
+
+        def fetch(local: Path) -> None:
+            copy_file(path, local)
+            check(local)
+
+        try:
+            if is_remote(path):
+                return cached(self.sha256, self.size, fetch)
+            check(path)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise DamagedError(f"{path} is missing.") from None
         return path
 
 

@@ -17,7 +17,7 @@ from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
 from preprocess.job import Job, Stage
-from preprocess.store_stage import StoredGroup, StoredShard, marker_paths
+from preprocess.store_stage import StoredShard, stored_groups
 from preprocess.units import unit_files
 
 _ALL_HASHES = 2**64
@@ -49,11 +49,7 @@ def _sampler(job: Job, dataset: Dataset) -> Sampler:
 
 def all_tasks(job: Job) -> list[ExampleTask]:
     """One for each store shard. Here the whole corpus is known, so the split and the passes are settled."""
-    shards = [
-        (shard, group.held_out)
-        for group, path in zip(job.groups, marker_paths(job, job.groups), strict=True)
-        for shard in StoredGroup.load(path).shards
-    ]
+    shards = [(shard, group.held_out) for group, stored in stored_groups(job) for shard in stored.shards]
     training = [shard for shard, held_out in shards if not held_out]
     documents = sum(shard.file.rows[0] for shard in training)
     if not documents:

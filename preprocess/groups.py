@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.schema import Config, DataConfig, Source
+from pipeline.config.schema import Config, DataConfig
+from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder
 from pipeline.storage import digest
@@ -91,7 +92,7 @@ def _by_source(files: list[CorpusFile]) -> dict[Source, list[CorpusFile]]:
 
 
 def _describe(file: CorpusFile) -> list[Any]:
-    return [file.name, file.size, file.modified, file.source.model_dump(exclude={"path"}, exclude_defaults=True)]
+    return [file.name, file.size, file.modified, file.source.reading]
 
 
 def _text_size(file: CorpusFile) -> int:

@@ -1,7 +1,8 @@
 """What every task is told, and the shape of a stage."""
 
+import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config.schema import Config
@@ -13,6 +14,7 @@ from preprocess.groups import Group
 class Job:
     config: Config
     groups: list[Group]
+    attempt: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells this job from others on the same workers.
 
     @property
     def run(self) -> RunFolder:

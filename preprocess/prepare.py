@@ -22,7 +22,7 @@ from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
 from preprocess.groups import Corpus
 from preprocess.job import Job, Stage
 from preprocess.local_runner import run_locally
-from preprocess.store_stage import TOKENISE, StoredGroup, marker_paths
+from preprocess.store_stage import TOKENISE, StoredGroup, stored_groups
 from preprocess.units import report_units, unit_stages
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
 
@@ -84,7 +84,7 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
 
 
 def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
-    groups = [StoredGroup.load(path) for path in marker_paths(job, job.groups)]
+    groups = [stored for _, stored in stored_groups(job)]
     stored = [shard for group in groups for shard in group.shards]
     tasks = all_tasks(job)
     manifest = Manifest(

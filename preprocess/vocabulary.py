@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from preprocess.job import Job, Stage
 from preprocess.readers.detect import detect_form
 from preprocess.readers.documents import read_documents
+from preprocess.store_stage import curator_of
 from preprocess.trainers.byte_bpe import train_byte_bpe
 from preprocess.trainers.sentencepiece_model import train_sentencepiece
 
@@ -44,7 +46,7 @@ def _draw_sample(job: Job, task: tuple[int, int]) -> None:
     group, room = task
     kept: list[tuple[int, bytes]] = []
     for piece in job.groups[group].pieces:
-        for document in read_documents(piece, detect_form(piece.file)):
+        for document in curator_of(job).curate(read_documents(piece, detect_form(piece.file)), Counter(), False):
             salt = document.id.encode()  # Without it, all copies of a common line would be in or out together.
             for passage in _passages(document.text):
                 heapq.heappush(kept, (-int.from_bytes(hashlib.sha256(salt + passage).digest()[:8]), passage))

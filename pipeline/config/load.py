@@ -14,13 +14,16 @@ from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
 from pipeline.config.objectives import Objective
-from pipeline.config.schema import Config, as_sources
+from pipeline.config.schema import Config
+from pipeline.config.source import as_sources
 from pipeline.config.tree import SOURCE_KEYS, Settings, flatten, nest, schema_fields, sections_in, settings_of
 from pipeline.errors import InputError
+from pipeline.places import place
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-PATH_KEYS = ("output", "fork_from", "data.dir", "data.dictionary", "objective.units")
+_LOCAL_KEYS = ("data.dictionary", "objective.units")
+PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
 # Where the user sets a key on the left, the recipe's values on the right give way.
 _DISPLACES: dict[str, Settings] = {
@@ -37,12 +40,12 @@ DISPLACED_KEYS = {key for displaced in _DISPLACES.values() for key in displaced}
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """`name` is a recipe or a YAML file."""
-    written = {"recipe": name} if name in recipes.names() else _read_file(Path(name))
+    written = {"recipe": name} if name in recipes.names() else _read_file(place(name))
     given = dict(map(_parse_override, overrides))
     _check_keys(given, "")
     is_resolved = written.pop("format_version", None) is not None
-    if is_resolved and Path(name).name == "config.yaml" and Path(name).with_name("logs").is_dir():
-        written["output"] = str(Path(name).parent)  # A run's own config means that run, wherever it is now.
+    if is_resolved and place(name).name == "config.yaml" and place(name).with_name("logs").is_dir():
+        written["output"] = str(place(name).parent)  # A run's own config means that run, wherever it is now.
     chosen = _override(written, given)
     if not chosen.get("recipe"):
         raise InputError(f"{name} names no recipe. Begin it with `recipe: NAME`, one of {', '.join(recipes.names())}.")
@@ -149,23 +152,26 @@ def _parse_override(argument: str) -> tuple[str, Any]:
     return key, None if text == "null" else text
 
 
-def _check_keys(keys: Iterable[str], place: str) -> None:
+def _check_keys(keys: Iterable[str], where: str) -> None:
     known = list(dict(schema_fields()))
     for key in sorted(keys):
         if key in known:
             continue
         if inside := [name for name in known if name.startswith(f"{key}.")]:
-            raise InputError(f"`{key}`{place} is a section. Set one of its keys: {', '.join(inside)}.")
+            raise InputError(f"`{key}`{where} is a section. Set one of its keys: {', '.join(inside)}.")
         same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
         nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
-        raise InputError(f"Unknown key `{key}`{place}. Did you mean `{nearest}`?")
+        raise InputError(f"Unknown key `{key}`{where}. Did you mean `{nearest}`?")
 
 
 def _absolute(key: str, path: Any) -> Any:
     if not isinstance(path, str | int) or path == "":
         return path  # The schema refuses it.
     if "://" in str(path):
-        raise InputError(f"{key}={path} is a URL. Only local paths work so far: copy or mount it.")
+        if key in _LOCAL_KEYS:
+            raise InputError(f"{key}={path} is a URL, and must be a local file. Copy it.")
+        place(str(path))  # Refuses a scheme that we cannot use.
+        return str(path).rstrip("/")
     return os.path.abspath(os.path.expanduser(str(path)))
 
 

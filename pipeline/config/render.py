@@ -80,7 +80,7 @@ def reference() -> str:
     lines = [_INTRODUCTION, "## Keys", "", "A recipe overrides many of these defaults.", ""]
     lines += _table_head("Key", "Default", "Meaning")
     for key, description in _descriptions().items():
-        if not key.startswith("data.valid."):
+        if not key.startswith(("data.valid.", "curate.exclude.")):
             lines.append(f"| `{key}` | {defaults[key]} | {description} |")
     lines += ["", "## Sizes", ""]
     lines += _table_head("Recipe", "Size", "Shape", "Vocabulary", "Length", "Batch", "Steps", "Rate")

@@ -6,37 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
+from pipeline.config.curation import CurateConfig
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import MaskedObjective, Objective
+from pipeline.config.runner import PreprocessConfig
 from pipeline.config.section import Auto, Count, NonNegative, Positive, Seconds, Section, Share, Text
-
-
-class Source(Section):
-    path: Text
-    """A file, a folder (read recursively) or a glob."""
-    format: Literal["auto", "jsonl", "text"] = "auto"
-    """`auto` goes by each file's name and first bytes. Gzip is always detected."""
-    field: Text | None = None
-    """The JSONL field that holds the text, if it is not `text`."""
-    layout: Literal["auto", "line", "block", "file"] = "auto"
-    """A plain-text document is a line, a block between blank lines, or the whole file."""
-    words_field: Text | None = None
-    """A JSONL field that lists the text's words, in place of the segmenter's."""
-    entities_field: Text | None = None
-    """A JSONL field that lists the text's entities, as `[start, end]` in characters."""
-    phrases_field: Text | None = None
-    """The same for its phrases."""
-    turns_field: Text | None = None
-    """A JSONL field that lists a dialogue's turns. A record that has it needs no text."""
-
-
-def as_sources(value: Any) -> list[Any]:
-    """One source or several, each a path or a mapping."""
-    items = [] if value is None else value if isinstance(value, list) else [value]
-    return [item if isinstance(item, dict | Source) else {"path": item} for item in items]
-
-
-Sources = Annotated[list[Source], BeforeValidator(as_sources)]
+from pipeline.config.source import Source, Sources
 
 
 class TokenizerConfig(Section):
@@ -175,13 +150,6 @@ class TrainConfig(Section):
         return self
 
 
-class PreprocessConfig(Section):
-    runner: Literal["local"] = "local"
-    """Where Beam runs."""
-    workers: Count | Auto = "auto"
-    """Worker processes; `auto` is one per core."""
-
-
 class LaunchConfig(Section):
     backend: Literal["local"] = "local"
     """Where training runs."""
@@ -215,6 +183,7 @@ class Config(Section):
     """Another run's checkpoint folder, from which this run goes on. `maskwright fork` sets it."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides cuts, masks, order, initial weights and dropout."""
+    curate: CurateConfig = CurateConfig()
     tokenizer: TokenizerConfig
     data: DataConfig = DataConfig()
     objective: Objective
@@ -226,6 +195,10 @@ class Config(Section):
     preprocess: PreprocessConfig = PreprocessConfig()
     launch: LaunchConfig = LaunchConfig()
     wandb: WandbConfig = WandbConfig()
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.corpus, *self.data.valid]
 
     @property
     def phase_shares(self) -> list[float]:

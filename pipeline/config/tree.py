@@ -11,7 +11,7 @@ from pipeline.config.section import Section
 Settings = dict[str, Any]
 
 # A source may be written as a mapping, but it is one value and not a section.
-SOURCE_KEYS = ("corpus", "data.valid")
+SOURCE_KEYS = ("corpus", "data.valid", "curate.exclude")
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:

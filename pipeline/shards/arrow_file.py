@@ -23,10 +23,11 @@ class ArrowFile(StoredFile):
     def write(cls, root: Path, path: str, batches: list[Columns]) -> Self:
         tables = [pa.record_batch({name: _to_arrow(column) for name, column in batch.items()}) for batch in batches]
         schema = tables[0].schema.with_metadata({"format_version": str(FORMAT_VERSION)})
-        with staged(root / path) as temporary, pa.ipc.new_file(str(temporary), schema) as writer:
-            for table in tables:
-                writer.write_batch(table)
-        file = StoredFile.describe(root, path)
+        with staged(root / path) as temporary:
+            with pa.ipc.new_file(str(temporary), schema) as writer:
+                for table in tables:
+                    writer.write_batch(table)
+            file = StoredFile.describe(temporary, path)
         return cls(**file.model_dump(), rows=list(map(len, tables)), content=content_hash(batches))
 
     def read(self, root: Path) -> list[Columns]:

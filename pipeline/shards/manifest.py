@@ -12,6 +12,7 @@ from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
@@ -31,6 +32,11 @@ class Shard(BaseModel):
     held_out_below: int  # Documents whose `text_hash` is lower are for validation.
     examples: dict[str, ExampleSet]  # by dataset: "train", "valid", and for later phases "train-2" and so on
     units: ArrowFile | None = None  # The store's marks, with the phrases and entities of a list or the whole corpus.
+    removed: ArrowFile | None = None  # Which of its documents are copies. They count as dropped, and not as stored.
+    source: int = 0  # an index into `Config.sources`
+
+    def open(self, root: Path) -> Store:
+        return Store.open(root, self.store, self.units, self.removed)
 
 
 class Manifest(Marker):
@@ -42,6 +48,7 @@ class Manifest(Marker):
     tokens: int
     unknown_tokens: int
     dropped: dict[str, int]  # documents, by reason
+    repaired: int = 0  # documents whose text Unicode repair changed
 
     @classmethod
     def of(cls, run: RunFolder) -> "Manifest":
@@ -81,7 +88,7 @@ class Manifest(Marker):
 
     def files(self) -> Iterator[ArrowFile]:
         for shard in self.shards:
-            yield from filter(None, (shard.store, shard.units))
+            yield from filter(None, (shard.store, shard.units, shard.removed))
             yield from (part.file for part in shard.examples.values())
 
     def is_present(self, root: Path) -> bool:

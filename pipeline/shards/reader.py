@@ -22,7 +22,7 @@ class ExampleReader:
 
     def _open_shard(self, index: int) -> tuple[Store, list[dict[str, Any]]]:
         shard, examples = self._shards[index]
-        return Store.open(self._root, shard.store, shard.units), examples.file.read(self._root)
+        return shard.open(self._root), examples.file.read(self._root)
 
     def read(self, pass_number: int, shard: int, row: int) -> Example:
         """A row past the end, which fills up a shard's last strand, has no targets."""

@@ -11,6 +11,8 @@ from pipeline.marks import SENTENCE
 from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile, Strings
 
+REMOVALS = ("duplicate", "near_duplicate")
+
 
 @dataclass(frozen=True)
 class Store:
@@ -21,11 +23,14 @@ class Store:
     text_hash: np.ndarray  # [documents] uint64
     tokens: Ragged  # uint16, or uint32 for a large vocabulary
     marks: Ragged  # uint8, one for each token
+    removed: np.ndarray | None = None  # [documents] uint8, from a side file: 0, or 1 + an index into REMOVALS
 
     @classmethod
-    def open(cls, root: Path, file: ArrowFile, units: ArrowFile | None = None) -> Self:
-        """`units` is a side file, whose marks add the phrases and entities found in the whole corpus."""
-        columns: dict[str, Any] = file.read(root)[0] | (units.read(root)[0] if units else {})
+    def open(cls, root: Path, file: ArrowFile, *side_files: ArrowFile | None) -> Self:
+        """Side files hold what depends on the whole corpus: marks with its phrases and entities, and its copies."""
+        columns: dict[str, Any] = {}
+        for part in filter(None, (file, *side_files)):
+            columns |= part.read(root)[0]
         return cls(**columns)
 
     def __len__(self) -> int:
@@ -33,7 +38,12 @@ class Store:
 
     @property
     def columns(self) -> Columns:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "removed"}
+
+    @property
+    def kept(self) -> np.ndarray:
+        """[documents]: False for a copy of another document."""
+        return np.ones(len(self), bool) if self.removed is None else self.removed == 0
 
     def document_id(self, document: int) -> str:
         return self.id[document].tobytes().decode()
@@ -51,4 +61,4 @@ class Store:
     def split(self, held_out_below: int) -> dict[str, np.ndarray]:
         """The rows for training and for validation. Equal texts fall on the same side."""
         held_out = self.text_hash < held_out_below
-        return {"train": np.flatnonzero(~held_out), "valid": np.flatnonzero(held_out)}
+        return {"train": np.flatnonzero(~held_out & self.kept), "valid": np.flatnonzero(held_out & self.kept)}

@@ -27,11 +27,13 @@ def tokenizer_digest(folder: Path) -> str:
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """Leaves alone a tokenizer that is already there: of two runs that race, the first wins."""
+    if (folder / MARKER_NAME).is_file():
+        return
     try:
         with staged(folder) as temporary:
             temporary.mkdir()
             (temporary / tokenizer.FILE_NAME).write_bytes(tokenizer.serialized)
-            file = StoredFile.describe(temporary, tokenizer.FILE_NAME)
+            file = StoredFile.describe(temporary / tokenizer.FILE_NAME, tokenizer.FILE_NAME)
             TokenizerMarker(file=file, specials=tokenizer.specials).save(temporary / MARKER_NAME)
     except OSError:
         if not (folder / MARKER_NAME).is_file():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from pipeline.config.schema import Source
+from pipeline.config.source import Source
 from pipeline.ragged import offsets_of
 
 

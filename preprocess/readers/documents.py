@@ -30,6 +30,7 @@ class Document(NamedTuple):
     id: str
     text: bytes  # UTF-8
     annotations: Annotations | None = None
+    piece: int = 0  # its index in the group
 
 
 def read_documents(piece: Piece, form: Form) -> Iterator[Document]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
 
-from pipeline.config.schema import Source
+from pipeline.config.source import Source
 from pipeline.errors import InputError
 
 

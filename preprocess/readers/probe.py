@@ -3,7 +3,7 @@
 from itertools import islice
 
 from pipeline import events
-from pipeline.config.schema import Source
+from pipeline.config.source import Source
 from pipeline.errors import InputError
 from preprocess.readers.annotations import named_fields
 from preprocess.readers.detect import Form, detect_form

@@ -9,7 +9,7 @@ from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.storage import Marker, digest, file_sha256
 from pipeline.tokenizer.folder import tokenizer_digest
 from preprocess.job import Job
-from preprocess.store_stage import StoredGroup, StoredShard, marker_paths
+from preprocess.store_stage import StoredShard, stored_groups
 from preprocess.units.mentions import KINDS
 
 # Part of a side file's key: raise it with any change to what is marked.
@@ -62,8 +62,7 @@ class UnitPlan:
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        groups = zip(job.groups, map(StoredGroup.load, marker_paths(job, job.groups)), strict=True)
-        shards = [(shard, group.held_out) for group, stored in groups for shard in stored.shards]
+        shards = [(shard, group.held_out) for group, stored in stored_groups(job) for shard in stored.shards]
         training = {shard.file.content: shard for shard, held_out in shards if not held_out}
         path = list_path(job.config)
         source = file_sha256(path) if path else sorted(training)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, strategies
 
 from pipeline.config.load import load_config
-from pipeline.config.schema import Source
+from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
 from pipeline.tokenizer.folder import save_tokenizer

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, strategies
 
 from pipeline.config.load import load_config
-from pipeline.config.schema import Source
+from pipeline.config.source import Source
 from pipeline.errors import InputError
 from preprocess.groups import Corpus
 from preprocess.readers import documents

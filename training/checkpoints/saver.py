@@ -62,7 +62,7 @@ class Saver:
             save_file(tensors, temporary)
         tensors.clear()
         files: list[StoredFile | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(files, StoredFile.describe(unfinished, name), self._group)
+        dist.all_gather_object(files, StoredFile.describe(unfinished / name, name), self._group)
         if dist.get_rank() == 0:
             marker.model_copy(update={"files": files}).save(unfinished / MARKER_NAME)
             flush(run.metrics)  # No row before a checkpoint is written again.

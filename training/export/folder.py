@@ -44,7 +44,7 @@ def export_model(trained: Trained, folder: Path) -> None:
             with staged(target / name) as temporary:
                 save_file(content, temporary, metadata={"format": "pt"})
                 temporary.chmod((target / "config.json").stat().st_mode)  # safetensors would keep it from other users.
-        files = [StoredFile.describe(target, name) for name in (*documents, *tensors)]
+        files = [StoredFile.describe(target / name, name) for name in (*documents, *tensors)]
         ExportMarker(
             config=_without_paths(trained.config),
             step=trained.step,

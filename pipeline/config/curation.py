@@ -1,0 +1,52 @@
+"""The `curate` section. Everything in it is off until it is set."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from pipeline.config.section import Count, Section, Share, Text
+from pipeline.config.source import Sources
+
+
+def _as_list(value: object) -> object:
+    return [code.strip() for code in value.split(",")] if isinstance(value, str) else value or []
+
+
+def _as_code(value: object) -> object:
+    return "no" if value is False else value  # YAML reads Norwegian's code as false.
+
+
+class CurateConfig(Section):
+    repair_unicode: bool = False
+    """Undo wrong decodings such as `Ã©`, remove control characters, and compose accents (NFC)."""
+    min_chars: Count | None = None
+    """Drop shorter documents."""
+    max_chars: Count | None = None
+    """Drop longer documents."""
+    max_repetition: Share | None = None
+    """Drop a document in which more than this share of the runs of five words repeat an earlier one."""
+    max_symbols: Share | None = None
+    """Drop a document in which more than this share of the visible characters are neither letters nor digits."""
+    languages: Annotated[list[Annotated[Text, BeforeValidator(_as_code)]], BeforeValidator(_as_list)] = Field(
+        default_factory=list
+    )
+    """Keep only documents in these languages, by two-letter code, such as `[en, zh]`."""
+    exclude: Sources = Field(default_factory=list)
+    """Evaluation sets, written like `corpus`. A training document that shares a run of words with one is dropped."""
+    exclude_words: Annotated[int, Field(ge=3)] | None = None
+    """The length of that run; 13 if unset."""
+    dedup: Literal["off", "exact", "near"] = "off"
+    """Keep only the first of documents that are equal (`exact`), or equal or much alike (`near`)."""
+    near_threshold: Annotated[float, Field(ge=0.7, le=1)] | None = None
+    """With `near`, the Jaccard similarity of two documents' runs of five words from which they are alike; 0.8 if
+    unset."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.min_chars and self.max_chars and self.min_chars > self.max_chars:
+            raise ValueError("curate.min_chars is above curate.max_chars, so no document would be left. Lower it.")
+        if self.exclude_words and not self.exclude:
+            raise ValueError("curate.exclude_words has no effect without curate.exclude. Remove it.")
+        if self.near_threshold and self.dedup != "near":
+            raise ValueError("curate.near_threshold has no effect without curate.dedup=near. Remove it.")
+        return self

@@ -1,0 +1,1 @@
+"""Repairing, filtering and deduplicating documents, each by a setting and each counted."""

@@ -1,0 +1,117 @@
+"""What is decided for each document by itself, before it is tokenised."""
+
+import importlib
+import importlib.metadata
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from pipeline.config.curation import CurateConfig
+from pipeline.errors import InputError
+from preprocess.curation.minhash import RUN_LENGTH, SIGNATURE_VERSION
+from preprocess.curation.overlap import Excluded, describe_excluded
+from preprocess.curation.words import SPACE, SYMBOL, read_words, runs_of
+from preprocess.readers.documents import Document
+
+# Counted beside the reasons for dropping a document, but not one of them.
+REPAIRED = "repaired"
+# Part of a shard's key: raise it with any change to what is kept.
+_RULES_VERSION = 1
+_CONTROLS = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufeff]")
+_MAY_NEED_REPAIR = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f\x7f-\xff]")
+_LANGUAGE_SAMPLE = 400  # characters, from each of three places
+
+
+def _library(name: str, key: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"curate.{key} needs {name}. In Maskwright's folder, run: pip install '.[curate]'") from None
+
+
+class Curator:
+    def __init__(self, config: CurateConfig) -> None:
+        self._config = config
+        self.signs = config.dedup == "near"  # Whether each shard needs its documents' signatures.
+
+    @cached_property
+    def identity(self) -> list[Any]:
+        """Changes whenever the stored shards might."""
+        config = self._config
+        settings = config.model_dump(mode="json", exclude={"dedup", "near_threshold", "exclude"}, exclude_defaults=True)
+        libraries = [name for name, used in (("ftfy", config.repair_unicode), ("py3langid", config.languages)) if used]
+        versions = [_RULES_VERSION, self.signs and SIGNATURE_VERSION, *map(importlib.metadata.version, libraries)]
+        return [settings, versions, describe_excluded(config)]
+
+    def check(self) -> None:
+        """Finds the mistakes in the settings, before any work."""
+        if self._config.repair_unicode:
+            _library("ftfy", "repair_unicode")
+        if self._config.languages:
+            known = {code for code, _ in _library("py3langid", "languages").rank("text")}
+            for code in sorted(set(self._config.languages) - known):
+                raise InputError(f"curate.languages has `{code}`. Choose from {', '.join(sorted(known))}.")
+        if self._config.exclude:
+            self._excluded.report()
+
+    def curate(self, documents: Iterable[Document], counts: Counter[str], held_out: bool) -> Iterator[Document]:
+        """Counts each document that it drops, by reason. `data.valid` may well be one of the excluded sets."""
+        for document in documents:
+            if self._config.repair_unicode and not document.annotations:  # Repair would move their spans.
+                text = _repaired(document.text)
+                counts[REPAIRED] += text != document.text
+                document = document._replace(text=text)
+            if document.text.strip() and (reason := self._fault_of(document.text, held_out)):
+                counts[reason] += 1
+            else:
+                yield document
+
+    @cached_property
+    def _excluded(self) -> Excluded:
+        return Excluded(self._config)
+
+    def _fault_of(self, text: bytes, held_out: bool) -> str | None:
+        config = self._config
+        limits = config.min_chars, config.max_chars, config.max_repetition, config.max_symbols
+        if limits != (None,) * len(limits) or config.exclude:
+            words, characters = read_words(text)
+            length = int(characters.sum())
+            if not (config.min_chars or 0) <= length <= (config.max_chars or length):
+                return "too_short" if length < (config.min_chars or 0) else "too_long"
+            visible = length - characters[SPACE]
+            if config.max_symbols is not None and characters[SYMBOL] > config.max_symbols * visible:
+                return "symbols"
+            if config.max_repetition is not None:
+                runs = np.sort(runs_of(words, RUN_LENGTH))
+                if np.count_nonzero(runs[1:] == runs[:-1]) > config.max_repetition * len(runs):
+                    return "repetition"
+            if config.exclude and not held_out and self._excluded.overlaps(words):
+                return "overlap"
+        return "language" if config.languages and _language_of(text) not in config.languages else None
+
+
+@lru_cache(1)
+def curator_for(config_json: str, attempt: str) -> Curator:
+    """One for each process. `attempt` tells jobs apart on a worker that outlives them, as the files may change."""
+    return Curator(CurateConfig.model_validate_json(config_json))
+
+
+def _repaired(text: bytes) -> bytes:
+    if not _MAY_NEED_REPAIR.search(text):
+        return text
+    fix = _library("ftfy", "repair_unicode").fix_encoding
+    # Line by line, as a page is often joined from parts that went wrong in different ways.
+    lines = (line if line.isascii() else fix(line) for line in text.decode().split("\n"))
+    return unicodedata.normalize("NFC", _CONTROLS.sub("", "\n".join(lines))).encode()
+
+
+def _language_of(text: bytes) -> str:
+    whole = text.decode()
+    starts = range(0, len(whole), max(_LANGUAGE_SAMPLE, -(-len(whole) // 3)))
+    sample = " ".join(whole[start : start + _LANGUAGE_SAMPLE] for start in starts)
+    return _library("py3langid", "languages").classify(sample)[0]
