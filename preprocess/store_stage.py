@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from pipeline import events
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SENTENCE, TURN
 from pipeline.places import files_under
 from pipeline.ragged import Ragged, offsets_of
@@ -175,4 +176,17 @@ def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredS
     )
 
 
+def report_reading(job: Job) -> None:
+    """Says how the files were read, once all are tokenised."""
+    files: dict[str, set[str]] = {}
+    for _, stored in stored_groups(job):
+        for form, names in stored.forms.items():
+            files.setdefault(form, set()).update(names)
+    for form, found in files.items():
+        others = f" and {len(found) - 1:,} more" if len(found) > 1 else ""
+        events.notice(f"Read {min(found)}{others} as {form}.")
+
+
+# These come before any stage that reads documents.
+READING_STAGES: list[Stage] = []
 TOKENISE = Stage("Tokenising", _plan, _tokenise)
