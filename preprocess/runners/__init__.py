@@ -1,0 +1,15 @@
+"""Where the Beam graph runs. Importing this package does not import Beam."""
+
+from collections.abc import Sequence
+
+from preprocess.job import Job, Stage
+from preprocess.runners.checks import check_runner
+
+__all__ = ["check_runner", "run_beam"]
+
+
+def run_beam(job: Job, stages: Sequence[Stage], workers: int) -> None:
+    """`workers` is for the local runner."""
+    from preprocess.runners.local import run_locally
+
+    run_locally(job, stages, workers)
