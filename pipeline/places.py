@@ -21,10 +21,10 @@ def place(name: str | Path) -> Path:
     package, extra = _SCHEMES[scheme]
     if not (importlib.util.find_spec(package) and importlib.util.find_spec("upath")):
         raise InputError(f"{name} needs {package}. In Maskwright's folder, run: pip install '.[{extra}]'")
-    import upath
+    from pipeline.remote_paths import GS, S3
 
     # Other processes write there too, so no listing may be remembered.
-    remote: Any = upath.UPath(str(name).rstrip("/"), use_listings_cache=False)
+    remote: Any = (S3 if scheme == "s3" else GS)(str(name).rstrip("/"), use_listings_cache=False)
     return remote
 
 
@@ -74,10 +74,20 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def read_range(path: Path, start: int, end: int) -> bytes:
+def move(source: Path, target: Path) -> None:
+    """At once on a disk, but file by file in object storage."""
+    if is_remote(source):
+        system, name = store_of(source)
+        system.mv(name, store_of(target)[1], recursive=True)
+    else:
+        source.rename(target)
+
+
+def read_range(path: Path, start: int, end: int | None = None) -> bytes:
     if is_remote(path):
         system, name = store_of(path)
+        end = system.size(name) if end is None else end
         return system.cat_file(name, start, end) if end > start else b""
     with path.open("rb") as file:
         file.seek(start)
-        return file.read(end - start)
+        return file.read(-1 if end is None else end - start)

@@ -86,3 +86,20 @@ def tokenizers_by_kind(tmp_path_factory):
     from tests.tokenizer_zoo import build
 
     return cache(lambda kind: build(kind, tmp_path_factory.mktemp("tokenizer")))
+
+
+@pytest.fixture(scope="session")
+def s3_service():
+    from tests.s3_service import S3Service
+
+    with S3Service() as service:
+        yield service
+
+
+@pytest.fixture
+def bucket(s3_service, monkeypatch, tmp_path):
+    """The URL of an empty bucket on loopback. Each test has its own cache."""
+    for name, value in (s3_service.environment | {"MASKWRIGHT_CACHE_DIR": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    yield s3_service.new_bucket()
+    s3_service.trouble = None

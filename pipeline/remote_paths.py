@@ -1,0 +1,34 @@
+"""universal-pathlib's paths, made strict. It is imported only where a URL is used."""
+
+from typing import Any
+
+from upath.implementations.cloud import GCSPath, S3Path
+
+
+class _Strict:
+    """fsspec answers "no" when a request fails, and a run would take its manifest or checkpoints for missing."""
+
+    __slots__ = ()
+
+    def _kind(self: Any) -> str | None:
+        try:
+            return self.fs.info(self.path)["type"]
+        except FileNotFoundError:
+            return None
+
+    def exists(self, **_: Any) -> bool:
+        return self._kind() is not None
+
+    def is_file(self, **_: Any) -> bool:
+        return self._kind() == "file"
+
+    def is_dir(self, **_: Any) -> bool:
+        return self._kind() == "directory"
+
+
+class S3(_Strict, S3Path):
+    __slots__ = ()
+
+
+class GS(_Strict, GCSPath):
+    __slots__ = ()
