@@ -7,9 +7,10 @@ from launch.job import Job
 from launch.local import preprocess_locally
 from pipeline.config.changes import refuse_data_changes
 from pipeline.config.schema import Config
+from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.run_folder import RunFolder
-from pipeline.shards.dataset import VALID, Dataset
+from pipeline.shards.dataset import TRAIN, VALID, Dataset
 from pipeline.shards.manifest import Manifest
 from preprocess.groups import Corpus
 
@@ -27,11 +28,18 @@ def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Con
     with suppress(InputError):  # A run resumes without its raw corpus.
         found = Corpus.of(config).digest
     if found and found == inputs:  # The same files, though they may have moved.
-        pinned = pinned.model_copy(update={"corpus": config.corpus}).updated("data", valid=config.data.valid)
+        pinned = pinned.model_copy(update={"corpus": _moved(pinned.corpus, config.corpus)})
+        pinned = pinned.updated("data", valid=_moved(pinned.data.valid, config.data.valid))
     refuse_data_changes(pinned, config)
     if found and inputs and found != inputs:
         say("The corpus's files have changed. This run keeps the data that it was pinned to; a new output reads them.")
     return config
+
+
+def _moved(before: list[Source], now: list[Source]) -> list[Source]:
+    if len(before) != len(now):
+        return before
+    return [source.model_copy(update={"path": moved.path}) for source, moved in zip(before, now, strict=True)]
 
 
 def provide_data(config: Config, manifest: Manifest | None, job: Job) -> Manifest:
@@ -52,6 +60,10 @@ def _summarise(manifest: Manifest) -> None:
         f"Data: {manifest.documents:,} documents ({valid['documents']:,} held out; dropped: {dropped}), "
         f"{manifest.tokens:,} tokens ({unknown:.2%} unknown)."
     )
+    if manifest.repaired:
+        say(f"Unicode repair changed {manifest.repaired:,} documents.")
+    if config.source_weights:
+        _describe_mix(manifest)
     if unknown > _NOTABLE_UNKNOWN:
         say("The tokenizer does not know much of this text. Train one on it, or choose another tokenizer.pretrained.")
     held_out, asked = valid["tokens"] / manifest.tokens, config.data.valid_fraction
@@ -66,3 +78,11 @@ def _summarise(manifest: Manifest) -> None:
         )
         if cut_off > _NOTABLE_SHARE:
             say("Much is cut off, as sentences are long for data.seq_len. Raise it, or use a recipe with no pairs.")
+
+
+def _describe_mix(manifest: Manifest) -> None:
+    config = manifest.config
+    for index, (name, weight) in enumerate(zip(config.source_names, config.source_weights, strict=False)):
+        share, own = weight / sum(config.source_weights), manifest.totals(TRAIN, index)
+        natural = own["examples"] / manifest.totals(TRAIN)["examples"]
+        say(f"Source {name}: {own['tokens']:,} tokens and {natural:.1%} of the examples, drawn for {share:.1%}.")

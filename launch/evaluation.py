@@ -7,11 +7,13 @@ from typing import Any
 
 from launch.display import say
 from launch.stages import run_stages
+from pipeline.config.curation import CurateConfig
 from pipeline.config.load import load_config
 from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.errors import InputError
+from pipeline.places import place
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
@@ -44,7 +46,7 @@ def evaluate_model(
             run = _prepare(trained, settings, Path(folder))
             say("Evaluating.")
             return evaluate(trained.model, Manifest.of(run), run, TRAIN, rows)
-    if (Path(location) / EXPORT_MARKER).is_file():
+    if (place(location) / EXPORT_MARKER).is_file():
         raise InputError(f"{location} is an export, which holds no text. Add corpus=PATH, or give the run folder.")
     _, run = open_run(location)
     manifest, dataset = Manifest.of(run), Dataset("valid", trained.phase)
@@ -67,6 +69,7 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
         "output": str(folder / "run"),
         "fork_from": None,
         "corpus": [],
+        "curate": CurateConfig(repair_unicode=used.curate.repair_unicode),  # All of the text is scored.
         "phases": [],
         "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
         "objective": used.objective.for_validation(),

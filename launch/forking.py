@@ -10,6 +10,7 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.metrics import rewind_metrics
+from pipeline.places import is_remote, place, remove
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import staged
@@ -37,7 +38,7 @@ class Origin:
     """The checkpoint that a fork starts from. It is needed only until the fork has its own copy."""
 
     def __init__(self, config: Config) -> None:
-        folder = Path(config.fork_from or "")
+        folder = place(config.fork_from or "")
         if not (folder / MARKER_NAME).is_file():
             raise InputError(f"fork_from={folder} is not a checkpoint. Give a RUN/checkpoints/step-… folder.")
         self._checkpoint, (_, self._parent) = Checkpoint.open(folder), open_run(folder.parents[1])
@@ -50,7 +51,7 @@ class Origin:
         self.shares_data = same_shards and data_identity(config) == data_identity(marker.config)
 
     def lend_data(self, run: RunFolder) -> Manifest | None:
-        shutil.rmtree(run.tokenizer, ignore_errors=True)  # Nothing is pinned to it yet.
+        remove(run.tokenizer)  # Nothing is pinned to it yet.
         save_tokenizer(self._tokenizer, run.tokenizer)
         if not self.shares_data:
             return None
@@ -64,17 +65,20 @@ class Origin:
         progress, rollbacks = marker.progress.model_copy(deep=True), Rollbacks()
         progress.phase = min(progress.phase, len(config.phase_shares) - 1)
         progress.health.trusted_step = progress.step
-        if manifest.fingerprint == marker.data and config.train.batch_size == marker.config.train.batch_size:
+        ours, theirs = ((one.train.batch_size, one.source_weights) for one in (config, marker.config))
+        if manifest.fingerprint == marker.data and ours == theirs:
             rollbacks.done = [one for one in Rollbacks.of(self._parent).done if one.last_kept_step < progress.step]
         else:
             progress.health, progress.rows_go_on = Health(trusted_step=progress.step), False
         progress.rollbacks = len(rollbacks.done)
         rollbacks.save(Rollbacks.path(run))
-        rewind_metrics(run.metrics, progress.step, source=self._parent.metrics)
+        rewind_metrics(run.metrics, progress.step, source=self._parent.published().metrics)
+        if is_remote(run.root):
+            run.published().metrics.write_bytes(run.metrics.read_bytes())
         with staged(step_folder(run, progress.step)) as folder:
             folder.mkdir()
             for file in marker.files:
-                _link_or_copy(self._checkpoint.folder / file.path, folder / file.path)
+                _link_or_copy(self._checkpoint.local_path(file), folder / file.path)
             own = {"config": config, "data": manifest.fingerprint, "progress": progress, "valid_loss": None}
             marker.model_copy(update=own).save(folder / MARKER_NAME)
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -11,12 +10,12 @@ from rich.text import Text
 from launch.display import printable
 from launch.example_view import SECOND, ExampleView, Piece
 from pipeline.errors import InputError
+from pipeline.places import place
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers.example import Example
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from pipeline.shards.store import Store
 from training.checkpoints.folder import listed_checkpoints, step_of
 from training.data.order import order_of
 from training.phase import in_steps, phases_of
@@ -30,8 +29,10 @@ def show_documents(root: str, limit: int | None, as_json: bool) -> None:
     _, run = open_run(root)
     manifest = Manifest.of(run)
     tokenizer = manifest.load_tokenizer(run)
-    stores = (Store.open(run.shards, shard.store) for shard in manifest.shards)
-    documents = ((store, row) for store in stores for row in range(len(store)))
+    stores = (shard.open(run.shards) for shard in manifest.shards)
+    documents = (
+        (store, row) for store in stores for row in range(len(store)) if store.removed is None or not store.removed[row]
+    )
     for store, row in islice(documents, limit):
         name, text = store.document_id(row), tokenizer.decode(store.tokens[row].tolist())
         print(json.dumps({"id": name, "text": text}) if as_json else printable(f"{name}\n{text}\n"))
@@ -61,8 +62,8 @@ def show_step(root: str, step: int, before_rollback: int | None, limit: int | No
     config, run = open_run(root)
     manifest, rollbacks = Manifest.of(run), Rollbacks.of(run)
     config = in_steps(config, manifest)
-    if config.fork_from and step <= step_of(Path(config.fork_from)):
-        raise InputError(f"Step {step} was taken before the fork. Inspect {Path(config.fork_from).parents[1]}.")
+    if config.fork_from and step <= step_of(place(config.fork_from)):
+        raise InputError(f"Step {step} was taken before the fork. Inspect {place(config.fork_from).parents[1]}.")
     if before_rollback:
         if before_rollback > len(rollbacks.done):
             raise InputError(f"--before-rollback {before_rollback} is beyond this run's {len(rollbacks.done)}.")
@@ -87,11 +88,11 @@ def _show(examples: Iterable[tuple[Example, dict[str, int]]], view: ExampleView,
     console = Console(highlight=False)
     if not as_json:
         console.print(Text.assemble("Targets: ", _styled(view.legend), ". Segments: first, ", _styled(SECOND), "."))
-    for example, place in examples:
+    for example, further in examples:
         if as_json:
-            print(json.dumps(place | view.record(example)))
+            print(json.dumps(further | view.record(example)))
         else:
-            console.print(Text(printable(f"\n{view.heading(example, place)}"), style="underline"))
+            console.print(Text(printable(f"\n{view.heading(example, further)}"), style="underline"))
             console.print(_styled(view.pieces(example)))
 
 

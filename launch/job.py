@@ -10,7 +10,7 @@ from typing import Any
 from launch.display import say
 from launch.supervisor import Child, Process, end_processes
 from pipeline import journal
-from pipeline.errors import Failure, Stopped, as_full_disk
+from pipeline.errors import Failure, Stopped, as_failure
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from training.monitoring.mirror import SECONDS_TO_FINISH
@@ -67,6 +67,6 @@ def working_on(run: RunFolder) -> Iterator[Job]:
     try:
         yield job
     except BaseException as error:
-        job.end("stopped" if isinstance(error, Stopped) else "failed", str(as_full_disk(error) or error))
+        job.end("stopped" if isinstance(error, Stopped) else "failed", str(as_failure(error) or error))
         raise
     job.end("finished", "Finished.")

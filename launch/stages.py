@@ -13,7 +13,9 @@ from pipeline.config.schema import Config
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
+from preprocess.curation.curator import Curator
 from preprocess.groups import Corpus
+from preprocess.runners import check_runner
 from preprocess.units import check_units
 from training.checkpoints.folder import saved_folders
 
@@ -26,7 +28,9 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
     if "preprocess" not in stages:
         Manifest.of(run)  # Refuses a run without data before its folder is made.
     elif not (run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
+        check_runner(config)
         Corpus.of(config).probe()
+        Curator(config.curate).check()
         check_units(config)
     with claim(run), working_on(run) as job:
         manifest = Manifest.of(run) if run.manifest.is_file() else None

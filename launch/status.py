@@ -20,7 +20,7 @@ _ROWS_FOR_SPEED = 10
 
 def status_of(root: str) -> dict[str, Any]:
     config, run = open_run(root)
-    is_live = is_claimed(run)
+    run, is_live = run.published(), is_claimed(run)
     entries, rows = list(journal.Reader(run).new_entries()), read_metrics(run.metrics)
     checkpoints, live = listed_checkpoints(run), _live_progress(run) if is_live else {}
     turns = [entry for entry in entries if entry["kind"] in ("stage", *journal.ENDINGS)]

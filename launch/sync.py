@@ -6,7 +6,7 @@ from launch.display import say
 from pipeline import journal
 from pipeline.errors import Failure, InputError
 from pipeline.run_folder import RunFolder, open_run
-from training.checkpoints.folder import step_folder
+from training.checkpoints.folder import saved_folders, step_folder
 from training.monitoring.weights_and_biases import describe_error, open_feed
 
 _SECONDS_BETWEEN_POLLS = 2
@@ -22,7 +22,7 @@ def sync_run(root: str, follow: bool) -> str:
         while not _has_begun(run):
             time.sleep(_SECONDS_BETWEEN_POLLS)
     try:
-        with open_feed(open_run(root)[0], run, "online", watches_machine=False) as feed:
+        with open_feed(open_run(root)[0], run, "online", is_beside_job=False) as feed:
             say(f"Sending to {feed.place}")
             feed.send_new()
             while follow and not (feed.last_entry["kind"] == "finished" and _is_trained(root)):
@@ -37,9 +37,9 @@ def sync_run(root: str, follow: bool) -> str:
 
 
 def _has_begun(run: RunFolder) -> bool:
-    return run.manifest.is_file() and any(journal.Reader(run).new_entries())
+    return run.manifest.is_file() and any(journal.Reader(run.published()).new_entries())
 
 
 def _is_trained(root: str) -> bool:
     config, run = open_run(root)
-    return step_folder(run, config.train.steps or 0).is_dir()
+    return step_folder(run, config.train.steps or 0) in saved_folders(run)

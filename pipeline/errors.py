@@ -5,6 +5,7 @@ import os
 import signal
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_STORAGE_LIBRARIES = ("botocore", "aiobotocore", "aiohttp", "s3fs", "gcsfs")
 
 
 class Failure(Exception):
@@ -47,6 +48,19 @@ def as_full_disk(error: BaseException, path: object = None) -> Failure | None:
                 "Free some space, and run the same command to continue."
             )
     return None
+
+
+def as_failure(error: BaseException) -> Failure | None:
+    """For what is no fault of ours, so that a traceback would not help."""
+    if _comes_from_storage(error) or _comes_from_storage(error.__cause__):
+        return Crash(
+            f"Object storage failed: {str(error) or type(error).__name__}. Check the bucket, credentials and network."
+        )
+    return as_full_disk(error)
+
+
+def _comes_from_storage(error: BaseException | None) -> bool:
+    return type(error).__module__.partition(".")[0] in _STORAGE_LIBRARIES
 
 
 def describe_exit(who: str, status: int) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from pipeline.errors import Failure, Stopped, as_full_disk
+from pipeline.errors import Crash, Failure, Stopped, as_failure
 
 EVENTS_VARIABLE = "MASKWRIGHT_EVENTS"
 
@@ -43,9 +43,9 @@ def beat(rank: int, passes: int, collectives: int, place: str) -> None:
 
 
 def fail(error: BaseException, who: str) -> None:
-    error = error if isinstance(error, Failure) else as_full_disk(error) or error
+    error = error if isinstance(error, Failure) else as_failure(error) or error
     if isinstance(error, Failure | Stopped):
-        _emit("failure", message=str(error), exit_status=error.exit_status)
+        _emit("failure", message=str(error), exit_status=None if isinstance(error, Crash) else error.exit_status)
     else:
         cause = "".join(traceback.format_exception_only(error)).strip()
         _emit("failure", message=f"{who} failed: {cause[:2000]}", exit_status=None)

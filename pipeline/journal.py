@@ -7,10 +7,10 @@ follow it from any entry on.
 import json
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from pipeline import events
+from pipeline.places import read_range
 from pipeline.run_folder import RunFolder
 from pipeline.storage import append_line
 
@@ -35,14 +35,16 @@ class Reader:
         self._path, self._offset = run.journal, 0
 
     def new_entries(self) -> Iterator[Entry]:
-        # Opened afresh, so that a network file system shows what another node has added.
-        with suppress(FileNotFoundError), self._path.open("rb") as file:
-            file.seek(self._offset)
-            while (line := file.readline()).endswith(b"\n"):
-                self._offset += len(line)
-                try:
-                    entry = json.loads(line)
-                except ValueError:  # A crash cut it short.
-                    continue
-                if isinstance(entry, dict) and {"time", "kind"} <= entry.keys():
-                    yield entry
+        try:
+            # Opened afresh, so that a network file system shows what another node has added.
+            *lines, _ = read_range(self._path, self._offset).split(b"\n")
+        except FileNotFoundError:
+            return
+        for line in lines:
+            self._offset += len(line) + 1
+            try:
+                entry = json.loads(line)
+            except ValueError:  # A crash cut it short.
+                continue
+            if isinstance(entry, dict) and {"time", "kind"} <= entry.keys():
+                yield entry

@@ -1,26 +1,34 @@
 """Where a run keeps what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from pipeline.cache import cache_folder
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.places import place
+from pipeline.places import is_remote, place
+from pipeline.storage import digest
 
 
 @dataclass(frozen=True)
 class RunFolder:
     root: Path
     shards: Path
+    desk: Path  # Where the files that grow are written: `root`, or a local folder if that is in object storage.
 
     @classmethod
     def of(cls, config: Config) -> Self:
         if config.output is None:
             raise InputError("No run folder is given. Add output=runs/NAME.")
         root = place(config.output)
-        return cls(root, place(config.data.dir) if config.data.dir else root / "data")
+        desk = cache_folder() / "runs" / digest(str(root)) if is_remote(root) else root
+        return cls(root, place(config.data.dir) if config.data.dir else root / "data", desk)
+
+    def published(self) -> Self:
+        """As it is seen from outside its job."""
+        return replace(self, desk=self.root)
 
     @property
     def config(self) -> Path:
@@ -40,11 +48,11 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
+        return self.desk / "metrics.jsonl"
 
     @property
     def logs(self) -> Path:
-        return self.root / "logs"
+        return self.desk / "logs"
 
     @property
     def journal(self) -> Path:

@@ -1,12 +1,14 @@
 """Cutting and corrupting each store shard into examples, ahead of training."""
 
 import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from pipeline.errors import InputError
+from pipeline.places import files_under
 from pipeline.ragged import Columns
 from pipeline.samplers import build_sampler
 from pipeline.samplers.base import Sampler
@@ -16,6 +18,7 @@ from pipeline.shards.manifest import ExampleSet
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from preprocess.curation.dedup import Removed, removals
 from preprocess.job import Job, Stage
 from preprocess.store_stage import StoredShard, stored_groups
 from preprocess.units import unit_files
@@ -33,14 +36,16 @@ class StoredExamples(Marker):
 class ExampleTask:
     store: ArrowFile
     units: ArrowFile | None
+    removed: Removed
+    source: int
     held_out_below: int
     passes: int
     marker: Path
 
-    def is_done(self, root: Path) -> bool:
-        if not self.marker.is_file():
+    def is_done(self, present: dict[str, int]) -> bool:
+        if self.marker.name not in present:
             return False
-        return all(part.file.is_present(root) for part in StoredExamples.load(self.marker).datasets.values())
+        return all(part.file.is_among(present) for part in StoredExamples.load(self.marker).datasets.values())
 
 
 def _sampler(job: Job, dataset: Dataset) -> Sampler:
@@ -49,28 +54,44 @@ def _sampler(job: Job, dataset: Dataset) -> Sampler:
 
 def all_tasks(job: Job) -> list[ExampleTask]:
     """One for each store shard. Here the whole corpus is known, so the split and the passes are settled."""
-    shards = [(shard, group.held_out) for group, stored in stored_groups(job) for shard in stored.shards]
-    training = [shard for shard, held_out in shards if not held_out]
+    config = job.config
+    sources = {source: index for index, source in enumerate(config.sources)}
+    shards = [
+        (shard, sources[group.pieces[0].file.source]) for group, stored in stored_groups(job) for shard in stored.shards
+    ]
+    training = [shard for shard, source in shards if source < len(config.corpus)]
     documents = sum(shard.file.rows[0] for shard in training)
     if not documents:
-        raise InputError("The corpus has no text. Check its files and corpus.field.")
+        dropped = sum((Counter(stored.dropped) for _, stored in stored_groups(job)), Counter())
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
+        raise InputError(f"The corpus has no text (dropped: {reasons}). Check its files, corpus.field and curate.*.")
     if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.sentences for shard in training)):
         raise InputError(problem)
-    config = job.config
-    threshold = int(config.data.valid_fraction * _ALL_HASHES)
-    if threshold and documents >= _FEWEST_TO_FORCE_A_SPLIT:
-        threshold = max(threshold, min(shard.lowest_hash for shard in training) + 1)
-    passes = _count_passes(job, training)
+    passes, thresholds = _count_passes(job, training), _thresholds(job, shards)
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude={"units"})] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     side_files = unit_files(job)
     tasks = []
-    for shard, held_out in shards:
-        below = _ALL_HASHES if held_out else threshold
-        units = side_files.get(shard.file.content)
-        key = digest(settings, shard.file.content, units and units.content, below)
-        tasks.append(ExampleTask(shard.file, units, below, passes, job.run.shards / "examples" / f"{key}.json"))
+    for (shard, source), removed in zip(shards, removals(job, len(shards)), strict=True):
+        units, below = side_files.get(shard.file.content), thresholds[source]
+        key = digest(settings, [file and file.content for file in (shard.file, units, removed.file)], below)
+        marker = job.run.shards / "examples" / f"{key}.json"
+        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker))
     return tasks
+
+
+def _thresholds(job: Job, shards: list[tuple[StoredShard, int]]) -> dict[int, int]:
+    """For each source, the hash below which a document is held out. Each is to have a validation loss."""
+    by_source = defaultdict(list)
+    for shard, source in shards:
+        by_source[source].append(shard)
+    thresholds = dict.fromkeys(by_source, int(job.config.data.valid_fraction * _ALL_HASHES))
+    for source, own in by_source.items():
+        if source >= len(job.config.corpus):
+            thresholds[source] = _ALL_HASHES
+        elif thresholds[source] and sum(shard.file.rows[0] for shard in own) >= _FEWEST_TO_FORCE_A_SPLIT:
+            thresholds[source] = max(thresholds[source], min(shard.lowest_hash for shard in own) + 1)
+    return thresholds
 
 
 def _count_passes(job: Job, shards: list[StoredShard]) -> int:
@@ -87,12 +108,13 @@ def _count_passes(job: Job, shards: list[StoredShard]) -> int:
 
 
 def _plan(job: Job) -> list[ExampleTask]:
-    unfinished = [task for task in all_tasks(job) if not task.is_done(job.run.shards)]
+    present = files_under(job.run.shards / "examples")
+    unfinished = [task for task in all_tasks(job) if not task.is_done(present)]
     return sorted(unfinished, key=lambda task: -task.store.size)
 
 
 def _write_examples(job: Job, task: ExampleTask) -> None:
-    store = Store.open(job.run.shards, task.store, task.units)
+    store = Store.open(job.run.shards, task.store, task.units, task.removed.file)
     parts = [
         (Dataset(split, phase), documents)
         for phase in range(len(job.config.phase_shares))

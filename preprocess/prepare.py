@@ -1,32 +1,36 @@
 """The whole preprocessing stage: a tokenizer, Beam's stages, and the manifest that pins their output."""
 
 import os
-import shutil
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from pipeline import events
 from pipeline.config.compatibility import check_vocabulary
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
+from pipeline.places import files_under, is_remote, remove
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
 from pipeline.storage import Marker
-from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from pipeline.tokenizer.pretrained import load_pretrained
+from preprocess.curation.dedup import dedup_stages
 from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
 from preprocess.groups import Corpus
 from preprocess.job import Job, Stage
-from preprocess.local_runner import run_locally
-from preprocess.store_stage import TOKENISE, StoredGroup, stored_groups
+from preprocess.runners import run_beam
+from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading, stored_groups
 from preprocess.units import report_units, unit_stages
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
 
 _SHARDS_TO_LOOK_AT = 8
+_SECONDS_TO_WRITE_A_FILE = 600
 
 # Runs the stages on so many workers.
 Runner = Callable[[Job, Sequence[Stage], int], None]
@@ -36,16 +40,19 @@ class TrainedOn(Marker):
     inputs: str
 
 
-def prepare(config: Config, runner: Runner = run_locally) -> None:
+def prepare(config: Config, runner: Runner = run_beam) -> None:
     """With a manifest already in place, this rebuilds the shards that are missing."""
     run = RunFolder.of(config)
     corpus = Corpus.of(config)
     job = Job(config, corpus.groups(config.data.shard_size))
-    shutil.rmtree(run.scratch, ignore_errors=True)
-    stages = [*_provide_tokenizer(config, corpus), TOKENISE, *unit_stages(config), WRITE_EXAMPLES]
-    workers = config.preprocess.workers
-    runner(job, stages, min(count_cores(), len(job.groups)) if workers == "auto" else workers)
-    shutil.rmtree(run.scratch, ignore_errors=True)
+    stages = [*READING_STAGES, *_provide_tokenizer(config, corpus), TOKENISE]
+    stages += [*dedup_stages(config), *unit_stages(config), WRITE_EXAMPLES]
+    # A large file may yet be divided.
+    workers, tasks = (
+        config.preprocess.workers,
+        sum(-(-group.size // config.data.shard_size) or 1 for group in job.groups),
+    )
+    runner(job, stages, min(count_cores(), tasks) if workers == "auto" else workers)
     manifest = _build_manifest(job, corpus)
     if run.manifest.is_file() and Manifest.of(run).fingerprint != manifest.fingerprint:
         raise InputError(
@@ -53,19 +60,35 @@ def prepare(config: Config, runner: Runner = run_locally) -> None:
             "Restore the shards or the corpus, or choose a new output."
         )
     manifest.save(run.manifest)
+    _remove_temporary_files(config)
+
+
+def _remove_temporary_files(config: Config) -> None:
+    """Also those that killed jobs left. In a shared folder, a recent one may be another run's."""
+    run = RunFolder.of(config)
+    remove(run.scratch)
+    newest = time.time() - (_SECONDS_TO_WRITE_A_FILE if config.data.dir else 0)
+    for path in () if is_remote(run.shards) else list(run.shards.glob("*/.*.tmp")):
+        with suppress(FileNotFoundError):
+            if path.stat().st_mtime <= newest:
+                remove(path)
 
 
 def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
     """Puts the tokenizer into the run folder, or returns the stages that will."""
     run = RunFolder.of(config)
-    if config.fork_from or run.manifest.is_file() or any(run.checkpoints.glob("step-*")):
+    if (
+        config.fork_from
+        or run.manifest.is_file()
+        or any(name.startswith("step-") for name in files_under(run.checkpoints))
+    ):
         return []
     name = config.tokenizer.pretrained
     given = load_pretrained(name, config.tokenizer.lowercase) if name else None
     if given:
         check_vocabulary(config, given.vocab_size)
     # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
-    shutil.rmtree(run.tokenizer, ignore_errors=True)
+    remove(run.tokenizer)
     if given:
         save_tokenizer(given, run.tokenizer)
         return []
@@ -74,9 +97,9 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
         # The run's own folder shares with nobody yet, so its tokenizer must come from the corpus as it is now.
         trained_on = shared.with_suffix(".json")
         if not trained_on.is_file() or TrainedOn.load(trained_on).inputs != corpus.digest:
-            shutil.rmtree(shared, ignore_errors=True)
+            remove(shared)
             TrainedOn(inputs=corpus.digest).save(trained_on)
-    if not shared.is_dir():
+    if not (shared / MARKER_NAME).is_file():
         return [SAMPLE, TRAIN_TOKENIZER]
     events.notice(f"Using the tokenizer that was already trained with these settings, in {shared}.")
     save_tokenizer(load_tokenizer(shared), run.tokenizer)
@@ -84,9 +107,11 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
 
 
 def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
+    report_reading(job)
     groups = [stored for _, stored in stored_groups(job)]
     stored = [shard for group in groups for shard in group.shards]
     tasks = all_tasks(job)
+    copies = sum((Counter(task.removed.documents) for task in tasks), Counter())
     manifest = Manifest(
         config=job.config.updated("data", passes=tasks[0].passes),
         inputs=corpus.digest,
@@ -95,17 +120,19 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
             Shard(
                 store=task.store,
                 units=task.units,
+                removed=task.removed.file,
+                source=task.source,
                 held_out_below=task.held_out_below,
                 examples=StoredExamples.load(task.marker).datasets,
             )
             for task in tasks
         ],
-        documents=sum(shard.file.rows[0] for shard in stored),
-        tokens=sum(shard.tokens for shard in stored),
-        unknown_tokens=sum(shard.unknown_tokens for shard in stored),
-        dropped=sum((Counter(group.dropped) for group in groups), Counter()),
+        documents=sum(shard.file.rows[0] for shard in stored) - copies.total(),
+        tokens=sum(shard.tokens for shard in stored) - sum(task.removed.tokens for task in tasks),
+        unknown_tokens=sum(shard.unknown_tokens for shard in stored) - sum(t.removed.unknown_tokens for t in tasks),
+        repaired=sum(group.repaired for group in groups),
+        dropped=sum((Counter(group.dropped) for group in groups), copies),
     )
-    _report_forms(groups)
     report_units(job)
     _check_examples(manifest)
     _report_remark(manifest, job.run)
@@ -118,6 +145,11 @@ def _check_examples(manifest: Manifest) -> None:
         raise InputError(
             "The corpus gives no training examples. Add text, or lower data.valid_fraction or data.seq_len."
         )
+    for index, source in enumerate(manifest.config.corpus):
+        if source.weight and not all(manifest.totals(Dataset("train", phase), index)["examples"] for phase in phases):
+            raise InputError(
+                f"{source.path} has a weight, but gives no training examples. Remove it, or check curate.*."
+            )
     if not all(manifest.totals(Dataset("valid", phase))["examples"] for phase in phases):
         if data.valid:
             raise InputError("data.valid gives no examples. Check its files, or add text to them.")
@@ -130,16 +162,6 @@ def _report_remark(manifest: Manifest, run: RunFolder) -> None:
     passes = [part.file.read(run.shards)[0] for part in parts[:: -(-len(parts) // _SHARDS_TO_LOOK_AT)]]
     if remark := build_sampler(manifest.config, load_tokenizer(run.tokenizer), TRAIN).remark(passes):
         events.notice(remark)
-
-
-def _report_forms(groups: list[StoredGroup]) -> None:
-    files: dict[str, set[str]] = {}
-    for group in groups:
-        for form, names in group.forms.items():
-            files.setdefault(form, set()).update(names)
-    for form, found in files.items():
-        others = f" and {len(found) - 1:,} more" if len(found) > 1 else ""
-        events.notice(f"Read {min(found)}{others} as {form}.")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,4 @@
-"""Summing counts by key over a whole corpus, through files, with no task holding more than its share.
-
-Each task of one stage `add`s its records, sorted by key. A partition is a range of keys, so the next stage `reduce`s
-one by reading a slice of every such file, and their number can wait until the records have been counted.
-Keys must be hashes that spread evenly over 64 bits, or the partitions will be uneven.
-"""
+"""Summing counts by key over a whole corpus. Keys must be hashes that spread evenly over 64 bits."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +8,7 @@ from typing import Self
 import numpy as np
 from numba import njit
 
-from pipeline.storage import staged
-
-_ALL_KEYS = 2**64
+from preprocess.shuffle import Partition, Shuffle, as_records
 
 
 @dataclass(frozen=True)
@@ -73,51 +66,29 @@ def _look_up(keys: np.ndarray, counts: np.ndarray, starts: np.ndarray, shift: in
 
 
 @dataclass(frozen=True)
-class Partition:
-    index: int
-    count: int
-
-    def rows(self, keys: np.ndarray) -> slice:
-        start, end = (_ALL_KEYS * index // self.count for index in (self.index, self.index + 1))
-        bounds = np.searchsorted(keys, np.array([start, end % _ALL_KEYS], np.uint64))
-        return slice(bounds[0], bounds[1] if end < _ALL_KEYS else None)
-
-
-@dataclass(frozen=True)
 class Reduction:
     folder: Path  # Temporary, and for these inputs alone.
     partition_size: int = 4_000_000  # Records that one task reads. It needs about 50 bytes for each.
 
     def add(self, name: str, records: Counts) -> None:
-        """A task that runs twice gives the same name, and so counts once."""
         counts = records.counts
         if counts.dtype.kind in "iu" and counts.min(initial=0) >= 0 and counts.max(initial=0) < 2**32:
             counts = counts.astype(np.min_scalar_type(counts.max(initial=0)))
-        _save(self.folder / "added", name, Counts(records.keys, counts))
+        Shuffle(self.folder / "added").add(name, as_records(key=records.keys, count=counts))
 
     def partitions(self) -> list[Partition]:
         """Once every task has added its records."""
-        records = sum(len(_load(self.folder / "added", name)) for name in self._names())
-        count = -(-records // self.partition_size)
+        count = -(-Shuffle(self.folder / "added").count() // self.partition_size)
         return [Partition(index, count) for index in range(count)]
 
     def reduce(self, partition: Partition, at_least: float | None = None) -> None:
-        keys, counts = [], []
-        for name in self._names():
-            records = _load(self.folder / "added", name)
-            rows = partition.rows(records.keys)
-            # Copied, so that one file is open at a time.
-            keys.append(np.array(records.keys[rows]))
-            counts.append(np.array(records.counts[rows]))
-        totals = Counts.summed(np.concatenate(keys), np.concatenate(counts))
-        if at_least is not None:
-            kept = np.flatnonzero(totals.counts >= at_least)
-            totals = Counts(totals.keys[kept], totals.counts[kept])
-        _save(self.folder / "reduced", str(partition.index), totals)
+        totals = Counts.summed(*_columns(Shuffle(self.folder / "added").read(partition)))
+        records = as_records(key=totals.keys, count=totals.counts)
+        kept = records if at_least is None else records[totals.counts >= at_least]
+        Shuffle(self.folder / "reduced").add(str(partition.index), kept)
 
     def totals(self, partition: Partition) -> Counts:
-        records = _load(self.folder / "reduced", str(partition.index))
-        return Counts(np.array(records.keys), np.array(records.counts))
+        return Counts(*_columns(Shuffle(self.folder / "reduced").read(partition, [str(partition.index)])))
 
     def all_totals(self) -> Counts:
         """For a result that `at_least` has made small enough for one machine."""
@@ -125,15 +96,6 @@ class Reduction:
         parts = parts or [Counts.of(np.zeros(0, np.uint64))]
         return Counts(np.concatenate([part.keys for part in parts]), np.concatenate([part.counts for part in parts]))
 
-    def _names(self) -> list[str]:
-        return sorted(path.stem for path in (self.folder / "added").glob("*.keys"))
 
-
-def _save(folder: Path, name: str, records: Counts) -> None:
-    for suffix, column in (("counts", records.counts), ("keys", records.keys)):
-        with staged(folder / f"{name}.{suffix}") as temporary, temporary.open("wb") as file:
-            np.save(file, column, allow_pickle=False)
-
-
-def _load(folder: Path, name: str) -> Counts:
-    return Counts(*(np.load(folder / f"{name}.{suffix}", mmap_mode="r") for suffix in ("keys", "counts")))
+def _columns(parts: list[np.ndarray]) -> list[np.ndarray]:
+    return [np.concatenate([part[name] for part in parts]) for name in ("key", "count")]

@@ -124,7 +124,7 @@ def start(*arguments):
 
 def entries_of(run, *kinds):
     """Those of the run's journal."""
-    entries = journal.Reader(RunFolder(run, run / "data")).new_entries()
+    entries = journal.Reader(RunFolder(run, run / "data", run)).new_entries()
     return [entry for entry in entries if entry["kind"] in kinds]
 
 

@@ -14,7 +14,6 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from pipeline.shards.store import Store
 from training.data.batch import Batch
 from training.layers.state import Carried
 from training.layout import MICRO_BATCH_TOKENS
@@ -62,5 +61,5 @@ def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | 
 
 
 def _count_bytes(manifest: Manifest, run: RunFolder, dataset: Dataset) -> int:
-    stores = ((Store.open(run.shards, shard.store), shard.held_out_below) for shard, _ in manifest.dataset(dataset))
+    stores = ((shard.open(run.shards), shard.held_out_below) for shard, _ in manifest.dataset(dataset))
     return sum(int(store.bytes[store.split(below)[dataset.split]].sum()) for store, below in stores)

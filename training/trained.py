@@ -13,6 +13,7 @@ from tokenizers import AddedToken, processors
 from pipeline.config.objectives import NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
+from pipeline.places import place
 from pipeline.run_folder import open_run
 from pipeline.storage import Marker, StoredFile
 from pipeline.tokenizer.base import Specials, Tokenizer
@@ -83,7 +84,7 @@ class Trained:
 
 
 def load_trained(location: str, step: int | None = None) -> Trained:
-    path = Path(location)
+    path = place(location)
     if (path / EXPORT_MARKER).is_file():
         trained = _from_export(path)
         if step not in (None, trained.step):

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 
 import torch.distributed as dist
 
@@ -14,6 +13,7 @@ from pipeline import events
 from pipeline.config.objectives import UnifiedObjective
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, Stopped
+from pipeline.places import place
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from training.callbacks.checkpointing import Checkpointing
@@ -26,7 +26,7 @@ from training.callbacks.validation import Validation
 from training.checkpoints.carried import regroup_rows
 from training.checkpoints.folder import Checkpoint, step_folder
 from training.checkpoints.saver import Saver
-from training.data.loader import Loader, count_tokens, validation_batches
+from training.data.loader import Loader, count_tokens
 from training.devices import DTYPES
 from training.engine import Engine
 from training.layers.attention import choose_kernel
@@ -83,15 +83,13 @@ def _progress_at(checkpoint: Checkpoint | None, config: Config) -> Progress:
 def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float | None) -> None:
     run = RunFolder.of(config)
     manifest, settings = Manifest.of(run), engine.config.train
-    place = engine.layout, dist.get_rank(), engine.phase.index
-    loader = Loader(manifest, run, settings.batch_size, *place)
-    held_out = validation_batches(manifest, run, settings.eval_examples, *place)
+    loader = Loader(manifest, run, settings.batch_size, engine.layout, dist.get_rank(), engine.phase.index)
     first_batches = list(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values())
     peak = peak_tokens_per_second(engine, first_batches[0])
-    validation = Validation(engine, held_out)
-    control = Control(engine, saver, deadline, steps_to_validate=len(held_out) / len(first_batches) / 2)
+    validation = Validation(engine, manifest, run)
+    control = Control(engine, saver, deadline, steps_to_validate=len(validation.batches) / len(first_batches) / 2)
     callbacks: list[Callback] = [validation]
-    callbacks += [Samples(engine, run, manifest.load_tokenizer(run), batch) for batch, _ in held_out[:1]]
+    callbacks += [Samples(engine, run, manifest.load_tokenizer(run), batch) for batch in validation.batches[:1]]
     callbacks.append(control)
     if dist.get_rank() == 0:
         _describe(engine)
@@ -153,7 +151,7 @@ def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str, deadlin
             layouts = [Layout(**layout) for layout in json.loads(layouts_json)]
             join_processes(layouts[0].device, rendezvous, rank, layouts[0].processes)
             # The launcher has checked the checkpoint's hashes.
-            start = Checkpoint.open(Path(checkpoint), verify=False) if checkpoint else None
+            start = Checkpoint.open(place(checkpoint), verify=False) if checkpoint else None
             run_training(open_run(root)[0], layouts, start, float(deadline) if deadline else None)
             dist.barrier()
     except Stopped as stop:

@@ -40,6 +40,7 @@ def write_report(root: str, path: Path) -> Path:
     if path.exists() and not (path.is_file() and path.read_bytes().startswith(_FIRST_LINE.encode())):
         raise InputError(f"{path} exists and is not a report. Choose another output=FILE.")
     config, run = open_run(root)
+    run = run.published()
     entries = list(journal.Reader(run).new_entries())
     events = [entry for entry in entries if "message" in entry and entry["kind"] != "checkpoint"]
     manifest = Manifest.of(run) if run.manifest.is_file() else None
@@ -71,6 +72,8 @@ def _charts(rows: list[dict[str, Any]], events: list[journal.Entry]) -> Iterator
     for name in ["loss", *(terms if len(terms) > 1 else []), *(name for name in names if name.endswith("_accuracy"))]:
         term, _, measure = name.rpartition("_")
         yield charts.chart_of(f"{measure.capitalize()}{term and ': '}{term}", [name, f"valid_{name}"], rows, marked)
+    for name in dict.fromkeys(name for row in rows for name in row if name.startswith("valid_loss/")):
+        yield charts.chart_of(f"Loss on {name.partition('/')[2]}", [name], rows, marked)
     for name, title in _SINGLE_CHARTS.items():
         yield charts.chart_of(title, [name], rows, marked)
 

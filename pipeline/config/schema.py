@@ -172,6 +172,12 @@ class WandbConfig(Section):
     """The run's name there, if not its folder's."""
 
 
+def _name_after(path: str) -> str:
+    """The last part of it that is no pattern, without suffixes."""
+    plain = [part for part in path.split("/") if part and not set(part) & set("*?[")]
+    return plain[-1].lstrip(".").partition(".")[0] if plain else "corpus"
+
+
 class Config(Section):
     recipe: Text
     """The recipe whose settings the others override."""
@@ -196,9 +202,31 @@ class Config(Section):
     launch: LaunchConfig = LaunchConfig()
     wandb: WandbConfig = WandbConfig()
 
+    @model_validator(mode="after")
+    def _sound_mix(self) -> Self:
+        weights = [source.weight for source in self.corpus if source.weight is not None]
+        if weights and not (len(weights) == len(self.corpus) > 1 and any(weights)):
+            raise ValueError("A mix needs several sources, each with a weight, and one above 0. Check corpus.")
+        if any(source.weight is not None for source in (*self.data.valid, *self.curate.exclude)):
+            raise ValueError("A weight has an effect only in corpus. Remove it from data.valid and curate.exclude.")
+        names = [source.name for source in self.sources if source.name]
+        if len(set(names)) < len(names):
+            raise ValueError("Two sources have the same name. Give each its own.")
+        return self
+
     @property
     def sources(self) -> list[Source]:
         return [*self.corpus, *self.data.valid]
+
+    @property
+    def source_names(self) -> list[str]:
+        names = [source.name or _name_after(source.path) for source in self.sources]
+        return [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
+
+    @property
+    def source_weights(self) -> list[float]:
+        """Empty unless the sources are mixed by weight."""
+        return [source.weight for source in self.corpus if source.weight is not None]
 
     @property
     def phase_shares(self) -> list[float]:

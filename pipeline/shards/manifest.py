@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
+from pipeline.places import files_under
 from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
@@ -65,10 +67,10 @@ class Manifest(Marker):
         """The store shards that have examples for `dataset`, each with them."""
         return [(shard, shard.examples[str(dataset)]) for shard in self.shards if str(dataset) in shard.examples]
 
-    def totals(self, dataset: Dataset) -> Counter[str]:
+    def totals(self, dataset: Dataset, source: int | None = None) -> Counter[str]:
         """Documents and their tokens, and the examples and cut-off tokens of the first pass."""
         totals: Counter[str] = Counter()
-        for _, part in self.dataset(dataset):
+        for part in (part for shard, part in self.dataset(dataset) if source in (None, shard.source)):
             totals.update(documents=part.documents, tokens=part.tokens)
             totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
         return totals
@@ -79,6 +81,7 @@ class Manifest(Marker):
             "tokens": self.tokens,
             "examples": sum(sum(part.file.rows) for shard in self.shards for part in shard.examples.values()),
             "dropped": self.dropped,
+            "repaired": self.repaired,
             "fingerprint": self.fingerprint,
             "shards": len(self.shards),
             "passes": self.config.data.passes,
@@ -92,8 +95,10 @@ class Manifest(Marker):
             yield from (part.file for part in shard.examples.values())
 
     def is_present(self, root: Path) -> bool:
-        return all(file.is_present(root) for file in self.files())
+        folders = {file.path.partition("/")[0] for file in self.files()}
+        listings = {folder: files_under(root / folder) for folder in folders}
+        return all(file.is_among(listings[file.path.partition("/")[0]]) for file in self.files())
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         return digest(self.tokenizer, [file.content for file in self.files()])

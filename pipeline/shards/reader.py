@@ -24,6 +24,12 @@ class ExampleReader:
         shard, examples = self._shards[index]
         return shard.open(self._root), examples.file.read(self._root)
 
+    def fetch(self, index: int) -> None:
+        """Brings a shard's files from object storage into this machine's cache."""
+        shard, examples = self._shards[index]
+        for file in filter(None, (shard.store, shard.units, shard.removed, examples.file)):
+            file.checked(self._root)
+
     def read(self, pass_number: int, shard: int, row: int) -> Example:
         """A row past the end, which fills up a shard's last strand, has no targets."""
         store, passes = self._open(shard)

@@ -11,7 +11,8 @@ from pipeline.shards.store import Store
 from pipeline.storage import Marker
 from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
 from preprocess.job import Job, Stage
-from preprocess.reduce import Counts, Partition, Reduction
+from preprocess.reduce import Counts, Reduction
+from preprocess.shuffle import Partition
 from preprocess.units import matching, mining
 from preprocess.units.list_file import read_list
 from preprocess.units.mentions import KINDS, Mentions

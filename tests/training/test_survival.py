@@ -14,7 +14,7 @@ from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
-from tests.support import entries_of, preprocessing_in_process, settings, steady
+from tests.support import entries_of, jsonl, make_texts, prepare_here, preprocessing_in_process, settings, steady
 from tests.training import oracle
 from tests.training.group import curve, final_state, run_in_group
 from training.checkpoints.folder import Checkpoint, listed_checkpoints, step_folder
@@ -46,7 +46,7 @@ def runs(corpus, prepared, tmp_path_factory):
 
     def case(name, *faults, recipe="bert", seconds=None, **changes):
         """Cases of one name go on with one run."""
-        arguments = settings(recipe, corpus=corpus, output=folder / name, **(BASE | changes))
+        arguments = settings(recipe, output=folder / name, **({"corpus": corpus} | BASE | changes))
         if not (folder / name).exists():
             shutil.copytree(prepared(recipe), folder / name)
             (folder / name / "config.yaml").write_text(as_yaml(load_config(recipe, arguments)))
@@ -74,6 +74,11 @@ def runs(corpus, prepared, tmp_path_factory):
     first += [case("ruined-stopped", recipe="xlnet")]
     first += [case("timed", train__steps=4, train__checkpoint_minutes=1e-9, train__keep_checkpoints=0)]
     first += [case("pruned", train__checkpoint_every=2, train__keep_checkpoints=2, train__keep_every=9)]
+    shutil.copy(next(corpus.glob("*.gz")), folder)
+    (folder / "odd.jsonl").write_bytes(jsonl([text[::-1].upper() for text in make_texts(60)], "odd"))
+    mix = f"[{{path: {folder}/packed.jsonl.gz, weight: 9}}, {{path: {folder}/odd.jsonl, weight: 1, name: rare}}]"
+    prepare_here("bert", corpus=mix, output=folder / "mixed")
+    first += [case("mixed", corpus=mix)]
     run_in_group(2, first, folder)
     run_in_group(1, moves(3, fault("SIGTERM", 18)), folder)
     forks = [fork("fork-same", "xlnet", 10), fork("fork-after-rollback", "ruined", 20)]
@@ -159,6 +164,12 @@ def test_a_stream_starts_afresh_after_the_batches_left_out(runs):
 def test_harder_data_is_no_divergence(runs):
     assert curve(runs / "harder")[12] > curve(runs / "harder")[10] + 2
     assert [entry["kind"] for entry in entries_of(runs / "harder", "harder_data", "rollback")] == ["harder_data"]
+
+
+def test_each_source_of_a_mix_has_its_own_validation_loss(runs):
+    last = steady(runs / "mixed")[-1]
+    assert last["valid_loss/rare"] > last["valid_loss/packed"] + 0.2
+    assert last["valid_loss"] == pytest.approx(0.9 * last["valid_loss/packed"] + 0.1 * last["valid_loss/rare"])
 
 
 def test_saves_come_by_the_clock_too(runs):

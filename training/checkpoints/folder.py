@@ -1,7 +1,6 @@
 """The checkpoints of a run, on disk. Finding and checking them needs no torch."""
 
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -14,8 +13,9 @@ from safetensors import safe_open
 from pipeline import events
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, InputError
+from pipeline.places import files_under, is_remote, move, remove
 from pipeline.run_folder import RunFolder
-from pipeline.storage import Marker, StoredFile
+from pipeline.storage import Marker, StoredFile, flush
 from training.layout import Layout
 from training.progress import Progress
 
@@ -51,11 +51,14 @@ class Checkpoint:
     def step(self) -> int:
         return self.marker.progress.step
 
+    def local_path(self, file: StoredFile) -> Path:
+        return file.checked(self.folder) if is_remote(self.folder) else self.folder / file.path
+
     @contextmanager
     def tensors(self) -> "Iterator[dict[str, Callable[[], Tensor]]]":
         """Reads one tensor at a time, by a name such as `weight/head_dense.bias` or `exp_avg/head_dense.bias`."""
         with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(self.folder / file.path, "pt")) for file in self.marker.files]
+            files = [stack.enter_context(safe_open(self.local_path(file), "pt")) for file in self.marker.files]
             yield {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
 
     def load_weights(self, model: "nn.Module") -> None:
@@ -69,8 +72,15 @@ def step_folder(run: RunFolder, step: int) -> Path:
 
 
 def saved_folders(run: RunFolder) -> list[Path]:
-    """Oldest first. A save in progress has another name."""
-    return sorted(path for path in run.checkpoints.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name))
+    """Oldest first. A save in progress has another name, or in object storage, no marker yet."""
+    names = [name for name, has_marker in _folders(run).items() if has_marker or not is_remote(run.root)]
+    return [run.checkpoints / name for name in sorted(names) if re.fullmatch(r"step-\d{8,}", name)]
+
+
+def _folders(run: RunFolder) -> dict[str, bool]:
+    """By name, whether each has its marker."""
+    files = files_under(run.checkpoints)
+    return {name: f"{name}/{MARKER_NAME}" in files for name in (file.partition("/")[0] for file in files)}
 
 
 def step_of(folder: Path) -> int:
@@ -88,7 +98,7 @@ def listed_checkpoints(run: RunFolder) -> list[Checkpoint]:
 
 def chosen_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
     """The one of `step`, or the newest sound one."""
-    if step is not None and not step_folder(run, step).is_dir():
+    if step is not None and step_folder(run, step) not in saved_folders(run):
         kept = ", ".join(str(step_of(folder)) for folder in saved_folders(run)) or "none"
         raise InputError(f"{run.checkpoints} has no checkpoint of step {step}. Choose one that it keeps: {kept}.")
     checkpoint = latest_checkpoint(run) if step is None else Checkpoint.open(step_folder(run, step))
@@ -114,17 +124,35 @@ def latest_checkpoint(run: RunFolder, at_most: float = float("inf")) -> Checkpoi
 
 
 def unfinished_folder(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.unfinished")
+    return folder if is_remote(folder) else folder.with_name(f".{folder.name}.unfinished")
+
+
+def finish(run: RunFolder, marker: CheckpointMarker) -> None:
+    """Makes a checkpoint of the parts that are written. No row of metrics before it will be written again."""
+    folder = step_folder(run, marker.progress.step)
+    if is_remote(folder):
+        run.published().metrics.write_bytes(run.metrics.read_bytes())
+        marker.save(folder / MARKER_NAME)
+        return
+    flush(run.metrics)
+    marker.save(unfinished_folder(folder) / MARKER_NAME)
+    unfinished_folder(folder).rename(folder)
+    flush(run.checkpoints)
 
 
 def discard(folder: Path) -> None:
-    # Renamed first, so that a kill in mid-removal leaves nothing that looks like a checkpoint.
-    shutil.rmtree(folder.rename(unfinished_folder(folder)))
+    """In two steps, so that a kill in mid-removal leaves nothing that looks like a checkpoint."""
+    remove(folder / MARKER_NAME) if is_remote(folder) else move(folder, unfinished_folder(folder))
+    remove(unfinished_folder(folder))
 
 
 def remove_unfinished(run: RunFolder) -> None:
-    for folder in run.checkpoints.glob(".step-*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    if is_remote(run.root):
+        left = [run.checkpoints / name for name, saved in _folders(run).items() if name[:5] == "step-" and not saved]
+    else:
+        left = list(run.checkpoints.glob(".step-*"))
+    for folder in left:
+        remove(folder)
 
 
 def set_aside_after(run: RunFolder, step: int) -> list[Path]:
@@ -132,6 +160,6 @@ def set_aside_after(run: RunFolder, step: int) -> list[Path]:
     renamed = []
     for folder in (folder for folder in saved_folders(run) if step_of(folder) > step):
         renamed.append(folder.with_name(f"damaged-{folder.name}"))
-        shutil.rmtree(renamed[-1], ignore_errors=True)
-        folder.rename(renamed[-1])
+        remove(renamed[-1])
+        move(folder, renamed[-1])
     return renamed

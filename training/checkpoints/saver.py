@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pipeline import journal
 from pipeline.run_folder import RunFolder
-from pipeline.storage import StoredFile, flush, staged
-from training.checkpoints.folder import MARKER_NAME, CheckpointMarker, step_folder, unfinished_folder
+from pipeline.storage import StoredFile, staged
+from training.checkpoints.folder import CheckpointMarker, finish, step_folder, unfinished_folder
 from training.processes import side_group
 
 
@@ -60,14 +60,12 @@ class Saver:
         unfinished, name = unfinished_folder(step_folder(run, step)), f"part-{dist.get_rank():05d}.safetensors"
         with staged(unfinished / name) as temporary:
             save_file(tensors, temporary)
-        tensors.clear()
+            tensors.clear()
+            part = StoredFile.describe(temporary, name)
         files: list[StoredFile | None] = [None] * dist.get_world_size()
-        dist.all_gather_object(files, StoredFile.describe(unfinished / name, name), self._group)
+        dist.all_gather_object(files, part, self._group)
         if dist.get_rank() == 0:
-            marker.model_copy(update={"files": files}).save(unfinished / MARKER_NAME)
-            flush(run.metrics)  # No row before a checkpoint is written again.
-            unfinished.rename(step_folder(run, step))
-            flush(run.checkpoints)
+            finish(run, marker.model_copy(update={"files": files}))
             journal.record(run, "checkpoint", step=step, message=f"Saved step {step:,}.")
         dist.barrier(self._group)
         self.longest_seconds = max(self.longest_seconds, time.monotonic() - self.last_began)

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 
+from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
@@ -17,6 +19,7 @@ from training.layout import Layout
 from training.rollbacks import Rollbacks
 
 _STEPS_AHEAD = 2
+_FETCHERS = 4
 
 
 class Loader:
@@ -31,7 +34,9 @@ class Loader:
         self._micro_batch_size = layout.micro_batch_size
         # A window for each lane that the rows touch, and the next one while a lane moves on.
         lanes = self._rows[-1] // self._order.rows_per_lane - self._rows[0] // self._order.rows_per_lane + 1
-        self._reader = ExampleReader(manifest, run, dataset, max_open=(lanes + 1) * WINDOW)
+        parts = len(manifest.config.source_weights) or 1
+        self._reader = ExampleReader(manifest, run, dataset, max_open=(lanes + 1) * WINDOW * parts)
+        self._is_remote = is_remote(run.shards)
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
         """For the step after `step` finished ones of the phase, by their index in the global batch."""
@@ -43,10 +48,23 @@ class Loader:
         }
 
     def prefetch(self, steps: range) -> Generator[dict[int, Batch], None, None]:
-        with ThreadPoolExecutor(1, "loader") as thread:
+        fetchers = ThreadPoolExecutor(_FETCHERS, "fetcher")
+        asked: set[int] = set()
+
+        def load(step: int) -> dict[int, Batch]:
+            if self._is_remote:
+                wanted = self._order.shards_ahead(self._rollbacks.batch_of(self._phase, step), self._rows)
+                for shard in (shard for shard in wanted if shard not in asked):
+                    fetchers.submit(self._reader.fetch, shard)  # If it fails, reading tries again and reports.
+                asked.clear()
+                asked.update(wanted)
+            return self.micro_batches(step)
+
+        with ThreadPoolExecutor(1, "loader") as thread, ExitStack() as stack:
+            stack.callback(fetchers.shutdown, wait=False, cancel_futures=True)
             ahead: deque[Future[dict[int, Batch]]] = deque()
             for step in steps:
-                ahead.append(thread.submit(self.micro_batches, step))
+                ahead.append(thread.submit(load, step))
                 if len(ahead) > _STEPS_AHEAD:
                     yield ahead.popleft().result()
             while ahead:
@@ -54,7 +72,7 @@ class Loader:
 
 
 def validation_batches(
-    manifest: Manifest, run: RunFolder, limit: int, layout: Layout, rank: int, phase: int = 0
+    manifest: Manifest, run: RunFolder, limit: int, layout: Layout, rank: int, phase: int = 0, source: int | None = None
 ) -> list[tuple[Batch, bool]]:
     """This process's part of a fixed sample of strands, each batch with whether it counts.
 
@@ -63,7 +81,7 @@ def validation_batches(
     dataset = Dataset("valid", phase)
     if not manifest.totals(dataset)["examples"]:
         return []
-    order = order_of(manifest, dataset, batch_size=1)
+    order = order_of(manifest, dataset, 1, source)
     reader = ExampleReader(manifest, run, dataset, max_open=WINDOW)
     length, size = order.strand_length, layout.micro_batch_size
     total = min(max(1, limit // length), order.strands_in_first_pass)

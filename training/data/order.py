@@ -2,7 +2,8 @@
 
 The rows of the global batch divide into lanes, whose number does not depend on the processes. Each lane owns some
 shards. In each pass it permutes them, then permutes the examples within each window of them. A stream is
-permuted in strands of consecutive examples, and each row reads one strand after another.
+permuted in strands of consecutive examples, and each row reads one strand after another. Sources that
+are mixed by weight each go through their own passes.
 """
 
 import heapq
@@ -16,9 +17,12 @@ from pipeline.draws import derive_key, permutation, permute
 from pipeline.ragged import offsets_of
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from training.data.mixer import Mixer
 
 WINDOW = 16  # shards
 _MOST_LANES = 64
+
+Mix = list[tuple[float, np.ndarray]]  # each source's weight and shards
 
 
 class Address(NamedTuple):
@@ -28,33 +32,72 @@ class Address(NamedTuple):
 
 
 class Order:
-    def __init__(self, counts: np.ndarray, batch_size: int, seed: int, strand_length: int = 1) -> None:
+    def __init__(
+        self, counts: np.ndarray, batch_size: int, seed: int, strand_length: int = 1, mix: Mix | None = None
+    ) -> None:
         """`counts` is [shards, stored passes]: the examples in each. A shard's last strand may run past its end."""
         counts = -(-counts // strand_length)
         self.strand_length, self.strands_in_first_pass = strand_length, int(counts[:, 0].sum())
-        most = min(_MOST_LANES, max(1, int(np.count_nonzero(counts.sum(1))) // WINDOW))
-        num_lanes = next(number for number in range(most, 0, -1) if batch_size % number == 0)
-        self.rows_per_lane = batch_size // num_lanes
-        self._lanes = [
-            _Lane(shards, counts[shards], derive_key(seed, "order", lane))
-            for lane, shards in enumerate(_balance(counts.sum(1), num_lanes))
+        self._num_lanes = _count_lanes(counts, batch_size)
+        self.rows_per_lane = batch_size // self._num_lanes
+        parts = [(weight, shards) for weight, shards in mix or [(1.0, np.arange(len(counts)))] if weight]
+        self._mixer = Mixer([weight for weight, _ in parts], seed)
+        # A small source has fewer lanes of its own, and neighbouring lanes then take turns in one.
+        self._parts = [
+            [
+                _Lane(shards[own], counts[shards[own]], derive_key(seed, "order", lane, *[index] * bool(mix)))
+                for lane, own in enumerate(
+                    _balance(counts[shards].sum(1), _count_lanes(counts[shards], self._num_lanes))
+                )
+            ]
+            for index, (_, shards) in enumerate(parts)
         ]
 
     def locate(self, step: int, rows: range) -> list[Address]:
         """`step` counts from 0; `rows` are rows of the global batch."""
         turn, within = divmod(step, self.strand_length)
-        lanes_and_rows = (divmod(row, self.rows_per_lane) for row in rows)
-        strands = (self._lanes[lane].locate(turn * self.rows_per_lane + row) for lane, row in lanes_and_rows)
-        return [strand._replace(row=strand.row * self.strand_length + within) for strand in strands]
+        addresses = []
+        for lane, row in (divmod(row, self.rows_per_lane) for row in rows):
+            own_lane, position = self._within_part(lane, *self._mixer.draw(lane, turn * self.rows_per_lane + row))
+            strand = own_lane.locate(position)
+            addresses.append(strand._replace(row=strand.row * self.strand_length + within))
+        return addresses
+
+    def shards_ahead(self, step: int, rows: range) -> list[int]:
+        """Those of the windows that `rows` read at `step`, and then of the windows after them."""
+        now: list[int] = []
+        later: list[int] = []
+        for lane in range(rows[0] // self.rows_per_lane, rows[-1] // self.rows_per_lane + 1):
+            for part, drawn in enumerate(self._mixer.drawn(lane, step // self.strand_length * self.rows_per_lane)):
+                own_lane, position = self._within_part(lane, part, drawn)
+                shards, left = own_lane.window_at(position)
+                now += shards
+                later += own_lane.window_at(position + left)[0]
+        return list(dict.fromkeys(now + later))
+
+    def _within_part(self, lane: int, part: int, drawn: int) -> "tuple[_Lane, int]":
+        sharing = self._num_lanes // len(self._parts[part])
+        return self._parts[part][lane // sharing], drawn * sharing + lane % sharing
 
 
-def order_of(manifest: Manifest, dataset: Dataset, batch_size: int) -> Order:
+def order_of(manifest: Manifest, dataset: Dataset, batch_size: int, source: int | None = None) -> Order:
+    """Of all sources, or of one."""
     config = manifest.config.in_phases[dataset.phase]
-    counts = np.array([part.file.rows for _, part in manifest.dataset(dataset)])
+    shards = manifest.dataset(dataset)
+    counts, sources = np.array([part.file.rows for _, part in shards]), np.array([shard.source for shard, _ in shards])
     is_later_phase = dataset.split == "train" and dataset.phase
     seed = derive_key(config.seed, str(dataset)) if is_later_phase else config.seed
     strand_length = config.objective.strand_length if isinstance(config.objective, StreamObjective) else 1
-    return Order(counts, batch_size, seed, strand_length)
+    weights = config.source_weights if dataset.split == "train" else []
+    mix = [(weight, np.flatnonzero(sources == index)) for index, weight in enumerate(weights)]
+    if source is not None:
+        counts, mix = counts * (sources == source)[:, None], [(1.0, np.flatnonzero(sources == source))]
+    return Order(counts, batch_size, seed, strand_length, mix)
+
+
+def _count_lanes(counts: np.ndarray, multiple: int) -> int:
+    most = min(_MOST_LANES, max(1, int(np.count_nonzero(counts.sum(1))) // WINDOW))
+    return next(number for number in range(most, 0, -1) if multiple % number == 0)
 
 
 def _balance(sizes: np.ndarray, num_lanes: int) -> list[np.ndarray]:
@@ -81,19 +124,30 @@ class _Lane:
         return self._shards[order], starts, derive_key(self._key, "windows", pass_number)
 
     def locate(self, position: int) -> Address:
+        pass_number, position, window, first, end = self._find(position)
+        shards, starts, key = self._arrange(pass_number)
+        position = first + int(permute(key + window, end - first, np.array([position - first]))[0])
+        index = _interval_of(starts, position)
+        return Address(pass_number, int(shards[index]), position - int(starts[index]))
+
+    def window_at(self, position: int) -> tuple[list[int], int]:
+        """Its shards, and how many of its examples are left."""
+        pass_number, position, _, first, end = self._find(position)
+        shards, starts, _ = self._arrange(pass_number)
+        return shards[_interval_of(starts, first) : _interval_of(starts, end - 1) + 1].tolist(), end - position
+
+    def _find(self, position: int) -> tuple[int, int, int, int, int]:
+        """The pass, and within it: the position, its window, and where that starts and ends."""
         cycle, position = divmod(position, int(self._pass_starts[-1]))
         stored_pass = _interval_of(self._pass_starts, position)
         pass_number = cycle * self._counts.shape[1] + stored_pass
         position -= int(self._pass_starts[stored_pass])
-        shards, starts, key = self._arrange(pass_number)
+        shards, starts, _ = self._arrange(pass_number)
         # Windows of equal size, so that no pass ends on a lone shard.
         windows = -(-len(shards) // WINDOW)
         window_starts = starts[np.arange(windows + 1) * len(shards) // windows]
         window = _interval_of(window_starts, position)
-        first, end = window_starts[window : window + 2].tolist()
-        position = first + int(permute(key + window, end - first, np.array([position - first]))[0])
-        index = _interval_of(starts, position)
-        return Address(pass_number, int(shards[index]), position - int(starts[index]))
+        return pass_number, position, window, int(window_starts[window]), int(window_starts[window + 1])
 
 
 def _interval_of(starts: np.ndarray, position: int) -> int:

@@ -13,7 +13,8 @@ from pipeline.config.changes import training_identity
 from pipeline.config.objectives import MaskedObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.storage import StoredFile, staged, write_text
+from pipeline.places import files_under, is_remote
+from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.export.architectures import architecture_of
 from training.trained import EXPORT_HEADS, EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
@@ -35,16 +36,20 @@ def export_model(trained: Trained, folder: Path) -> None:
         HuggingFaceTokenizer.FILE_NAME: trained.prompt_tokenizer().to_str(),
     }
     is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    # In object storage, the files of an export that was cut short are there without their marker.
+    is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= {*documents, *tensors})
     if not (is_new or _marker_of_same_run(folder, trained)):
         raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
     with staged(folder) if is_new else nullcontext(folder) as target:
-        for name, text in documents.items():
-            write_text(target / name, text)
-        for name, content in tensors.items():
+        files = []
+        for name in (*documents, *tensors):
             with staged(target / name) as temporary:
-                save_file(content, temporary, metadata={"format": "pt"})
-                temporary.chmod((target / "config.json").stat().st_mode)  # safetensors would keep it from other users.
-        files = [StoredFile.describe(target / name, name) for name in (*documents, *tensors)]
+                temporary.write_text(documents.get(name, ""), encoding="utf-8")
+                if name in tensors:
+                    mode = temporary.stat().st_mode
+                    save_file(tensors[name], temporary, metadata={"format": "pt"})
+                    temporary.chmod(mode)  # safetensors would keep it from other users.
+                files.append(StoredFile.describe(temporary, name))
         ExportMarker(
             config=_without_paths(trained.config),
             step=trained.step,
@@ -90,6 +95,7 @@ def _without_paths(config: Config) -> Config:
     config = config.model_copy(update={"corpus": [], "output": None, "fork_from": None}).updated(
         "data", dir=None, valid=[]
     )
+    config = config.updated("curate", exclude=[], exclude_words=None)
     for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):
         if path := getattr(getattr(config, section), key, None):
             config = config.updated(section, **{key: os.path.basename(path.rstrip("/")) or "given"})

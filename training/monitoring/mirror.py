@@ -24,7 +24,7 @@ def mirror_job(root: str, job_is_over: threading.Event, tell: Callable[[str], ob
     mode, has_complained = choose_mode(config.wandb.mode), False
     while mode != "disabled":
         try:
-            with open_feed(config, run, mode, watches_machine=True) as feed:
+            with open_feed(config, run, mode, is_beside_job=True) as feed:
                 tell(f"Weights & Biases: {feed.place}")
                 while not job_is_over.wait(_SECONDS_BETWEEN_POLLS):
                     feed.send_new()

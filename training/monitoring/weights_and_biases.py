@@ -62,9 +62,9 @@ class _Written(Marker):
 
 
 class Feed:
-    def __init__(self, client: Any, run: RunFolder, sent_until: float) -> None:
+    def __init__(self, client: Any, run: RunFolder, followed: RunFolder, sent_until: float) -> None:
         """`sent_until` is the time of the last entry that the client's destination has."""
-        self._client, self._reader = client, journal.Reader(run)
+        self._client, self._reader = client, journal.Reader(followed)
         entries = list(self._reader.new_entries())
         # By its place and not by comparing times, as the clocks of two nodes may differ.
         known = [index for index, entry in enumerate(entries) if entry["time"] == sent_until]
@@ -96,8 +96,10 @@ class Feed:
 
 
 @contextmanager
-def open_feed(config: Config, run: RunFolder, mode: Any, watches_machine: bool) -> Iterator[Feed]:
+def open_feed(config: Config, run: RunFolder, mode: Any, is_beside_job: bool) -> Iterator[Feed]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    followed = run if is_beside_job else run.published()
+    run.logs.mkdir(parents=True, exist_ok=True)
     written_path, written = run.logs / "wandb-offline.json", _Written()
     with (run.logs / f"wandb-{mode}.lock").open("w") as lock:
         try:
@@ -106,8 +108,11 @@ def open_feed(config: Config, run: RunFolder, mode: Any, watches_machine: bool) 
             raise AlreadyFed(f"The job or another `sync` is already sending {run.root}. Leave it to that.") from None
         with suppress(DamagedError):
             written = _Written.load(written_path)
-        client = _start_client(config, run, mode, watches_machine)
-        feed = Feed(client, run, written.until if client.offline else client.summary.get("_timestamp", 0))
+        # From the journal's first entry, on which every job and every `sync` agree without asking each other.
+        client = _start_client(
+            config, run, digest(next(journal.Reader(followed).new_entries()))[:12], mode, is_beside_job
+        )
+        feed = Feed(client, run, followed, written.until if client.offline else client.summary.get("_timestamp", 0))
         try:
             yield feed
         finally:
@@ -117,7 +122,7 @@ def open_feed(config: Config, run: RunFolder, mode: Any, watches_machine: bool) 
             _Written(until=feed.sent_until).save(written_path)
 
 
-def _start_client(config: Config, run: RunFolder, mode: Any, watches_machine: bool) -> Any:
+def _start_client(config: Config, run: RunFolder, run_id: str, mode: Any, is_beside_job: bool) -> Any:
     url = wandb.setup().settings.base_url
     if mode == "online" and not _is_logged_in(url):
         raise InputError("Not logged in to Weights & Biases. Run `wandb login`, or set WANDB_API_KEY.")
@@ -125,8 +130,7 @@ def _start_client(config: Config, run: RunFolder, mode: Any, watches_machine: bo
         project=config.wandb.project,
         entity=config.wandb.entity,
         name=config.wandb.name or run.root.name,
-        # From the journal's first entry, on which every job and every `sync` agree without asking each other.
-        id=digest(next(journal.Reader(run).new_entries()))[:12],
+        id=run_id,
         resume="allow" if mode == "online" else None,
         mode=mode,
         dir=run.logs,
@@ -138,8 +142,8 @@ def _start_client(config: Config, run: RunFolder, mode: Any, watches_machine: bo
             init_timeout=_START_SECONDS,
             disable_git=True,  # A remote's URL may hold a token.
             save_code=False,
-            x_disable_stats=not watches_machine,
-            x_disable_meta=not watches_machine,
+            x_disable_stats=not is_beside_job,
+            x_disable_meta=not is_beside_job,
         ),
     )
     # Our own axis: W&B drops a row whose step is below one that it has seen, as after a resume.

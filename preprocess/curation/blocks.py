@@ -1,0 +1,91 @@
+"""The store's documents in one numbering, divided into blocks of shards, each one task's work."""
+
+from dataclasses import dataclass
+from itertools import accumulate, islice
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.storage import digest
+from preprocess.job import Job
+from preprocess.store_stage import StoredShard, stored_groups
+
+# Part of the side files' key: raise it with any change to what is removed.
+_RULES_VERSION = 1
+_MOST_SHARDS, _MOST_DOCUMENTS = 16, 16_000
+
+
+@dataclass(frozen=True)
+class Block:
+    """A document's *place* counts through the shards. Its *rank* counts through the corpus, and the lowest stays."""
+
+    index: int
+    shards: list[StoredShard]
+    rank_runs: list[tuple[int, int]]  # the first rank and the length of each run of its documents
+    starts: np.ndarray  # [blocks + 1]: the first place of every block
+    marker: Path
+    scratch: Path
+
+    @property
+    def places(self) -> np.ndarray:
+        return np.arange(*self.starts[self.index : self.index + 2])
+
+    @property
+    def ranks(self) -> np.ndarray:
+        return np.concatenate([first + np.arange(length) for first, length in self.rank_runs])
+
+
+def blocks_of(job: Job) -> list[Block]:
+    shards, runs = _ranked_shards(job)
+    settings = _RULES_VERSION, job.config.curate.dedup, job.config.curate.near_threshold
+    key = digest(settings, [shard.file.content for shard in shards], runs)
+    bounds, documents = [0], 0
+    for index, shard in enumerate(shards, 1):
+        documents += shard.file.rows[0]
+        if documents >= _MOST_DOCUMENTS or index - bounds[-1] == _MOST_SHARDS or index == len(shards):
+            bounds.append(index)
+            documents = 0
+    starts = np.array([0, *accumulate(shard.file.rows[0] for shard in shards)])[bounds]
+    return [
+        Block(
+            index,
+            shards[first:end],
+            [run for shard_runs in runs[first:end] for run in shard_runs],
+            starts,
+            job.run.shards / "removed" / f"{digest(key, index)}.json",
+            job.run.scratch / f"dedup-{key}",
+        )
+        for index, (first, end) in enumerate(zip(bounds, islice(bounds, 1, None), strict=False))
+    ]
+
+
+def _ranked_shards(job: Job) -> tuple[list[StoredShard], list[list[tuple[int, int]]]]:
+    """`data.valid` ranks first, so that its copies leave the training text. Then: source, file name, place in file."""
+    groups = stored_groups(job)
+    sources = {source: index for index, source in enumerate(job.config.sources)}
+    pieces = sorted(
+        (not group.held_out, sources[piece.file.source], piece.file.name, piece.start, number, index, count)
+        for number, (group, stored) in enumerate(groups)
+        for index, (piece, count) in enumerate(zip(group.pieces, stored.stored_by_piece, strict=True))
+    )
+    firsts = accumulate((piece[-1] for piece in pieces), initial=0)
+    first_rank = {piece[-3:-1]: first for piece, first in zip(pieces, firsts, strict=False)}
+    shards, runs = [], []
+    for number, (_, stored) in enumerate(groups):
+        pending = [(first_rank[number, index], count) for index, count in enumerate(stored.stored_by_piece)][::-1]
+        for shard in stored.shards:
+            shards.append(shard)
+            runs.append(_take(pending, shard.file.rows[0]))
+    return shards, runs
+
+
+def _take(pending: list[tuple[int, int]], documents: int) -> list[tuple[int, int]]:
+    """Runs from the end of `pending`, the last perhaps in part."""
+    taken = []
+    while documents:
+        first, length = pending.pop()
+        if length > documents:
+            pending.append((first + documents, length - documents))
+        taken.append((first, min(length, documents)))
+        documents -= taken[-1][1]
+    return taken

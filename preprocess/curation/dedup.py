@@ -1,0 +1,168 @@
+"""Finding copies across the whole store. The shards stay as they are, and a side file marks what is removed.
+
+Each document gives keys: its text's hash, and the bands of its signature. Of those that share a key, the first in the
+corpus is the original. An equal hash settles it. For an equal band, the original's signature is sent to the other
+document's block and compared there, so no task ever reads another block's shards.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from pydantic import BaseModel
+
+from pipeline.config.schema import Config
+from pipeline.places import files_under
+from pipeline.shards.arrow_file import ArrowFile
+from pipeline.shards.store import REMOVALS, Store
+from pipeline.storage import Marker
+from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from preprocess.curation import minhash
+from preprocess.curation.blocks import Block, blocks_of
+from preprocess.job import Job, Stage
+from preprocess.shuffle import Partition, Shuffle, as_records
+
+_KEYS_IN_A_PARTITION = 500_000
+_SIGNATURES_IN_A_FILE = 200_000  # A much-copied document is sent to each of its copies.
+_USUAL_THRESHOLD = 0.8
+_EXACT, _NEAR = 1, 2  # as in `Store.removed`
+
+
+class Removed(BaseModel):
+    """From one shard."""
+
+    file: ArrowFile | None = None
+    documents: dict[str, int] = {}  # by reason
+    tokens: int = 0
+    unknown_tokens: int = 0
+
+
+class RemovedFromBlock(Marker):
+    shards: list[Removed]
+
+
+def dedup_stages(config: Config) -> list[Stage]:
+    """They follow the tokenising."""
+    stages = [
+        Stage("Listing fingerprints", partial(_blocks_without, "keys"), _list_keys),
+        Stage("Matching fingerprints", _plan_matches, _match),
+        Stage("Fetching signatures", partial(_blocks_without, "signatures"), _send_signatures),
+        Stage("Removing duplicates", _unfinished, _remove),
+    ]
+    return {"off": [], "exact": [stages[0], stages[1], stages[3]], "near": stages}[config.curate.dedup]
+
+
+def removals(job: Job, shards: int) -> list[Removed]:
+    """For each of the store's shards, in order."""
+    if job.config.curate.dedup == "off":
+        return [Removed()] * shards
+    return [removed for block in blocks_of(job) for removed in RemovedFromBlock.load(block.marker).shards]
+
+
+def _unfinished(job: Job) -> list[Block]:
+    present = files_under(job.run.shards / "removed")
+
+    def is_done(block: Block) -> bool:
+        files = (removed.file for removed in RemovedFromBlock.load(block.marker).shards)
+        return all(file.is_among(present) for file in files if file)
+
+    return [block for block in blocks_of(job) if not (block.marker.name in present and is_done(block))]
+
+
+def _blocks_without(output: str, job: Job) -> list[Block]:
+    """One lost side file needs the keys of the whole store again."""
+    blocks = blocks_of(job) if _unfinished(job) else []
+    done = set(Shuffle(blocks[0].scratch / output).names()) if blocks else set()
+    return [block for block in blocks if str(block.index) not in done]
+
+
+def _signatures(job: Job, block: Block) -> np.ndarray:
+    """[documents, HASHES]."""
+    files = (shard.signatures for shard in block.shards)
+    return np.concatenate([np.asarray(file.read(job.run.shards)[0]["signature"]) for file in files if file])
+
+
+def _list_keys(job: Job, block: Block) -> None:
+    keys = np.concatenate([Store.open(job.run.shards, shard.file).text_hash.copy() for shard in block.shards])[:, None]
+    if job.config.curate.dedup == "near":
+        keys = np.hstack([keys, minhash.band_keys(_signatures(job, block))])
+    documents, each = keys.shape
+    is_exact = np.tile(np.arange(each) == 0, documents)
+    records = as_records(
+        key=keys.ravel(), rank=block.ranks.repeat(each), place=block.places.repeat(each), is_exact=is_exact
+    )
+    Shuffle(block.scratch / "keys").add(str(block.index), records)
+
+
+def _plan_matches(job: Job) -> list[tuple[Block, Partition]]:
+    """Any block will do, for what they all know."""
+    if not (blocks := _unfinished(job)):
+        return []
+    count = -(-Shuffle(blocks[0].scratch / "keys").count() // _KEYS_IN_A_PARTITION)
+    done = set(Shuffle(blocks[0].scratch / "alike").names())
+    return [(blocks[0], Partition(index, count)) for index in range(count) if str(index) not in done]
+
+
+def _match(_: Job, task: tuple[Block, Partition]) -> None:
+    block, partition = task
+    records = np.concatenate(Shuffle(block.scratch / "keys").read(partition))
+    records = records[np.lexsort((records["rank"], records["key"]))]
+    originals = records["place"][np.searchsorted(records["key"], records["key"])]
+    is_copy, address = originals != records["place"], _addressing(block)
+    equal = records["place"][is_copy & records["is_exact"]]
+    Shuffle(block.scratch / "equal").add(str(partition.index), as_records(key=address(equal), copy=equal))
+    original, copy = np.unique(np.stack([originals, records["place"]])[:, is_copy & ~records["is_exact"]], axis=1)
+    alike = as_records(key=address(original), original=original, copy=copy)
+    Shuffle(block.scratch / "alike").add(str(partition.index), alike)
+
+
+def _send_signatures(job: Job, block: Block) -> None:
+    pairs, signatures, address = np.unique(_received(block, "alike")), _signatures(job, block), _addressing(block)
+    # The first part goes last, as it is the one that says that the task is done.
+    for start in reversed(range(0, max(1, len(pairs)), _SIGNATURES_IN_A_FILE)):
+        part = pairs[start : start + _SIGNATURES_IN_A_FILE]
+        sent = signatures[part["original"] - block.starts[block.index]]
+        records = as_records(key=address(part["copy"]), copy=part["copy"], signature=sent)
+        Shuffle(block.scratch / "signatures").add(f"{block.index}{f'-{start}' * bool(start)}", records)
+
+
+def _remove(job: Job, block: Block) -> None:
+    first, curate = block.starts[block.index], job.config.curate
+    reasons = np.zeros(len(block.places), np.uint8)
+    if curate.dedup == "near":
+        sent = _received(block, "signatures")
+        similarity = minhash.similarity(sent["signature"], _signatures(job, block)[sent["copy"] - first])
+        reasons[sent["copy"][similarity >= (curate.near_threshold or _USUAL_THRESHOLD)] - first] = _NEAR
+    reasons[_received(block, "equal")["copy"] - first] = _EXACT
+    by_shard = np.split(reasons, np.cumsum([shard.file.rows[0] for shard in block.shards])[:-1])
+    shards = [
+        _write_side_file(job, shard.file, found, f"removed/{block.marker.stem}-{index:02d}.arrow")
+        for index, (shard, found) in enumerate(zip(block.shards, by_shard, strict=True))
+    ]
+    RemovedFromBlock(shards=shards).save(block.marker)
+
+
+def _write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str) -> Removed:
+    if not reasons.any():
+        return Removed()
+    tokens = Store.open(job.run.shards, shard).tokens
+    gone = tokens.values[(reasons > 0).repeat(tokens.lengths)]
+    unknown_id = cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer)).specials.unk
+    return Removed(
+        file=ArrowFile.write(job.run.shards, path, [{"removed": reasons}]),
+        documents=Counter(REMOVALS[reason - 1] for reason in reasons[reasons > 0].tolist()),
+        tokens=len(gone),
+        unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(gone == unknown_id)),
+    )
+
+
+def _addressing(block: Block) -> Callable[[np.ndarray], np.ndarray]:
+    """From places to keys that reach their blocks."""
+    count = len(block.starts) - 1
+    keys = np.array([Partition(index, count).first_key for index in range(count)], np.uint64)
+    return lambda places: keys[np.searchsorted(block.starts, places, side="right") - 1]
+
+
+def _received(block: Block, name: str) -> np.ndarray:
+    return np.concatenate(Shuffle(block.scratch / name).read(Partition(block.index, len(block.starts) - 1)))

@@ -1,0 +1,150 @@
+"""A run whose corpus and folder are in S3, served by moto, with requests that fail and dawdle."""
+
+import itertools
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from launch import lease
+from launch.claim import claim, is_claimed
+from launch.status import status_of
+from pipeline.config.load import load_config
+from pipeline.errors import DamagedError, InputError
+from pipeline.metrics import read_metrics
+from pipeline.places import copy_file, files_under, place
+from pipeline.run_folder import RunFolder, open_run
+from pipeline.shards.manifest import Manifest
+from tests.launch.reference_run import arguments
+from tests.support import jsonl, make_texts, maskwright, prepare_here, wait_until
+from tests.training import oracle
+from training.checkpoints.folder import saved_folders
+from training.data.loader import Loader
+from training.export.folder import export_model
+from training.layout import Layout
+from training.trained import load_trained
+
+
+def upload(folder, url):
+    for name in files_under(folder):
+        copy_file(folder / name, place(url) / name)
+    return url
+
+
+def move_to_machine(monkeypatch, folder):
+    monkeypatch.setenv("MASKWRIGHT_CACHE_DIR", str(folder))
+    return folder
+
+
+def test_a_run_lives_in_a_bucket_and_moves_between_machines(
+    finished, corpus, bucket, s3_service, monkeypatch, tmp_path
+):
+    texts, output, count = upload(corpus, f"{bucket}/texts"), f"{bucket}/run", itertools.count()
+
+    def unreliable(method, path):
+        number = next(count)
+        time.sleep(0.5 * (number % 97 == 0))
+        return 500 if number % 61 == 0 else None
+
+    s3_service.trouble = unreliable
+    command = arguments(output, corpus=texts, train__time_limit=1, train__keep_checkpoints=1, preprocess__workers=2)
+    assert "with step 1 saved" in maskwright(*command, status=75).stderr
+    (place(output) / "checkpoints/step-00000007/part-00000.safetensors").write_bytes(b"cut short")
+    move_to_machine(monkeypatch, tmp_path / "second")
+    assert "with step 2 saved" in maskwright(*command, status=75).stderr
+    assert next(count) > 300
+    s3_service.trouble = None
+
+    move_to_machine(monkeypatch, tmp_path / "login")
+    status = status_of(output)
+    assert (status["state"], status["step"], status["last_checkpoint"]) == ("stopped", 2, 2)
+    ours, theirs = (read_metrics(root / "metrics.jsonl")[:2] for root in (place(output), finished))
+    assert [(row["loss"], row["grad_norm"]) for row in ours] == [(row["loss"], row["grad_norm"]) for row in theirs]
+    assert not [name for name in files_under(place(output)) if "00000007" in name or "scratch" in name]
+    trained = load_trained(output)
+    export_model(trained, place(output) / "export")
+    assert load_trained(f"{output}/export").model.embeddings.equal(trained.model.embeddings)
+    assert not any(
+        b"made-up-secret" in (place(output) / name).read_bytes()
+        for name in files_under(place(output))
+        if "data/" not in name
+    )
+
+
+def test_a_failed_request_is_never_taken_for_a_missing_file(finished, bucket, s3_service):
+    copy_file(finished / "config.yaml", place(bucket) / "config.yaml")
+    _, run = open_run(bucket)
+    s3_service.trouble = lambda *_: 403
+    for look in (run.manifest.is_file, run.export.exists, lambda: saved_folders(run)):
+        with pytest.raises(PermissionError):
+            look()
+    assert "Object storage failed" in maskwright("status", bucket, status=1).stderr
+
+
+def test_a_lease_refuses_a_second_job_and_outlasts_no_dead_one(bucket, monkeypatch, tmp_path):
+    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.15)
+
+    def run_on(machine):
+        move_to_machine(monkeypatch, tmp_path / machine)
+        return RunFolder.of(load_config("bert", [f"output={bucket}/run"]))
+
+    first, second = run_on("first"), run_on("second")
+    with claim(first):
+        assert is_claimed(second)
+        with pytest.raises(InputError, match=r"Another job is working in s3://.* \(process"), claim(second):
+            pass
+    assert not is_claimed(second)
+
+    dead = lease.Lease(first)
+    assert dead.take() is None
+    with claim(second):
+        assert not dead.renew()
+
+    outcomes, barrier = [], threading.Barrier(2)
+    newest = lease.Lease._newest
+    monkeypatch.setattr(lease.Lease, "_newest", lambda self: (newest(self), barrier.wait())[0])
+    racers = [
+        threading.Thread(target=lambda run=run: outcomes.append(lease.Lease(run).take())) for run in (first, second)
+    ]
+    for racer in racers:
+        racer.start()
+    for racer in racers:
+        racer.join()
+    assert outcomes.count(None) == 1 and len(outcomes) == 2
+
+
+def test_a_node_fetches_only_its_share_ahead_of_need_into_a_bounded_cache(bucket, s3_service, monkeypatch, tmp_path):
+    (tmp_path / "text.jsonl").write_bytes(jsonl(make_texts(150)))
+    changes = {"data__shard_size": "1300B", "data__valid_fraction": 0, "data__passes": 1}
+    _, local = open_run(prepare_here("gpt", corpus=tmp_path / "text.jsonl", output=tmp_path / "run", **changes))
+    manifest, remote = Manifest.of(local), RunFolder(local.root, place(bucket), local.root)
+    for file in manifest.files():
+        copy_file(local.shards / file.path, remote.shards / file.path)
+    layout = Layout(device="cpu", processes=2, zero=0, precision="fp32", micro_batch_size=1)
+
+    def fetched():
+        return [path for method, path in list(s3_service.requests) if method == "GET"]
+
+    shares = []
+    for rank in range(2):
+        move_to_machine(monkeypatch, tmp_path / f"node-{rank}")
+        s3_service.requests.clear()
+        with closing(Loader(manifest, remote, 2, layout, rank).prefetch(range(999))) as steps:
+            batch = next(steps)[rank]
+            # The files of its whole window and the next come in, though it has read from three shards at most.
+            wait_until(lambda: len(fetched()) >= len(manifest.shards) - 2, seconds=20)
+            assert batch.input_ids.equal(oracle.whole_batch(local.root, 0, 2).input_ids.chunk(2)[rank])
+            list(steps)
+        assert len(fetched()) == len(set(fetched()))
+        shares.append(set(fetched()))
+    assert not shares[0] & shares[1] and len(shares[0] | shares[1]) == 2 * len(manifest.shards)
+
+    cache = move_to_machine(monkeypatch, tmp_path / "small")
+    monkeypatch.setenv("MASKWRIGHT_CACHE_SIZE", "20KB")
+    for shard in manifest.shards[:12]:
+        shard.open(remote.shards)
+        assert 0 < sum(files_under(cache).values()) <= 20_000
+    (remote.shards / manifest.shards[0].store.path).write_bytes(b"other bytes")
+    with pytest.raises(DamagedError, match=f"{bucket}/store/.* is damaged"):
+        manifest.shards[0].open(remote.shards)

@@ -1,0 +1,29 @@
+"""Which source each draw of a lane comes from. Shares are met to within a draw or two, at every point."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import cache
+
+from pipeline.draws import derive_key
+
+
+class Mixer:
+    """The first source takes its share of the draws, evenly spaced; the second its share of the rest; and so on."""
+
+    def __init__(self, weights: Sequence[float], seed: int) -> None:
+        exact = list(map(Fraction, weights))
+        self._shares = [(weight / sum(exact[index:])).as_integer_ratio() for index, weight in enumerate(exact)]
+        # Each lane starts elsewhere in the pattern, so that a step's rows do not all take the same source.
+        self._offset = cache(lambda lane, source: derive_key(seed, "mix", lane, source) % 2**32)
+
+    def drawn(self, lane: int, draws: int) -> Iterator[int]:
+        """How many of the lane's first `draws` went to each source."""
+        for source, (part, whole) in enumerate(self._shares):
+            taken = (draws * part + (self._offset(lane, source) * whole >> 32)) // whole
+            draws -= taken
+            yield taken
+
+    def draw(self, lane: int, position: int) -> tuple[int, int]:
+        """The source of that draw, and how many it had before."""
+        counts = enumerate(zip(self.drawn(lane, position), self.drawn(lane, position + 1), strict=True))
+        return next((source, before) for source, (before, after) in counts if after > before)
