@@ -5,42 +5,48 @@ so the workers start once.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import apache_beam as beam
 
-from pipeline import events
-from preprocess.job import Job, Stage
+from preprocess.job import Stage
+
+# Ends the label of each step that shares a stage's tasks among the workers.
+SPREAD = ": spread"
 
 # Sent along with the tasks, so that a stage with nothing to do still starts the next.
 _BATON = -1
 
 
-def add_stages(pipeline: beam.Pipeline, job: Job, stages: Sequence[Stage]) -> None:
+@runtime_checkable  # Beam checks arguments against their annotations.
+class Dispatcher(Protocol):
+    """A worker's way to the job and its stages, by number. Runners pickle it again and again, so it is small."""
+
+    def plan(self, number: int, /) -> Sequence[Any]: ...
+
+    def work(self, number: int, index: int, task: Any, /) -> None: ...
+
+
+def add_stages(pipeline: beam.Pipeline, stages: Sequence[Stage], dispatcher: Dispatcher) -> None:
     finished = pipeline | beam.Create([(0, 0)])
-    for stage in stages:
+    for number, stage in enumerate(stages):
+        name = f"{number + 1}. {stage.title}"
         finished = (
             finished
-            | f"{stage.title}: wait" >> beam.GroupByKey()
-            | f"{stage.title}: plan" >> beam.FlatMap(_plan, job, stage)
-            | f"{stage.title}: spread" >> beam.GroupByKey()
-            | f"{stage.title}: work" >> beam.Map(_work, job, stage)
+            | f"{name}: wait" >> beam.GroupByKey()
+            | f"{name}: plan" >> beam.FlatMap(_plan, dispatcher, number)
+            | f"{name}{SPREAD}" >> beam.GroupByKey()
+            | f"{name}: work" >> beam.Map(_work, dispatcher, number)
         )
 
 
-def _plan(_: Any, job: Job, stage: Stage) -> Iterator[tuple[int, Any]]:
-    with events.reporting_failure(stage.title):
-        tasks = stage.plan(job)
-    if tasks:
-        events.begin(stage.title, len(tasks))
-    yield from enumerate(tasks)
+def _plan(_: Any, dispatcher: Dispatcher, number: int) -> Iterator[tuple[int, Any]]:
+    yield from enumerate(dispatcher.plan(number))
     yield _BATON, None
 
 
-def _work(numbered: tuple[int, Iterable[Any]], job: Job, stage: Stage) -> tuple[int, int]:
+def _work(numbered: tuple[int, Iterable[Any]], dispatcher: Dispatcher, number: int) -> tuple[int, int]:
     index, tasks = numbered
     if index != _BATON:
-        with events.reporting_failure(stage.title):
-            stage.work(job, next(iter(tasks)))
-        events.advance(stage.title)
+        dispatcher.work(number, index, next(iter(tasks)))
     return 0, index

@@ -11,9 +11,7 @@ from pipeline.config.section import Auto, Count, Seconds, Section, Text
 # In an option's value, it stands for an environment variable, which is read as the job is submitted.
 VARIABLE = r"\$\{(\w+)\}"
 
-_SECRET_NAME = (
-    r"secret(?!_?manager)|passw|token(?!i)|credentials?(?!s?_secret)|(?:access|api|private).?key|connection_str"
-)
+_SECRET_NAME = r"secret(?!s?_?manager)|passw|token(?!i)|(?:access|account|api|private).?key|connection.?string"
 _NAMED_VALUE = r"""([\w.-]+)["']?\s*[=:]\s*["']?(?=([^\s"',]+))"""
 _LOGIN_IN_URL = r"(?:^|//)[^/@\s:]+:([^/@\s]+)@"
 

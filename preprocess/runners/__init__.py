@@ -10,6 +10,16 @@ __all__ = ["check_runner", "run_beam"]
 
 def run_beam(job: Job, stages: Sequence[Stage], workers: int) -> None:
     """`workers` is for the local runner."""
-    from preprocess.runners.local import run_locally
+    runner = job.config.preprocess.runner
+    if runner == "local":
+        from preprocess.runners.local import run_locally
 
-    run_locally(job, stages, workers)
+        run_locally(job, stages, workers)
+    elif runner == "dask":
+        from preprocess.runners.dask_cluster import run_on_dask
+
+        run_on_dask(job, stages)
+    else:
+        from preprocess.runners.portable import run_portably
+
+        run_portably(job, stages)

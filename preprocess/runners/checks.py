@@ -90,8 +90,9 @@ def _check_places(config: Config) -> None:
     for key in ("data.dictionary", "objective.units"):
         if values.get(key) and not settings.image:
             raise InputError(f"{key}={values[key]} {unseen}. Put it at the same path in a preprocess.image.")
-    is_in_gcs = (config.output or "").startswith("gs://")
-    if settings.runner == "dataflow" and not (is_in_gcs or settings.option("temp_location")):
+    # Given none, Beam would make a bucket.
+    temporary = os.path.expandvars(settings.option("temp_location") or f"{config.output}/")
+    if settings.runner == "dataflow" and not re.match(r"gs://[^/]+/", temporary):
         raise InputError("Dataflow needs a folder in gs://. Add --temp_location=gs://BUCKET/tmp to preprocess.options.")
 
 

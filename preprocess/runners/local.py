@@ -11,7 +11,7 @@ import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, ClassVar
 
 import apache_beam as beam
 import grpc._server
@@ -28,14 +28,36 @@ from preprocess.graph import add_stages
 from preprocess.job import Job, Stage
 
 
+class _Inherited:
+    """The job stays here, where the forked workers find it: nothing of it is pickled into the graph."""
+
+    job: ClassVar[Job]
+    stages: ClassVar[Sequence[Stage]]
+
+    def plan(self, number: int) -> Sequence[Any]:
+        stage = self.stages[number]
+        with events.reporting_failure(stage.title):
+            tasks = stage.plan(self.job)
+        if tasks:
+            events.begin(stage.title, len(tasks))
+        return tasks
+
+    def work(self, number: int, _index: int, task: Any) -> None:
+        stage = self.stages[number]
+        with events.reporting_failure(stage.title):
+            stage.work(self.job, task)
+        events.advance(stage.title)
+
+
 def run_locally(job: Job, stages: Sequence[Stage], workers: int) -> None:
     """Changes process-wide state, so it belongs in a process of its own, and in one that has not used gRPC yet."""
+    _Inherited.job, _Inherited.stages = job, stages
     _fork_workers(workers)
-    _listen_on_loopback()
+    listen_on_loopback()
     # Named, because the default runner downloads a binary.
     runner = FnApiRunner(default_environment=SubprocessSDKEnvironment.from_command_string("forked"))
     with beam.Pipeline(runner, PipelineOptions([], direct_num_workers=workers)) as pipeline:
-        add_stages(pipeline, job, stages)
+        add_stages(pipeline, stages, _Inherited())
 
 
 def _fork_workers(count: int) -> None:
@@ -79,7 +101,7 @@ def _watch(processes: list[BaseProcess]) -> None:
             os._exit(1)
 
 
-def _listen_on_loopback() -> None:
+def listen_on_loopback() -> None:
     """The runner's servers ask for no credentials."""
     add_port = grpc._server._Server.add_insecure_port
 

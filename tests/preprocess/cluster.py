@@ -1,0 +1,80 @@
+"""A real Dask scheduler and workers on loopback. They are forked from one process, which does the imports once."""
+
+import asyncio
+import gc
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+
+
+class Cluster:
+    def __enter__(self):
+        self._nursery = subprocess.Popen(
+            [sys.executable, "-m", "tests.preprocess.cluster"],
+            cwd=ROOT,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        return self
+
+    def __exit__(self, *_):
+        with suppress(ProcessLookupError):
+            os.killpg(self._nursery.pid, signal.SIGKILL)
+        self._nursery.communicate()
+
+    def scheduler(self):
+        """Its process and address."""
+        return self._start("scheduler")
+
+    def worker(self, scheduler, threads=1):
+        return self._start(f"worker {scheduler} {threads}")[0]
+
+    def _start(self, order):
+        print(order, file=self._nursery.stdin, flush=True)
+        pid, address = self._nursery.stdout.readline().split()
+        return psutil.Process(int(pid)), address
+
+
+async def _serve(kind, address=None, threads=None):
+    from distributed import Scheduler, Worker
+
+    if kind == "scheduler":
+        node = Scheduler(port=0, **_LOOPBACK)
+    else:
+        node = Worker(address, nthreads=int(threads), memory_limit=0, **_LOOPBACK)
+    async with node:
+        print(os.getpid(), node.address, flush=True)
+        await node.finished()
+
+
+def _fork_on_order():
+    import dask
+    import distributed.utils
+
+    import preprocess.prepare
+    import preprocess.runners.dask_cluster  # noqa: F401
+
+    distributed.utils._get_ip = lambda *_, **__: "127.0.0.1"  # It would ask for the route to a public address.
+    dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
+    gc.freeze()
+    for order in sys.stdin:
+        if not os.fork():
+            try:
+                asyncio.run(_serve(*order.split()))
+            finally:
+                os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # The tests have died.
+
+
+if __name__ == "__main__":
+    _fork_on_order()
