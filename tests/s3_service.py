@@ -6,7 +6,7 @@ import threading
 import uuid
 
 import requests
-from moto.server import DomainDispatcherApplication, create_backend_app
+from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
 
@@ -14,7 +14,7 @@ class S3Service:
     def __init__(self):
         self.requests = []  # (method, path)
         self.trouble = None  # Takes the same two, and may sleep, or return a status to fail with.
-        self._moto = DomainDispatcherApplication(create_backend_app, "s3")
+        self._moto = create_backend_app("s3")
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         self._url = f"http://127.0.0.1:{self._server.server_port}"
