@@ -3,6 +3,7 @@
 from typing import Any
 
 from upath.implementations.cloud import GCSPath, S3Path
+from upath.registry import register_implementation
 
 
 class _Strict:
@@ -32,3 +33,7 @@ class S3(_Strict, S3Path):
 
 class GS(_Strict, GCSPath):
     __slots__ = ()
+
+
+register_implementation("s3", S3, clobber=True)
+register_implementation("gs", GS, clobber=True)
