@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Annotated
 
 import typer
 
-from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, as_full_disk
+from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, as_failure
+from pipeline.places import place
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -136,7 +138,7 @@ def sync(
 def _output_path(argument: str | None, kind: str) -> Path | None:
     if argument is not None and not (argument.startswith("output=") and argument != "output="):
         raise InputError(f"Expected output={kind}, but got `{argument}`.")
-    return Path(argument.removeprefix("output=")).expanduser().absolute() if argument else None
+    return place(os.path.expanduser(argument.removeprefix("output="))).absolute() if argument else None
 
 
 @app.command()
@@ -177,25 +179,37 @@ def inspect(
 
 @app.command()
 def verify(run: Run, as_json: AsJson = False) -> None:
-    """Check a run's shards and checkpoints, and count what they hold."""
-    from launch.verification import verify_run
+    """Check a run's shards and checkpoints, and audit its examples."""
+    from launch.verification import show_verification
 
-    report = verify_run(run)
-    print(json.dumps(report) if as_json else "\n".join(f"{name:16}{value}" for name, value in report.items()))
+    show_verification(run, as_json)
 
 
 @app.command()
 def export(
     model: Model,
-    output: Annotated[str | None, typer.Argument(metavar="[output=FOLDER]", help="If not MODEL/export.")] = None,
+    output: Annotated[
+        str | None, typer.Argument(metavar="[output=FOLDER]", help="If not MODEL/export, or MODEL/export-data.")
+    ] = None,
     step: Step = None,
+    data: Annotated[bool, typer.Option("--data", help="Write a run's examples as Parquet, not its model.")] = False,
+    passes: Annotated[int | None, typer.Option(min=1, help="With --data: how many stored passes, if not all.")] = None,
 ) -> None:
-    """Write a folder that transformers loads."""
-    from training.export.folder import export_model
-    from training.trained import load_trained
+    """Write a model for transformers, or examples for other trainers."""
+    if data and step is not None:
+        raise InputError("--data reads no checkpoint, so --step has no effect. Remove it.")
+    if passes and not data:
+        raise InputError("--passes has no effect without --data. Add it.")
+    folder = _output_path(output, "FOLDER") or place(model) / ("export-data" if data else "export")
+    if data:
+        from launch.data_export.folder import export_data
 
-    folder = _output_path(output, "FOLDER") or Path(model, "export")
-    export_model(load_trained(model, step), folder)
+        export_data(model, folder, passes)
+    else:
+        from training.export.folder import export_model
+        from training.trained import load_trained
+
+        export_model(load_trained(model, step), folder)
     print(folder)
 
 
@@ -289,6 +303,8 @@ def main() -> None:
     except (Failure, Stopped) as failure:
         print(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", file=sys.stderr)
         sys.exit(failure.exit_status)
-    except OSError as error:
-        print(f"Error: {as_full_disk(error) or error}", file=sys.stderr)
+    except Exception as error:
+        if not (as_failure(error) or isinstance(error, OSError)):
+            raise
+        print(f"Error: {as_failure(error) or error}", file=sys.stderr)
         sys.exit(1)

@@ -1,16 +1,78 @@
-"""`maskwright verify`: every stored file of a run, read back and checked."""
+"""`maskwright verify`: every stored file of a run read back and checked, and its examples held to the recipe."""
 
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
-from pipeline.run_folder import open_run
-from pipeline.shards.audit import audit
+from pipeline.errors import Failure
+from pipeline.run_folder import RunFolder, open_run
+from pipeline.samplers import build_sampler
+from pipeline.shards.audit import REBUILD, audit
+from pipeline.shards.cut_figures import cut_figures
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.sample import Sample, sample_passes
+from pipeline.shards.target_figures import target_figures
 from training.checkpoints.folder import Checkpoint, saved_folders
 
 
 def verify_run(root: str) -> dict[str, Any]:
+    """Damage raises. What is whole but wrong is listed under `problems`."""
     _, run = open_run(root)
     manifest = Manifest.of(run)
     report = audit(manifest, run.shards, manifest.load_tokenizer(run).vocab_size)
-    steps = [Checkpoint.open(folder).step for folder in saved_folders(run)]
-    return report | {"checkpoints": steps}
+    report["checkpoints"] = [Checkpoint.open(folder).step for folder in saved_folders(run)]
+    report["audit"] = list(_figures(manifest, run))
+    return report | {"problems": list(_problems(report))}
+
+
+def _figures(manifest: Manifest, run: RunFolder) -> Iterator[dict[str, Any]]:
+    for phase in range(len(manifest.config.phase_shares)):
+        for dataset in (Dataset("train", phase), Dataset("valid", phase)):
+            if passes := sample_passes(manifest, run.shards, dataset):
+                sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
+                for figure in (*target_figures(Sample.of(passes, sampler), sampler), *cut_figures(passes, sampler)):
+                    yield {"dataset": str(dataset), **asdict(figure), "ok": figure.is_ok}
+
+
+def _problems(report: dict[str, Any]) -> Iterator[str]:
+    if wrong := [figure for figure in report["audit"] if not figure["ok"]]:
+        faults = (
+            f"in `{one['dataset']}`, {one['name']} is {_number(one['measured'])} and not {_allowed(one)}"
+            for one in wrong
+        )
+        yield f"The examples do not follow the recipe: {'; '.join(faults)}. {REBUILD}"
+    if leaked := report["overlap"]["documents"]:
+        yield (
+            f"Training has the text of {leaked:,} of the validation documents, such as "
+            f"{', '.join(map(repr, report['overlap']['ids']))}, so valid_loss will be too low. Take them out of one "
+            "side, or give the files of data.valid as curate.exclude too, and preprocess with a new output."
+        )
+
+
+def show_verification(root: str, as_json: bool) -> None:
+    report = verify_run(root)
+    print(json.dumps(report) if as_json else "\n".join(_lines(report)))
+    if report["problems"]:
+        raise Failure(f"{root}: {' '.join(report['problems'])}")
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    plain = report | {"overlap": f"{report['overlap']['documents']} validation documents are also in training"}
+    yield from (f"{name:16}{value}" for name, value in plain.items() if name not in ("audit", "problems"))
+    row, dataset = "{:24}{:>10}{:>10}  {:20}{:>11}  {}".format, None
+    for figure in report["audit"]:
+        if figure["dataset"] != dataset:
+            dataset = figure["dataset"]
+            yield "\n" + row(dataset, "measured", "expected", "allowed", "among", "").rstrip()
+        values = _number(figure["measured"]), _number(figure["expected"]), _allowed(figure), f"{figure['count']:,}"
+        yield row(f"  {figure['name']}", *values, "" if figure["ok"] else "WRONG").rstrip()
+
+
+def _allowed(figure: dict[str, Any]) -> str:
+    return " to ".join(dict.fromkeys(map(_number, (figure["low"], figure["high"]))))
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) else f"{value:.4f}"

@@ -1,0 +1,1 @@
+"""`maskwright export --data`: filled-in examples as Parquet, for other trainers."""

@@ -1,0 +1,100 @@
+"""Writing a run's examples as a folder that `datasets` loads: a Parquet file for each shard, split and phase."""
+
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from rich.console import Console
+from rich.progress import track
+
+from launch.data_export.rows import Row, row_of, table_of
+from launch.data_export.tokenizer_files import tokenizer_files
+from pipeline.errors import InputError
+from pipeline.places import files_under, remove
+from pipeline.run_folder import RunFolder, open_run
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.reader import ExampleReader
+from pipeline.storage import Marker, StoredFile, staged
+
+MARKER_NAME = "maskwright-data.json"
+TOKENS_IN_A_GROUP = 500_000  # One row group is all that is held in memory.
+_SPLIT_NAMES = {"train": "train", "valid": "validation"}
+
+
+class DataExportMarker(Marker):
+    recipe: str
+    data: str  # the manifest's fingerprint
+    passes: int
+    files: list[StoredFile]  # none until the export is whole
+
+
+def export_data(root: str, folder: Path, passes: int | None = None) -> None:
+    """Replaces the files of an earlier export of the same data in `folder`, and nothing else."""
+    _, run = open_run(root)
+    manifest = Manifest.of(run)
+    config, stored = manifest.config, int(manifest.config.data.passes)
+    if passes and passes > stored:
+        raise InputError(
+            f"--passes {passes} is beyond the {stored} that {root} stores. Lower it, or preprocess with "
+            f"data.passes={passes} and a new output."
+        )
+    texts = tokenizer_files(config, manifest.load_tokenizer(run))
+    marker = DataExportMarker(recipe=config.recipe, data=manifest.fingerprint, passes=passes or stored, files=[])
+    _claim(folder, marker)
+    for name, text in texts.items():
+        with staged(folder / name) as temporary:
+            temporary.write_text(text, encoding="utf-8")
+            marker.files.append(StoredFile.describe(temporary, name))
+    console = Console(stderr=True)
+    for dataset in (Dataset(split, phase) for phase in range(len(config.phase_shares)) for split in _SPLIT_NAMES):
+        files = list(_files(manifest, run, dataset, marker.passes))
+        for name, rows in track(
+            files, f"Writing {dataset}", console=console, transient=True, disable=not console.is_terminal
+        ):
+            marker.files += _write(folder, name, _groups(rows, config.in_phases[dataset.phase].data.seq_len))
+    marker.save(folder / MARKER_NAME)
+
+
+def _claim(folder: Path, marker: DataExportMarker) -> None:
+    """The marker comes first too, so that an export that was stopped is known as ours."""
+    if (folder / MARKER_NAME).is_file():
+        is_ours = DataExportMarker.load(folder / MARKER_NAME).data == marker.data
+    else:
+        is_ours = not folder.is_file() and not files_under(folder)
+    if not is_ours:
+        raise InputError(f"{folder} exists and is not an export of this data. Choose another place, or remove it.")
+    marker.save(folder / MARKER_NAME)
+
+
+def _files(manifest: Manifest, run: RunFolder, dataset: Dataset, passes: int) -> Iterator[tuple[str, Iterator[Row]]]:
+    reader, config = ExampleReader(manifest, run, dataset, max_open=1), manifest.config.in_phases[dataset.phase]
+
+    def rows(index: int, sizes: list[int], source: int) -> Iterator[Row]:
+        for pass_number, size in enumerate(sizes):
+            for number in range(size):
+                row = row_of(reader.read(pass_number, index, number), number, config)
+                yield row | {"source": source, "pass_number": pass_number}
+
+    for index, (shard, part) in enumerate(manifest.dataset(dataset)):
+        name = f"phase-{dataset.phase + 1}/{_SPLIT_NAMES[dataset.split]}-{index:05}.parquet"
+        yield name, rows(index, part.file.rows[:passes], shard.source)
+
+
+def _groups(rows: Iterator[Row], seq_len: int) -> Iterator[pa.Table]:
+    while group := list(islice(rows, TOKENS_IN_A_GROUP // seq_len)):
+        yield table_of(group)
+
+
+def _write(folder: Path, name: str, groups: Iterator[pa.Table]) -> list[StoredFile]:
+    """A shard that gives no example has no file."""
+    if (first := next(groups, None)) is None:
+        remove(folder / name)  # An earlier export may have had rows here, from further passes.
+        return []
+    with staged(folder / name) as temporary:
+        with pq.ParquetWriter(temporary, first.schema, compression="zstd") as writer:
+            for group in chain([first], groups):
+                writer.write_table(group)
+        return [StoredFile.describe(temporary, name)]

@@ -1,0 +1,88 @@
+"""The balance of the sampled passes' labels, and whether labels and ranges are what the method says."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pipeline.config.objectives import KnowledgeObjective, PairedObjective, PairObjective, PermutationObjective
+from pipeline.ragged import Ragged
+from pipeline.samplers.base import Sampler
+from pipeline.samplers.example import NO_LABEL
+from pipeline.shards.figures import Figure
+from pipeline.shards.sample import StoredPass
+
+_MODES = ("bidirectional", "left_to_right", "right_to_left", "sequence_to_sequence")
+
+
+def random_pair_label(objective: object) -> int:
+    return 0 if isinstance(objective, KnowledgeObjective) else 1
+
+
+def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
+    if not isinstance(sampler.objective, PairedObjective | PermutationObjective):
+        # With no partners to draw, a pass reads each token once.
+        read = sum(int(one.columns["ranges"].values[:, 2].sum()) for one in passes)
+        stored = sum(int(one.store.tokens.lengths[one.documents].sum()) for one in passes)
+        yield Figure("reads_per_token", read / stored, 1, 1, 1, stored)
+        return
+    yield from _balance(passes, sampler)
+    if isinstance(sampler.objective, PairObjective):
+        yield from _openings(passes, sampler)
+    if isinstance(sampler.objective, PairedObjective):
+        random = random_pair_label(sampler.objective)
+        yield Figure.of_rule("mislabelled_pairs", np.concatenate([_mislabelled(one, random) for one in passes]))
+
+
+def _balance(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
+    """A lone sentence cannot have a true partner, so the shares depend on the text, and are held to a fresh cut."""
+    fresh = [sampler.cut(one.store, one.documents, one.fresh_number, one.shard) for one in passes]
+    shares = {
+        "random_pairs": ("pair_label", random_pair_label(sampler.objective)),
+        "false_dialogues": ("dialogue_label", 0),
+        **{name: ("mode_label", mode) for mode, name in enumerate(_MODES)},
+    }
+    for name, (label, value) in shares.items():
+        if label not in fresh[0].labels:
+            continue
+        tallies = [
+            (
+                _tally(one, one.columns["ranges"], one.columns[label], value),
+                _tally(one, cuts.ranges, cuts.labels[label], value),
+            )
+            for one, cuts in zip(passes, fresh, strict=True)
+        ]
+        stored, again = map(np.hstack, zip(*tallies, strict=True))
+        if stored.any() and again.any():
+            yield Figure.of_twins(name, stored, again, most=1)
+
+
+def _openings(passes: Sequence[StoredPass], sampler: Sampler[PairObjective]) -> Iterator[Figure]:
+    """BERT's coin by formula, which needs no trust in the sampler. Only for a document's first pair is there one."""
+    room, short_rate, random, chances = sampler.seq_len - 3, sampler.objective.short_seq_rate, 0, []
+    for stored in (one for one in passes if len(one.documents) > 1):
+        ranges, store = stored.columns["ranges"], stored.store
+        documents, rows = np.unique(ranges.values[ranges.offsets[:-1], 0], return_index=True)
+        first = np.diff(store.sentence_bounds)[store.first_sentences[documents]]
+        # The first sentence stands alone if it is the only one, or reaches the target length, which may be short.
+        is_alone = (first == store.tokens.lengths[documents]) | (first >= room)
+        chances.append((1 + np.where(is_alone, 1, short_rate * (first - 1) / (room - 1))) / 2)
+        random += int(stored.columns["pair_label"][rows].sum())
+    if chances:
+        yield Figure.of_coins("random_first_pairs", random, np.concatenate(chances))
+
+
+def _tally(stored: StoredPass, ranges: Ragged, labels: np.ndarray, value: int) -> np.ndarray:
+    """[2, documents]: examples with the value, and with any. Those of one document depend on each other."""
+    owners = ranges.values[ranges.offsets[:-1], 0]
+    return np.stack(
+        [np.bincount(owners[has], minlength=len(stored.store)) for has in (labels == value, labels != NO_LABEL)]
+    )
+
+
+def _mislabelled(stored: StoredPass, random: int) -> np.ndarray:
+    """[pairs]: a true B comes after A in its document, and a random one from another, if there is another."""
+    ranges, labels = stored.columns["ranges"], stored.columns["pair_label"]
+    is_pair = labels != NO_LABEL
+    a, b = (ranges.values[ends[is_pair]].astype(np.int64) for ends in (ranges.offsets[:-1], ranges.offsets[1:] - 1))
+    is_same, has_others = a[:, 0] == b[:, 0], len(np.unique(a[:, 0])) > 1
+    return np.where(labels[is_pair] == random, is_same & has_others, ~is_same | (b[:, 1] < a[:, 1] + a[:, 2]))

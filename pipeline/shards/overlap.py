@@ -1,0 +1,45 @@
+"""Finding texts that are on both sides of the validation split. Their hashes wait on disk, in parts that fit memory."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.store import Store
+
+DOCUMENTS_IN_A_PART = 2_000_000
+_RECORD = np.dtype([("hash", np.uint64), ("shard", np.uint32), ("row", np.uint32)])
+
+
+class Overlap:
+    def __init__(self, manifest: Manifest, scratch: Path) -> None:
+        self._shards, self._scratch = manifest.shards, scratch
+        self._parts = manifest.documents // DOCUMENTS_IN_A_PART + 1
+        thresholds = [shard.held_out_below for shard in manifest.shards]
+        self._lowest, self._highest = min(thresholds), max(thresholds)
+
+    def add(self, shard: int, store: Store) -> None:
+        # Outside the thresholds' range, every shard puts a text on the same side.
+        is_contested = (store.text_hash >= self._lowest) & (store.text_hash < self._highest)
+        for split, rows in store.split(self._shards[shard].held_out_below).items():
+            rows = rows[is_contested[rows]]
+            records = np.empty(len(rows), _RECORD)
+            records["hash"], records["shard"], records["row"] = store.text_hash[rows], shard, rows
+            parts = records["hash"] % self._parts
+            for part in np.unique(parts):
+                with (self._scratch / f"{split}-{part}").open("ab") as file:
+                    file.write(records[parts == part].tobytes())
+
+    def leaks(self) -> Iterator[np.ndarray]:
+        """In parts, the `shard` and `row` of each validation document whose text is also trained on."""
+        for part in range(self._parts):
+            train, valid = (self._scratch / f"{split}-{part}" for split in ("train", "valid"))
+            if not (train.exists() and valid.exists()):
+                continue
+            held_out = np.fromfile(valid, _RECORD)
+            is_leaked = np.zeros(len(held_out), bool)
+            with train.open("rb") as file:  # Copies of one text all fall in one part, which may then be large.
+                while len(trained := np.fromfile(file, _RECORD, DOCUMENTS_IN_A_PART)):
+                    is_leaked |= np.isin(held_out["hash"], trained["hash"])
+            yield held_out[is_leaked]

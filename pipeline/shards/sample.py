@@ -1,0 +1,161 @@
+"""A bounded sample of stored examples from all over a dataset, with a fresh draw of the same to hold it to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from pipeline.errors import DamagedError
+from pipeline.marks import SEPARATOR, SPECIAL
+from pipeline.ragged import Ragged, offsets_of
+from pipeline.samplers.base import Sampler
+from pipeline.samplers.layout import Rows
+from pipeline.shards.audit import REBUILD
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.store import Store
+
+MOST_PASSES = 16  # of single shards
+MOST_TOKENS = 1_000_000
+
+
+@dataclass(frozen=True)
+class StoredPass:
+    """One pass over one side of one shard."""
+
+    place: str
+    store: Store
+    documents: np.ndarray  # rows of the store
+    columns: dict[str, Any]
+    shard: str  # its content's hash
+    fresh_number: int  # of a pass that is not stored, and whose draws no other sampled pass uses
+
+
+def sample_passes(manifest: Manifest, root: Path, dataset: Dataset) -> list[StoredPass]:
+    """Spread evenly over the examples, so a shard's chance follows its size."""
+    parts = manifest.dataset(dataset)
+    listed = [(index, number) for index, (_, part) in enumerate(parts) for number in range(len(part.file.rows))]
+    ends = np.cumsum([rows for _, part in parts for rows in part.file.rows])
+    chosen = np.flatnonzero(np.diff(ends, prepend=0))
+    if len(chosen) > MOST_PASSES:
+        chosen = np.unique(np.searchsorted(ends, _spread(int(ends[-1]), MOST_PASSES), side="right"))
+    by_shard: dict[int, list[int]] = {}
+    for index, number in (listed[one] for one in chosen):
+        by_shard.setdefault(index, []).append(number)
+    sampled = []
+    for index, numbers in by_shard.items():
+        shard, part = parts[index]
+        store, passes = shard.open(root), part.file.read(root)
+        documents = store.split(shard.held_out_below)[dataset.split]
+        for number in numbers:
+            place = f"{root / part.file.path}, pass {number}"
+            sampled.append(
+                StoredPass(place, store, documents, passes[number], shard.store.content, len(passes) + number)
+            )
+    return sampled
+
+
+def _spread(size: int, count: int) -> np.ndarray:
+    """One index from each of `count` equal stretches. A fixed stride could meet the same pass of every shard."""
+    bounds = np.arange(count + 1) * size // count
+    return bounds[:-1] + (np.arange(1, count + 1) * 0.618034 % 1 * np.diff(bounds)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Examples laid end to end. T = tokens, R = rows."""
+
+    lengths: np.ndarray  # [R]
+    tokens: np.ndarray  # [T]
+    marks: np.ndarray  # [T]
+    shown: np.ndarray  # [T] a target's input id, or -1
+    fresh_shown: np.ndarray  # [T] the same in a fresh draw
+    frequencies: np.ndarray  # [T] the token's share of its shard
+
+    @classmethod
+    def of(cls, passes: Sequence[StoredPass], sampler: Sampler) -> Self:
+        share = min(1, MOST_TOKENS / sampler.seq_len / sum(len(one.columns["ranges"]) for one in passes))
+        parts = [cls._of_pass(one, sampler, share) for one in passes]
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    @classmethod
+    def _of_pass(cls, stored: StoredPass, sampler: Sampler, share: float) -> Self:
+        size = len(stored.columns["ranges"])
+        chosen = _spread(size, max(1, round(share * size)))
+        columns: dict[str, Any] = {name: _take(column, chosen) for name, column in stored.columns.items()}
+        rows = sampler.lay_out(stored.store, columns["ranges"])
+        mask_id, text = sampler.tokenizer.specials.mask, stored.store.tokens.values
+        try:
+            shown = _shown(rows, columns, mask_id)
+        except (ValueError, IndexError):
+            raise DamagedError(f"{stored.place}: the targets do not fit their examples. {REBUILD}") from None
+        fresh = _shown(rows, sampler.corrupt(rows, stored.fresh_number, stored.shard), mask_id)
+        frequencies = np.bincount(text, minlength=sampler.tokenizer.vocab_size) / len(text)
+        return cls(np.diff(rows.offsets), rows.tokens, rows.marks, shown, fresh, frequencies[rows.tokens])
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """[T]"""
+        return np.arange(len(self.lengths)).repeat(self.lengths)
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """[T] within the row"""
+        return np.arange(len(self.tokens)) - offsets_of(self.lengths)[self.rows]
+
+    @cached_property
+    def is_target(self) -> np.ndarray:
+        return self.shown >= 0
+
+    @cached_property
+    def is_text(self) -> np.ndarray:
+        return self.marks & SPECIAL == 0
+
+    def per_row(self, flags: np.ndarray) -> np.ndarray:
+        """[R] counts of the [T] flags."""
+        return np.bincount(self.rows[flags], minlength=len(self.lengths))
+
+    def span_starts(self, is_target: np.ndarray) -> np.ndarray:
+        """[T]: whether a run of neighbouring targets starts here."""
+        return is_target & (~np.roll(is_target, 1) | (self.positions == 0))
+
+
+def _take(column: Ragged | np.ndarray, rows: np.ndarray) -> Ragged | np.ndarray:
+    if not isinstance(column, Ragged):
+        return column[rows]
+    lengths = column.lengths[rows]
+    offsets = offsets_of(lengths)
+    return Ragged(
+        column.values[np.arange(offsets[-1]) + (column.offsets[rows] - offsets[:-1]).repeat(lengths)], offsets
+    )
+
+
+def _shown(rows: Rows, columns: dict[str, Any], mask_id: int) -> np.ndarray:
+    """Reads the stored columns as docs/formats.md describes them, for all rows at once."""
+    shown = np.full(len(rows.tokens), -1, np.int32)
+    if "target_bits" in columns:
+        shown[_set_bits(rows, columns["target_bits"], columns["replacements"])] = columns["replacements"].values
+    elif "ranked_bits" in columns:
+        ranked = _set_bits(rows, columns["ranked_bits"], columns["ranks"])
+        targets = ranked[rows.marks[ranked] & (SPECIAL | SEPARATOR) != SPECIAL]
+        shown[targets] = rows.tokens[targets]
+    elif "fragment" in columns:
+        (start, size), unmasked = columns["fragment"].astype(np.int64).T, columns["unmasked"]
+        if (start + size > np.diff(rows.offsets)).any():
+            raise ValueError
+        shown[np.arange(size.sum()) + (rows.offsets[:-1] + start - offsets_of(size)[:-1]).repeat(size)] = mask_id
+        shown[rows.offsets[:-1].repeat(unmasked.lengths) + unmasked.values[:, 0]] = unmasked.values[:, 1]
+    return shown
+
+
+def _set_bits(rows: Rows, bits: Ragged, values: Ragged) -> np.ndarray:
+    """Indices into the rows' tokens, one for each of `values`."""
+    found = np.flatnonzero(np.unpackbits(bits.values, bitorder="little"))
+    owners = np.arange(len(values)).repeat(values.lengths)
+    positions = found - 8 * bits.offsets[owners]
+    if len(found) != len(owners) or ((positions < 0) | (positions >= np.diff(rows.offsets)[owners])).any():
+        raise ValueError
+    return rows.offsets[owners] + positions

@@ -1,0 +1,200 @@
+"""`export --data`: transformers' models compute our loss from its rows."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import datasets
+import pyarrow.parquet as pq
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from launch import cli
+from launch.data_export import folder as data_export
+from launch.data_export.folder import MARKER_NAME, export_data
+from launch.inspection import stored_examples
+from pipeline.errors import InputError
+from pipeline.run_folder import open_run
+from pipeline.shards.dataset import TRAIN, Dataset
+from pipeline.shards.manifest import Manifest
+from tests.support import prepare_here
+from tests.training import oracle
+from training.data.batch import Batch
+from training.layers.state import Carried
+
+
+def rows_of(folder, split="train", phase=1):
+    paths = sorted(folder.glob(f"phase-{phase}/{split}-*.parquet"))
+    return [row for path in paths for row in pq.read_table(path).to_pylist()]
+
+
+def examples_of(root, dataset=TRAIN, pass_number=0):
+    _, run = open_run(root)
+    return list(stored_examples(Manifest.of(run), run, dataset, pass_number))
+
+
+def our_losses(model, examples):
+    batch = Batch.of(examples)
+    counts = model.counts(batch)
+    return {name: score.loss / counts[name] for name, score in model(batch).items() if counts[name]}
+
+
+def as_inputs(row):
+    """A batch of one, with masks built as docs/data.md builds them."""
+    names = "input_ids", "labels", "shift_labels", "token_type_ids", "position_ids", "next_sentence_label"
+    inputs = {name: torch.tensor([row[name]]) for name in names if name in row}
+    if "attention_levels" in row:
+        levels = torch.tensor(row["attention_levels"])
+        inputs["attention_mask"] = (levels <= levels[:, None])[None, None]
+    elif "position_ids" in row and "shift_labels" not in row:
+        parts = (inputs["position_ids"][0] == 0).cumsum(0)
+        inputs["attention_mask"] = (parts == parts[:, None])[None, None]
+    if "attention_mask" in inputs:
+        inputs["attention_mask"] = torch.where(inputs["attention_mask"], 0.0, -torch.inf)
+    return inputs
+
+
+@pytest.mark.parametrize(
+    "name", ["bert", "roberta", "spanbert", "ernie", "unilm", "modernbert", "gpt", "gpt2", "apart"]
+)
+@torch.no_grad()
+def test_transformers_computes_our_loss(prepared, corpus, tmp_path, name):
+    if name == "apart":
+        changes = {"corpus": corpus / "small-0.txt", "objective__isolate_documents": True}
+        changes |= {"tokenizer__vocab_size": None, "tokenizer__pretrained": prepared("gpt2") / "tokenizer"}
+        root = prepare_here("gpt2", output=tmp_path / "run", **changes)
+    else:
+        root = prepared(name)
+    # A mask that we pass takes the place of ModernBERT's local one too.
+    trained = oracle.randomised(root, **({"model__local_window": "null"} if name == "modernbert" else {}))
+    theirs = oracle.in_transformers(trained, tmp_path / "model")
+    export_data(root, tmp_path / "data", passes=1)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        assert (tmp_path / "data" / file).read_bytes() == (tmp_path / "model" / file).read_bytes()
+
+    rows = rows_of(tmp_path / "data")[:12]
+    for row, example in zip(rows, examples_of(root), strict=False):
+        ours, inputs = our_losses(trained.model, [example]), as_inputs(row)
+        expected = sum(loss for term, loss in ours.items() if term != "sbo_loss")
+        if row.get("next_sentence_label") == -100:  # transformers would take the mean of no pairs.
+            logits = theirs(**inputs).prediction_logits
+            loss = F.cross_entropy(logits[0], inputs["labels"][0])
+        else:
+            loss = theirs(**inputs, **({"use_cache": False} if name == "apart" else {})).loss
+        torch.testing.assert_close(loss, expected, atol=1e-5, rtol=0)
+        if name == "gpt2":  # With `labels` alone, only the last token's target is left out.
+            shorter = F.cross_entropy(trained.model.logits(Batch.of([example]))[:-1], inputs["shift_labels"][0, :-1])
+            torch.testing.assert_close(theirs(inputs["input_ids"], labels=inputs["labels"]).loss, shorter)
+        if name == "spanbert":
+            assert row["span_boundaries"] == example.boundaries.tolist()
+    if name in ("modernbert", "apart"):
+        assert any(row["position_ids"].count(0) > 1 for row in rows)
+    if name in ("bert", "ernie", "unilm"):
+        assert {row["next_sentence_label"] for row in rows} >= {1, -100 if name == "unilm" else 0}
+
+
+@torch.no_grad()
+def test_xlnet_computes_our_loss_along_strands(prepared, tmp_path):
+    root = prepared("xlnet")
+    trained = oracle.randomised(root)
+    theirs, carried, memory = oracle.in_transformers(trained, tmp_path / "model"), Carried(), None
+    export_data(root, tmp_path / "data", passes=1)
+    rows = rows_of(tmp_path / "data")[:8]
+    assert [row["continues"] for row in rows] == [False, True, True, True] * 2
+    assert {row["reversed"] for row in rows} == {False, True}
+    theirs.transformer.bi_data = True  # It takes the second half of a batch to be reversed.
+    for row, example in zip(rows, examples_of(root), strict=False):
+        labels, levels = torch.tensor(row["labels"]), torch.tensor(row["attention_levels"])
+        mapping = torch.eye(len(labels))[labels != -100]
+        inputs = {name: torch.tensor(row[name]) for name in ("input_ids", "token_type_ids")}
+        inputs |= {"target_mapping": mapping, "perm_mask": (levels > levels[:, None]) + mapping.T @ mapping}
+        both = {name: torch.stack([value] * 2) for name, value in inputs.items()}
+        output = theirs(**both, mems=memory if row["continues"] else None)
+        memory, loss = output.mems, F.cross_entropy(output.logits[int(row["reversed"])], labels[labels != -100])
+        ours = trained.model(Batch.of([example], row["continues"]), carried)["plm_loss"].loss / len(mapping)
+        torch.testing.assert_close(loss, ours, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["mass", "t-dmca"])
+def test_a_method_with_no_class_has_what_our_model_reads(prepared, tmp_path, name):
+    export_data(prepared(name), tmp_path, passes=1)
+    rows, batch = rows_of(tmp_path, "validation"), Batch.of(examples_of(prepared(name), Dataset("valid")))
+
+    def joined(column):
+        return torch.tensor([value for row in rows for value in row[column]])
+
+    assert joined("input_ids").equal(batch.input_ids)
+    if name == "mass":
+        assert joined("labels").equal(batch.target_ids)
+        assert joined("decoder_input_ids").equal(batch.for_decoder().input_ids)
+        assert joined("decoder_position_ids").equal(batch.for_decoder().positions)
+        mask = transformers.AutoTokenizer.from_pretrained(tmp_path).mask_token_id
+        assert joined("cross_attention_mask").equal((batch.input_ids != mask).long())
+    else:
+        assert (joined("shift_labels") != -100).nonzero()[:, 0].equal(batch.target_indices)
+        assert joined("shift_labels")[batch.target_indices].equal(batch.target_ids)
+
+
+def test_datasets_loads_every_phase_split_and_pass(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr(data_export, "TOKENS_IN_A_GROUP", 48 * 50)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)  # It would report the download.
+    root, folder = prepared("ernie"), tmp_path / "data"
+    export_data(root, folder)
+    manifest = Manifest.of(open_run(root)[1])
+    files = [
+        pq.ParquetFile(folder / file["path"]) for file in json.loads((folder / MARKER_NAME).read_text())["files"][2:]
+    ]
+    assert len(files) == sum(len(shard.examples) for shard in manifest.shards)
+    assert sum(file.metadata.num_rows for file in files) == manifest.statistics()["examples"]
+    assert max(file.metadata.row_group(0).num_rows for file in files) == 50
+    loaded = datasets.load_dataset("parquet", data_dir=str(folder / "phase-2"), cache_dir=str(tmp_path / "cache"))
+    for split, dataset, number in (("train", Dataset("train", 1), 1), ("validation", Dataset("valid", 1), 0)):
+        inputs = [row["input_ids"] for row in loaded[split].to_list() if row["pass_number"] == number]
+        assert inputs == [example.input_ids.tolist() for example in examples_of(root, dataset, number)]
+
+
+def test_only_its_own_files_are_replaced(prepared, tmp_path, monkeypatch):
+    root, mine = prepared("gpt2"), tmp_path / "tokenizer.json"
+    mine.write_text("mine")
+    for taken in (tmp_path, mine):
+        with pytest.raises(InputError, match="not an export of this data"):
+            export_data(root, taken)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"tokenizer.json": "mine"}
+
+    folder = tmp_path / "data"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(pq.ParquetWriter, "write_table", lambda *_: 1 / 0)
+        export_data(root, folder)
+    assert not rows_of(folder) and not json.loads((folder / MARKER_NAME).read_text())["files"]
+    (folder / "notes.txt").write_text("mine")
+    for passes in (2, 1):
+        export_data(root, folder, passes)
+        assert {row["pass_number"] for row in rows_of(folder)} == set(range(passes))
+    assert (folder / "notes.txt").read_text() == "mine"
+    with pytest.raises(InputError, match="not an export of this data"):
+        export_data(prepared("gpt"), folder)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"data": True, "passes": 3}, "beyond the 2"),
+        ({"data": True, "step": 0}, "--step has no effect"),
+        ({"passes": 1}, "without --data"),
+    ],
+)
+def test_a_flag_that_cannot_hold_is_refused(prepared, tmp_path, flags, message):
+    with pytest.raises(InputError, match=message):
+        cli.export(str(prepared("gpt2")), f"output={tmp_path}/data", **flags)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_command_needs_no_torch(prepared, tmp_path):
+    root = shutil.copytree(prepared("gpt2"), tmp_path / "run")
+    script = "import sys; sys.modules['torch'] = None; from launch.cli import main; main()"
+    result = subprocess.run([sys.executable, "-c", script, "export", root, "--data"], capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == (f"{root}/export-data\n", "")
+    assert rows_of(root / "export-data")
