@@ -1,9 +1,12 @@
 """Filling in stored examples: any row of any pass, stored or not."""
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from pipeline.hardware import count_cores
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.run_folder import RunFolder
 from pipeline.samplers import build_sampler
@@ -11,6 +14,8 @@ from pipeline.samplers.example import Example
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.store import Store
+
+_MOST_OPENERS = 16
 
 
 class ExampleReader:
@@ -23,6 +28,11 @@ class ExampleReader:
     def _open_shard(self, index: int) -> tuple[Store, list[dict[str, Any]]]:
         shard, examples = self._shards[index]
         return shard.open(self._root), examples.file.read(self._root)
+
+    def open_together(self, shards: Iterable[int]) -> None:
+        """Each is checked against its hash, which many threads do sooner than one."""
+        with ThreadPoolExecutor(min(count_cores(), _MOST_OPENERS), "opener") as threads:
+            list(threads.map(self._open, set(shards)))
 
     def fetch(self, index: int) -> None:
         """Brings a shard's files from object storage into this machine's cache."""

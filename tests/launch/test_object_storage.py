@@ -11,11 +11,13 @@ from launch import lease
 from launch.claim import claim, is_claimed
 from launch.status import status_of
 from pipeline.config.load import load_config
+from pipeline.config.render import as_yaml
 from pipeline.errors import DamagedError, InputError
 from pipeline.metrics import read_metrics
 from pipeline.places import copy_file, files_under, place
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
+from pipeline.storage import write_text
 from tests.launch.reference_run import arguments
 from tests.support import jsonl, make_texts, maskwright, prepare_here, wait_until
 from tests.training import oracle
@@ -72,14 +74,14 @@ def test_a_run_lives_in_a_bucket_and_moves_between_machines(
     )
 
 
-def test_a_failed_request_is_never_taken_for_a_missing_file(finished, bucket, s3_service):
-    copy_file(finished / "config.yaml", place(bucket) / "config.yaml")
-    _, run = open_run(bucket)
+def test_a_failed_request_is_never_taken_for_a_missing_file(bucket, s3_service):
+    write_text(place(bucket) / "run/config.yaml", as_yaml(load_config("bert")))
+    _, run = open_run(f"{bucket}/run")
     s3_service.trouble = lambda *_: 403
     for look in (run.manifest.is_file, run.export.exists, lambda: saved_folders(run)):
         with pytest.raises(PermissionError):
             look()
-    assert "Object storage failed" in maskwright("status", bucket, status=1).stderr
+    assert "Object storage failed" in maskwright("status", run.root, status=1).stderr
 
 
 def test_a_lease_refuses_a_second_job_and_outlasts_no_dead_one(bucket, monkeypatch, tmp_path):

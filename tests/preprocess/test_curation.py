@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -54,7 +55,7 @@ def test_words_and_their_runs_are_equal_exactly_where_the_texts_are(parts):
     text = "".join(parts)
     expected = re.findall(r"[中文]|[abé1]+", text.lower())
     words, counts = read_words(text.encode())
-    pairs = list(zip(expected, expected[1:], strict=False))
+    pairs = list(pairwise(expected))
     for ours, theirs in ((words.tolist(), expected), (runs_of(words, 2).tolist(), pairs)):
         assert list(map(ours.index, ours)) == list(map(theirs.index, theirs))
     assert counts.sum() == len(text) and counts[1] == text.count(",") + text.count("—")

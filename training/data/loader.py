@@ -36,12 +36,16 @@ class Loader:
         lanes = self._rows[-1] // self._order.rows_per_lane - self._rows[0] // self._order.rows_per_lane + 1
         parts = len(manifest.config.source_weights) or 1
         self._reader = ExampleReader(manifest, run, dataset, max_open=(lanes + 1) * WINDOW * parts)
-        self._is_remote = is_remote(run.shards)
+        self._is_remote, self._has_started = is_remote(run.shards), False
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
         """For the step after `step` finished ones of the phase, by their index in the global batch."""
         before, batch = (self._rollbacks.batch_of(self._phase, number) for number in (step - 1, step))
-        examples = [self._reader.read(*address) for address in self._order.locate(batch, self._rows)]
+        addresses = self._order.locate(batch, self._rows)
+        if not self._has_started:  # Only then are many shards new at once.
+            self._reader.open_together(address.shard for address in addresses)
+            self._has_started = True
+        examples = [self._reader.read(*address) for address in addresses]
         size, continues = self._micro_batch_size, batch % self._order.strand_length > 0 and batch == before + 1
         return {
             self._rows[i] // size: Batch.of(examples[i : i + size], continues) for i in range(0, len(examples), size)
