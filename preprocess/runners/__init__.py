@@ -10,6 +10,7 @@ __all__ = ["check_runner", "run_beam"]
 
 def run_beam(job: Job, stages: Sequence[Stage], workers: int) -> None:
     """`workers` is for the local runner."""
+    check_runner(job.config)  # Again, for a run that only rebuilds lost shards.
     runner = job.config.preprocess.runner
     if runner == "local":
         from preprocess.runners.local import run_locally

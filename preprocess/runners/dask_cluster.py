@@ -23,7 +23,7 @@ from preprocess.runners.relay import posted
 
 # A stage's tasks are dealt into hands. More of them even out the work, and leave some for workers that join later.
 _HANDS_PER_THREAD = 4
-_GROUPS_PER_HAND = 4
+_SHARDS_PER_HAND = 4
 _MOST_SPARE_HANDS = 1024
 
 _CONTINUE = "Finished tasks are kept: run the same command to continue."
@@ -37,7 +37,8 @@ def run_on_dask(job: Job, stages: Sequence[Stage]) -> None:
         with posted(job, stages) as mailbox:
             _check_access(client, mailbox)
             _describe(threads, settings)
-            hands = max(_HANDS_PER_THREAD * sum(threads), min(len(job.groups) // _GROUPS_PER_HAND, _MOST_SPARE_HANDS))
+            shards = sum(group.size for group in job.groups) // job.config.data.shard_size
+            hands = max(_HANDS_PER_THREAD * sum(threads), min(shards // _SHARDS_PER_HAND, _MOST_SPARE_HANDS))
             replace_shuffle()
             options = PipelineOptions(
                 [], address=settings.address, timeout=math.ceil(settings.timeout), npartitions=hands

@@ -1,4 +1,4 @@
-"""A real Dask scheduler and workers on loopback. They are forked from one process, which does the imports once."""
+"""Dask's scheduler and workers on loopback, and drivers. All are forked from one process, which imports once."""
 
 import asyncio
 import gc
@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +40,10 @@ class Cluster:
     def worker(self, scheduler, threads=1):
         return self._start(f"worker {scheduler} {threads}")[0]
 
+    def driver(self, root):
+        """What the launcher starts to preprocess a run."""
+        return self._start(f"driver {root}")[0]
+
     def _start(self, order):
         print(order, file=self._nursery.stdin, flush=True)
         pid, address = self._nursery.stdout.readline().split()
@@ -57,20 +62,35 @@ async def _serve(kind, address=None, threads=None):
         await node.finished()
 
 
+def _drive(root):
+    from pipeline.run_folder import open_run
+    from preprocess.prepare import prepare
+    from preprocess.runners.local import listen_on_loopback
+
+    print(os.getpid(), "-", flush=True)
+    os.dup2(2, 1)
+    listen_on_loopback()  # For Beam's embedded job server.
+    prepare(open_run(root)[0])
+
+
 def _fork_on_order():
     import dask
     import distributed.utils
 
     import preprocess.prepare
-    import preprocess.runners.dask_cluster  # noqa: F401
+    import preprocess.runners.dask_cluster
+    import preprocess.runners.local  # noqa: F401
 
     distributed.utils._get_ip = lambda *_, **__: "127.0.0.1"  # It would ask for the route to a public address.
     dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
     gc.freeze()
     for order in sys.stdin:
+        kind, _, details = order.strip().partition(" ")
         if not os.fork():
             try:
-                asyncio.run(_serve(*order.split()))
+                _drive(details) if kind == "driver" else asyncio.run(_serve(kind, *details.split()))
+            except Exception:
+                traceback.print_exc()
             finally:
                 os._exit(1)
     os.killpg(0, signal.SIGKILL)  # The tests have died.

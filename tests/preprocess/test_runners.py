@@ -15,9 +15,11 @@ import pytest
 from distributed import Client
 
 from pipeline.config.load import load_config
+from pipeline.config.render import as_yaml
 from pipeline.errors import DamagedError, Failure, InputError
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
+from pipeline.storage import write_text
 from preprocess.groups import Corpus
 from preprocess.job import Job
 from preprocess.runners import run_beam
@@ -25,7 +27,7 @@ from preprocess.runners.mailbox import SILENT_SECONDS
 from preprocess.runners.relay import posted
 from tests.preprocess import probe_stages as probes
 from tests.preprocess.cluster import Cluster
-from tests.support import jsonl, make_texts, maskwright, settings, start, wait_until, wait_until_gone
+from tests.support import jsonl, make_texts, maskwright, settings, wait_until, wait_until_gone
 
 
 @pytest.fixture(scope="module")
@@ -64,54 +66,64 @@ def make_job(corpus, tmp_path):
     return make
 
 
-def test_every_way_of_running_gives_one_fingerprint(dask, tmp_path):
-    texts = make_texts(500)
-    copies = texts[:20] + [f"{text} Bada." for text in texts[100:300] if len(text) > 500]
+def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
+    texts = make_texts(300)
+    copies = texts[:20] + [f"{text} Bada." for text in texts[100:] if len(text) > 500]
     (tmp_path / "corpus.jsonl").write_bytes(jsonl(texts + copies))
-    common = {"corpus": tmp_path / "corpus.jsonl", "data__shard_size": "12KB", "curate__dedup": "near"}
+    common = {"corpus": tmp_path / "corpus.jsonl", "data__shard_size": "8KB", "curate__dedup": "near"}
     on_dask = {"preprocess__runner": "dask", "preprocess__address": dask.address}
 
     def command(name, **changes):
-        return "preprocess", "bert", *settings("bert", output=tmp_path / name, **common, **changes)
+        return maskwright("preprocess", "bert", *settings("bert", output=tmp_path / name, **common, **changes)).stderr
+
+    def drive(name, **changes):
+        """Without the launcher, whose imports take longer than the work."""
+        config = load_config("bert", settings("bert", output=tmp_path / name, **common, **changes))
+        write_text(tmp_path / name / "config.yaml", as_yaml(config))
+        return cluster.driver(tmp_path / name)
+
+    def finish(driver):
+        wait_until(lambda: driver.status() == psutil.STATUS_ZOMBIE)
 
     def tokenised(name):
         return {path: path.stat().st_mtime_ns for path in (tmp_path / name / "data" / "store").glob("*.json")}
 
-    def start_halfway(name, **changes):
-        job = start(*command(name, **changes))
-        wait_until(lambda: len(tokenised(name)) >= groups // 3 or job.poll() is not None)
-        return job
+    def kill_halfway(name, processes):
+        wait_until(lambda: len(tokenised(name)) >= groups // 4)
+        for process in (killed := processes()):
+            process.kill()
+        wait_until_gone(killed)
+        assert len(tokenised(name)) < groups
 
-    maskwright(*command("one", preprocess__workers=1))
-    maskwright(*command("two", preprocess__workers=2))
+    finish(drive("one", preprocess__workers=1))
+    finish(drive("two", preprocess__workers=2))
     groups = len(tokenised("one"))
 
     workers = dask.add_workers(2)
-    shown = maskwright(*command("dask", **on_dask)).stderr
+    shown = command("dask", **on_dask)
     assert "Running on 2 Dask workers" in shown and f"Tokenising {groups}/{groups}" in shown
     sockets = [one for process in (dask.scheduler, *workers) for one in process.net_connections()]
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
 
-    job = start_halfway("bereft", **on_dask)
-    workers[0].kill()
-    assert len(tokenised("bereft")) < groups
-    shown = job.communicate(timeout=120)[1]
-    assert job.returncode == 0 and shown.count(f"Tokenising {groups}/{groups}") == 1, shown
+    driver = drive("bereft", **on_dask)
+    kill_halfway("bereft", lambda: workers[:1])
+    finish(driver)
 
-    job = start_halfway("killed", preprocess__workers=1)
-    family = job.children(recursive=True)
-    job.kill()
-    job.communicate()
-    wait_until_gone(family)
+    driver = drive("killed", preprocess__workers=1)
+    kill_halfway("killed", lambda: [*driver.children(), driver])
     finished = tokenised("killed")
     left = groups - len(finished)
-    assert 0 < left < groups
-    assert f"Tokenising {left}/{left}" in maskwright(*command("killed", preprocess__workers=2)).stderr
+    assert f"Tokenising {left}/{left}" in command("killed", preprocess__workers=2)
     assert finished.items() <= tokenised("killed").items()
 
-    manifests = [Manifest.of(open_run(tmp_path / name)[1]) for name in ("one", "two", "dask", "bereft", "killed")]
+    # Flink's way, through a job server, with the one that Beam has built in.
+    embedded = "--job_endpoint=embed --environment_type=LOOPBACK"
+    finish(drive("portable", preprocess__runner="flink", preprocess__options=embedded))
+
+    names = "one", "two", "dask", "bereft", "killed", "portable"
+    manifests = [Manifest.of(open_run(tmp_path / name)[1]) for name in names]
     assert len({manifest.fingerprint for manifest in manifests}) == 1
-    assert all(manifest.documents < len(texts + copies) - 20 for manifest in manifests)
+    assert manifests[0].documents < len(texts + copies) - 20
     assert not list(tmp_path.rglob(".*"))
 
 
