@@ -15,6 +15,7 @@ from pipeline import events
 from pipeline.config.schema import DataConfig
 from pipeline.errors import InputError
 from pipeline.marks import WORD
+from pipeline.places import place
 from preprocess.readers.dictionary import Entry, dictionary_digest, read_dictionary
 from preprocess.segment import HAN, han_runs
 
@@ -36,7 +37,7 @@ class ChineseSegmenter:
             return None
         if config.dictionary is None:
             return cls(None, _library_versions())
-        path = Path(config.dictionary)
+        path = place(config.dictionary)
         return cls(path, (*_library_versions(), dictionary_digest(path)))
 
     def check_dictionary(self) -> None:

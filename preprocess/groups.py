@@ -1,38 +1,59 @@
 """Dividing a corpus into groups, each one task's reading. They depend on the input and config alone."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import groupby, pairwise
 from typing import Any
+
+import numpy as np
 
 from pipeline.config.schema import Config, DataConfig
 from pipeline.config.source import Source
 from pipeline.errors import InputError
+from pipeline.places import place
 from pipeline.run_folder import RunFolder
 from pipeline.storage import digest
 from preprocess.chinese import ChineseSegmenter
+from preprocess.readers.columnar import part_sizes
+from preprocess.readers.detect import detect_form
 from preprocess.readers.dictionary import dictionary_digest
-from preprocess.readers.documents import Piece
-from preprocess.readers.files import CorpusFile, is_compressed, list_files
+from preprocess.readers.files import CorpusFile, list_files, real_name
+from preprocess.readers.pieces import Piece
 from preprocess.readers.probe import probe_source
+from preprocess.readers.records import READER_VERSION
 
-_GZIP_RATIO = 3
+_COMPRESSION_RATIO = 3
+_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet")
+# Up to so many shards' worth, a file that cannot be split is not worth unpacking.
+_MOST_SHARDS_IN_A_TASK = 2
+_MOST_FILES_IN_A_TASK = 20_000  # Opening a tiny file costs more than tokenising it.
+_FILES_OPENED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class Group:
+    """Whole files, or one part of a file, of one source."""
+
     pieces: tuple[Piece, ...]
     held_out: bool  # from `data.valid`
+    size: int  # Bytes of text, roughly.
+    packed: bool = False  # A file that is to be unpacked, or one of its chunks.
 
     @property
-    def size(self) -> int:
-        """Bytes of text, roughly."""
-        return sum(_text_size(piece.file) if piece.end is None else piece.end - piece.start for piece in self.pieces)
+    def source(self) -> Source:
+        return self.pieces[0].file.source
 
     @property
-    def identity(self) -> list[Any]:
+    def identity(self) -> str:
         """Changes whenever the documents might."""
-        return [[str(piece.file.path), *_describe(piece.file), piece.start, piece.end] for piece in self.pieces]
+        pieces = [[piece.file.location, *_describe(piece.file), piece.start, piece.end] for piece in self.pieces]
+        return digest(READER_VERSION, self.source.reading, self.packed, pieces)
+
+
+def count_tasks(groups: list[Group], shard_size: int) -> int:
+    """About how many workers they can keep busy."""
+    return sum(-(-group.size // shard_size) if group.packed else 1 for group in groups)
 
 
 @dataclass(frozen=True)
@@ -54,69 +75,99 @@ class Corpus:
         corpus = cls(
             list_files(config.corpus, "corpus", own), list_files(config.data.valid, "data.valid", own), config.data
         )
+        ours = tuple(f"{real_name(path)}/" for path in reserved)
         for file in corpus.train + corpus.valid:
-            if any(map(file.path.is_relative_to, reserved)):
-                raise InputError(f"{file.path} lies where the run keeps its own files. Choose another output.")
-        held_out = {file.path.resolve() for file in corpus.valid}
-        if held_out and (shared := held_out.intersection(file.path.resolve() for file in corpus.train)):
+            if f"{file.real}/".startswith(ours):
+                raise InputError(f"{file.location} lies where the run keeps its own files. Choose another output.")
+        if shared := {file.real for file in corpus.valid}.intersection(file.real for file in corpus.train):
             raise InputError(f"{min(shared)} is in both corpus and data.valid. Keep it in one.")
         return corpus
 
     @property
     def digest(self) -> str:
         """Stays the same when the files move."""
-        words = [dictionary_digest(Path(self.data.dictionary))] if self.data.dictionary else []
-        return digest(*([_describe(file) for file in files] for files in (self.train, self.valid)), *words)
+        words = [dictionary_digest(place(self.data.dictionary))] if self.data.dictionary else []
+        sides = (
+            [[source.reading, digest(list(map(_describe, files)))] for source, files in _by_source(side)]
+            for side in (self.train, self.valid)
+        )
+        return digest(*sides, *words)
 
     def probe(self) -> None:
         """Finds the usual mistakes at once, before any work."""
-        for source, files in _by_source(self.train + self.valid).items():
+        for source, files in _by_source(self.train) + _by_source(self.valid):
             probe_source(source, files)
         if segmenter := ChineseSegmenter.of(self.data):
             segmenter.check_dictionary()
 
     def groups(self, shard_size: int) -> list[Group]:
+        """The parts of a file follow one another."""
         return [
-            Group(pieces, held_out)
-            for files, held_out in ((self.train, False), (self.valid, True))
-            for source_files in _by_source(files).values()
-            for pieces in _divide(source_files, shard_size)
+            group
+            for side, held_out in ((self.train, False), (self.valid, True))
+            for _, files in _by_source(side)
+            for group in _divide(files, held_out, shard_size)
         ]
 
 
-def _by_source(files: list[CorpusFile]) -> dict[Source, list[CorpusFile]]:
-    sources: dict[Source, list[CorpusFile]] = {}
-    for file in files:
-        sources.setdefault(file.source, []).append(file)
-    return sources
+def _by_source(files: list[CorpusFile]) -> list[tuple[Source, list[CorpusFile]]]:
+    return [(source, list(found)) for source, found in groupby(files, lambda file: file.source)]
 
 
-def _describe(file: CorpusFile) -> list[Any]:
-    return [file.name, file.size, file.modified, file.source.reading]
+def _describe(file: CorpusFile) -> tuple[Any, ...]:
+    return file.name, file.size, file.modified
 
 
 def _text_size(file: CorpusFile) -> int:
-    return file.size * (_GZIP_RATIO if file.name.endswith(".gz") else 1)
+    return file.size * (_COMPRESSION_RATIO if file.name.endswith(_COMPRESSED) else 1)
 
 
-def _divide(files: list[CorpusFile], shard_size: int) -> Iterator[tuple[Piece, ...]]:
-    small = []
-    for file in files:
-        if _text_size(file) < shard_size // 4:
-            small.append(file)
-        elif file.size <= shard_size or file.source.layout == "file" or is_compressed(file.path):
-            yield (Piece(file),)
-        else:
-            count = -(-file.size // shard_size)
-            for part in range(count):
-                yield (Piece(file, file.size * part // count, file.size * (part + 1) // count),)
-    yield from _bundle([(int(digest(file.name), 16), file) for file in small], shard_size)
+def _divide(files: list[CorpusFile], held_out: bool, shard_size: int) -> Iterator[Group]:
+    large = [file for file in files if _text_size(file) >= shard_size // 4]
+    with ThreadPoolExecutor(_FILES_OPENED_AT_ONCE) as pool:
+        for groups in pool.map(lambda file: _split(file, held_out, shard_size), large):
+            yield from groups
+    yield from _bundle([file for file in files if _text_size(file) < shard_size // 4], held_out, shard_size)
 
 
-def _bundle(hashed: list[tuple[int, CorpusFile]], shard_size: int) -> Iterator[tuple[Piece, ...]]:
+def _split(file: CorpusFile, held_out: bool, shard_size: int) -> list[Group]:
+    size, most = _text_size(file), _MOST_SHARDS_IN_A_TASK * shard_size
+    if size <= shard_size:
+        return [Group((Piece(file),), held_out, size)]
+    form = detect_form(file)
+    if form.is_seekable:
+        count = -(-file.size // shard_size)
+        bounds = pairwise(file.size * part // count for part in range(count + 1))
+        return [Group((Piece(file, start, end),), held_out, end - start) for start, end in bounds]
+    parts = part_sizes(file, form) if form.unit == "row" else None
+    if parts and max(parts) <= most:
+        runs = _runs(parts, shard_size)
+        return [Group((Piece(file, start, end),), held_out, sum(parts[start:end])) for start, end in runs]
+    size = sum(parts) if parts else file.size * (_COMPRESSION_RATIO if form.compression else 1)
+    return [Group((Piece(file),), held_out, size, packed=size > most and form.layout != "file")]
+
+
+def _runs(sizes: list[int], shard_size: int) -> Iterator[tuple[int, int]]:
+    """Divides row groups into runs of about equal size."""
+    total = max(sum(sizes), 1)
+    count, start, filled = -(-total // shard_size), 0, 0
+    for end, size in enumerate(sizes, 1):
+        if (filled + size) * count // total > filled * count // total or end == len(sizes):
+            yield start, end
+            start = end
+        filled += size
+
+
+def _bundle(files: list[CorpusFile], held_out: bool, shard_size: int) -> Iterator[Group]:
     """Halves small files by a bit of their names' hashes until they fit, so a new file disturbs one group."""
-    if sum(_text_size(file) for _, file in hashed) > shard_size:
-        for bit in (0, 1):
-            yield from _bundle([(bits >> 1, file) for bits, file in hashed if bits & 1 == bit], shard_size)
-    elif hashed:
-        yield tuple(Piece(file) for _, file in hashed)
+    hashes = np.fromiter((int(digest(file.name)[-16:], 16) for file in files), np.uint64, len(files))
+    sizes = np.fromiter(map(_text_size, files), np.int64, len(files))
+
+    def halve(members: np.ndarray, bit: int) -> Iterator[Group]:
+        if (size := int(sizes[members].sum())) > shard_size or len(members) > _MOST_FILES_IN_A_TASK:
+            for side in (0, 1):
+                yield from halve(members[hashes[members] >> bit & 1 == side], bit + 1)
+        elif len(members):
+            yield Group(tuple(Piece(files[member]) for member in members.tolist()), held_out, size)
+
+    return halve(np.arange(len(files)), 0)

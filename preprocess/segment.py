@@ -8,9 +8,10 @@ import numpy as np
 from numba import njit
 
 from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
+from preprocess.unspaced import mark_unspaced
 
 # Part of a store shard's key: raise it with any change to the rules.
-SEGMENTER_VERSION = 2
+SEGMENTER_VERSION = 3
 
 HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # For a regular expression's brackets.
 
@@ -21,6 +22,7 @@ _BLANK, _NEWLINE, _JOINER, _LETTER, _LOWER, _UPPER = range(6)
 _IDEOGRAPH, _SYMBOL, _CONTINUER, _CLOSER, _PERIOD, _STOP, _FULL_STOP = range(6, 13)
 _LAST_CLASSIFIED = 0x20000  # From here on there are mostly ideographs.
 _is_han = re.compile(f"[{HAN}]").match
+_STOPS = "!?…‼⁇⁈⁉।॥؟۔։።፧\u037e།༎။។៕᠃᙮．"
 _ABBREVIATIONS = (
     "mr mrs ms dr prof st mt ft jr sr rev hon gen col lt capt sgt maj gov sen rep messrs mme mlle "
     "vs cf al ca approx no vol pp fig figs eq sec ch ed eds jan feb aug sept oct nov dec inc ltd co corp dept"
@@ -32,7 +34,7 @@ def _classify(character: str) -> int:
     if character.isspace():
         return _NEWLINE if character in "\n\r\x0b\x0c\x85\u2028\u2029" else _BLANK
     if category[0] in "PS":
-        for members, kind in ((".", _PERIOD), ("!?…।॥؟۔։።", _STOP), ("。！？｡", _FULL_STOP), ("\"'", _CLOSER)):
+        for members, kind in ((".", _PERIOD), (_STOPS, _STOP), ("。！？｡", _FULL_STOP), ("\"'", _CLOSER)):
             if character in members:
                 return kind
         if character in "，、；：》〉":  # The stop before one of these ended a quotation or a title, not the sentence.
@@ -42,6 +44,8 @@ def _classify(character: str) -> int:
         return _JOINER
     if category in ("Lo", "Cn") and _is_han(character):
         return _IDEOGRAPH
+    if "\u10d0" <= character <= "\u10ff":  # Unicode calls Georgian's letters small, but sentences start with them.
+        return _LETTER
     return {"Ll": _LOWER, "Lu": _UPPER, "Lt": _UPPER}.get(category, _LETTER)
 
 
@@ -53,7 +57,9 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
 
 def mark_text(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """A mark for each byte of the UTF-8 documents `text[offsets[i]:offsets[i + 1]]`."""
-    return _mark_documents(text, offsets, *_tables())
+    marks = _mark_documents(text, offsets, *_tables())
+    mark_unspaced(text, offsets, marks)
+    return marks
 
 
 def han_runs(text: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,33 +2,37 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel
 
-from pipeline import events
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SENTENCE, TURN
 from pipeline.places import files_under
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile, Strings
 from pipeline.shards.store import Store
-from pipeline.storage import Marker, digest
-from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from pipeline.storage import Marker, StoredFile, digest, staged
+from pipeline.tokenizer.folder import MARKER_NAME, cached_tokenizer, tokenizer_digest
 from preprocess.chinese import ChineseSegmenter
+from preprocess.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
 from preprocess.curation.curator import REPAIRED, Curator, curator_for
 from preprocess.curation.minhash import signatures_of
 from preprocess.encode import DocumentEncoder
+from preprocess.group_reader import GroupReader
 from preprocess.groups import Group
 from preprocess.job import Job, Stage
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import Document, read_documents
+from preprocess.readers.records import Document
+from preprocess.reading_report import BAD_RECORD, Reading, report_bad_records, report_forms
 from preprocess.segment import SEGMENTER_VERSION
+from preprocess.unspaced import library_version
 
 # Text tokenised at once. It bounds the memory that the tokenizer's Python objects take.
 _BLOCK_SIZE = 1_000_000
+_MARKERS_AT_ONCE = 16
 
 
 class StoredShard(BaseModel):
@@ -42,15 +46,14 @@ class StoredShard(BaseModel):
     signatures: ArrowFile | None = None  # for finding near-duplicates
 
 
-class StoredGroup(Marker):
+class StoredGroup(Marker, Reading):
     shards: list[StoredShard]
-    dropped: dict[str, int]
     repaired: int = 0
     stored_by_piece: list[int]  # documents, whose rows follow one another through the shards
-    forms: dict[str, list[str]]  # how the files were read, and their names
 
-    def files(self) -> list[ArrowFile]:
-        return [file for shard in self.shards for file in (shard.file, shard.signatures) if file]
+    def files(self) -> list[StoredFile]:
+        files = [file for shard in self.shards for file in (shard.file, shard.signatures)]
+        return [file for file in (*files, self.bad_records) if file]
 
 
 def curator_of(job: Job) -> Curator:
@@ -59,30 +62,58 @@ def curator_of(job: Job) -> Curator:
 
 def stored_groups(job: Job) -> list[tuple[Group, StoredGroup]]:
     """Once all are tokenised. Every later stage starts from this."""
-    return list(zip(job.groups, map(StoredGroup.load, marker_paths(job, job.groups)), strict=True))
+    groups = all_groups(job)
+    return list(zip(groups, _load(marker_paths(job, groups)), strict=True))
+
+
+def _load(markers: list[Path]) -> list[StoredGroup]:
+    """In object storage, each is a request to wait for."""
+    with ThreadPoolExecutor(_MARKERS_AT_ONCE) as pool:
+        return list(pool.map(StoredGroup.load, markers))
 
 
 def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
     settings: list[object] = [
         FORMAT_VERSION,
         SEGMENTER_VERSION,
+        library_version(),
         tokenizer_digest(job.run.tokenizer),
         job.config.data.shard_size,
         curator_of(job).identity,
     ]
     if segmenter := ChineseSegmenter.of(job.config.data):
         settings.append(segmenter.identity)
-    return [job.run.shards / "store" / f"{digest(settings, group.identity)}.json" for group in groups]
+    folder = job.run.shards / "store"
+    return [folder / f"{digest(settings, group.identity)}.json" for group in groups]
+
+
+def _unfinished(job: Job, groups: list[Group]) -> list[Group]:
+    present, markers = files_under(job.run.shards / "store"), marker_paths(job, groups)
+    written = [marker for marker in markers if marker.name in present]
+    finished = {
+        marker.name
+        for marker, stored in zip(written, _load(written), strict=True)
+        if all(file.is_among(present) for file in stored.files())
+    }
+    return [group for group, marker in zip(groups, markers, strict=True) if marker.name not in finished]
 
 
 def _plan(job: Job) -> list[Group]:
-    present = files_under(job.run.shards / "store")
-    unfinished = [
-        group
-        for group, path in zip(job.groups, marker_paths(job, job.groups), strict=True)
-        if not (path.name in present and all(file.is_among(present) for file in StoredGroup.load(path).files()))
-    ]
-    return sorted(unfinished, key=lambda group: -group.size)
+    return sorted(_unfinished(job, all_groups(job)), key=lambda group: -group.size)
+
+
+def _plan_unpacking(job: Job) -> list[Group]:
+    """The files that were never unpacked, and those that lack a chunk which is still to be read."""
+    packed = [group for group in job.groups if group.packed]
+    if not packed:
+        return []
+    present, unpacked = files_under(job.run.shards / "store"), files_under(chunk_folder(job))
+    known = [group for group in packed if index_path(job, group).name in present]
+    gone = [chunk for group in known for chunk in chunks_of(job, group) if chunk_name(job, chunk) not in unpacked]
+    if (job.run.tokenizer / MARKER_NAME).is_file():  # Else its sample is yet to be drawn, from every chunk.
+        gone = _unfinished(job, gone)
+    ready = {group.pieces[0].file for group in known} - {chunk.pieces[0].file for chunk in gone}
+    return sorted((group for group in packed if group.pieces[0].file not in ready), key=lambda group: -group.size)
 
 
 @cache
@@ -94,17 +125,12 @@ def _encoder(folder: Path, tokenizer: str, segmenter: ChineseSegmenter | None) -
 def _tokenise(job: Job, group: Group) -> None:
     (marker,) = marker_paths(job, [group])
     encoder = _encoder(job.run.tokenizer, tokenizer_digest(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
-    read = [(piece, detect_form(piece.file)) for piece in group.pieces]
-    curator, root = curator_of(job), job.run.shards
+    reader, curator, root = GroupReader(job, group), curator_of(job), job.run.shards
     dropped: Counter[str] = Counter()
-    documents = (
-        document._replace(piece=index)
-        for index, (piece, form) in enumerate(read)
-        for document in curator.curate(read_documents(piece, form), dropped, group.held_out)
-    )
+    documents = (document for piece in reader.pieces() for document in curator.curate(piece, dropped, group.held_out))
     shards: list[StoredShard] = []
     by_piece: Counter[int] = Counter()
-    for batch in _batches(documents, job.config.data.shard_size):
+    for batch in runs_of(documents, job.config.data.shard_size):
         store, kept = build_store(batch, encoder, dropped)
         if kept:
             name = f"store/{marker.stem}-{len(shards):04d}"
@@ -116,27 +142,22 @@ def _tokenise(job: Job, group: Group) -> None:
                 shard.signatures = ArrowFile.write(root, f"{name}-minhash.arrow", [{"signature": signatures}])
             shards.append(shard)
             by_piece.update(document.piece for document in kept)
-    forms: dict[str, list[str]] = {}
-    for piece, form in read:
-        forms.setdefault(str(form), []).append(piece.file.name)
-    repaired, counts = dropped.pop(REPAIRED, 0), [by_piece[index] for index in range(len(group.pieces))]
-    StoredGroup(shards=shards, dropped=dropped, repaired=repaired, stored_by_piece=counts, forms=forms).save(marker)
-
-
-def _batches(documents: Iterable[Document], size: int) -> Iterator[list[Document]]:
-    """Runs of about `size` bytes. A short tail joins the run before it, as a tiny shard has few random partners."""
-    batch: list[Document] = []
-    filled = full_length = 0
-    for document in documents:
-        batch.append(document)
-        filled += len(document.text) + 1
-        if not full_length and filled >= size:
-            full_length, filled = len(batch), 0
-        elif full_length and filled >= size // 4:
-            yield batch[:full_length]
-            batch, full_length = batch[full_length:], 0
-    if batch:
-        yield batch
+    bad_records = None
+    if reader.bad:
+        dropped[BAD_RECORD], name = reader.counts["bad"], f"store/{marker.stem}-bad.jsonl"
+        with staged(root / name) as temporary:
+            temporary.write_bytes(reader.bad)
+            bad_records = StoredFile.describe(temporary, name)
+    StoredGroup(
+        shards=shards,
+        repaired=dropped.pop(REPAIRED, 0),
+        dropped=dropped,
+        stored_by_piece=[by_piece[index] for index in range(len(group.pieces))],
+        forms=reader.forms,
+        records=reader.counts["records"],
+        lines=reader.lines,
+        bad_records=bad_records,
+    ).save(marker)
 
 
 def build_store(
@@ -146,7 +167,7 @@ def build_store(
     texts = [document for document in documents if document.text.strip()]
     blocks = [
         encoder.encode([document.text for document in block], [document.annotations for document in block])
-        for block in _batches(texts, _BLOCK_SIZE)
+        for block in runs_of(texts, _BLOCK_SIZE)
     ]
     blocks = blocks or [encoder.encode([])]
     lengths = np.concatenate([tokens.lengths for tokens, _ in blocks])
@@ -177,16 +198,12 @@ def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredS
 
 
 def report_reading(job: Job) -> None:
-    """Says how the files were read, once all are tokenised."""
-    files: dict[str, set[str]] = {}
-    for _, stored in stored_groups(job):
-        for form, names in stored.forms.items():
-            files.setdefault(form, set()).update(names)
-    for form, found in files.items():
-        others = f" and {len(found) - 1:,} more" if len(found) > 1 else ""
-        events.notice(f"Read {min(found)}{others} as {form}.")
+    """Says how the files were read, once all are tokenised. Fails if too many records were bad."""
+    groups = stored_groups(job)
+    report_forms(groups)
+    report_bad_records(groups, job.run)
 
 
 # These come before any stage that reads documents.
-READING_STAGES: list[Stage] = []
+READING_STAGES = [Stage("Unpacking", _plan_unpacking, unpack)]
 TOKENISE = Stage("Tokenising", _plan, _tokenise)

@@ -2,19 +2,24 @@
 
 import hashlib
 import heapq
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.errors import InputError
+from pipeline.places import files_under
 from pipeline.run_folder import RunFolder
 from pipeline.storage import digest, staged
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
+from preprocess.chunks import all_groups
+from preprocess.group_reader import GroupReader
+from preprocess.groups import Group
 from preprocess.job import Job, Stage
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_documents
+from preprocess.readers.records import Document
 from preprocess.store_stage import curator_of
 from preprocess.trainers.byte_bpe import train_byte_bpe
 from preprocess.trainers.sentencepiece_model import train_sentencepiece
@@ -30,31 +35,50 @@ def shared_tokenizer(config: Config) -> Path:
     return RunFolder.of(config).shards / "tokenizers" / digest(_TRAINER_VERSION, settings)
 
 
-def _sample_path(job: Job, group: int) -> Path:
-    return job.run.scratch / f"sample-{group:06d}.txt"
-
-
-def _plan_samples(job: Job) -> list[tuple[int, int]]:
+def _shares(job: Job) -> list[tuple[Group, int]]:
     """Each group with its share of the sample, in bytes."""
-    sizes = {index: group.size for index, group in enumerate(job.groups) if not group.held_out}
-    share = (job.config.tokenizer.sample_size or 0) / sum(sizes.values())
-    return [(index, int(share * sizes[index])) for index in sorted(sizes, key=lambda index: -sizes[index])]
+    groups = [group for group in all_groups(job) if not group.held_out]
+    share = (job.config.tokenizer.sample_size or 0) / max(sum(group.size for group in groups), 1)
+    return [(group, int(share * group.size)) for group in groups]
 
 
-def _draw_sample(job: Job, task: tuple[int, int]) -> None:
-    """Keeps the passages with the lowest hashes, which no order or seed can change."""
+def _sample_path(job: Job, task: tuple[Group, int]) -> Path:
+    """Named for all that decides its content, so that a stopped job's samples serve the next."""
     group, room = task
+    key = digest(_TRAINER_VERSION, group.identity, room, job.config.data.shard_size, curator_of(job).identity)
+    return job.run.scratch / "samples" / f"{key}.txt"
+
+
+def _plan_samples(job: Job) -> list[tuple[Group, int]]:
+    present = files_under(job.run.scratch / "samples")
+    tasks = [task for task in _shares(job) if _sample_path(job, task).name not in present]
+    return sorted(tasks, key=lambda task: -task[0].size)
+
+
+def _draw_sample(job: Job, task: tuple[Group, int]) -> None:
+    """Keeps the passages with the lowest hashes, which no seed or runner can change."""
+    group, room = task
+    curator = curator_of(job)
     kept: list[tuple[int, bytes]] = []
-    for piece in job.groups[group].pieces:
-        for document in curator_of(job).curate(read_documents(piece, detect_form(piece.file)), Counter(), False):
-            salt = document.id.encode()  # Without it, all copies of a common line would be in or out together.
-            for passage in _passages(document.text):
-                heapq.heappush(kept, (-int.from_bytes(hashlib.sha256(salt + passage).digest()[:8]), passage))
-                room -= len(passage)
+    is_full = False
+    for document in chain.from_iterable(GroupReader(job, group).pieces()):
+        ranked = _ranked(document)
+        # Curation is slow, and most documents of a large corpus have no passage that could be kept.
+        if not ranked or (is_full and max(ranked) < kept[0]):
+            continue
+        for curated in curator.curate([document], Counter(), False):
+            for entry in ranked if curated.text == document.text else _ranked(curated):
+                heapq.heappush(kept, entry)
+                room -= len(entry[1])
                 while room < 0 and len(kept) > 1:
-                    room += len(heapq.heappop(kept)[1])
-    with staged(_sample_path(job, group)) as temporary:
+                    room, is_full = room + len(heapq.heappop(kept)[1]), True
+    with staged(_sample_path(job, task)) as temporary:
         temporary.write_bytes(b"".join(passage + b"\n" for _, passage in sorted(kept)))
+
+
+def _ranked(document: Document) -> list[tuple[int, bytes]]:
+    salt = document.id.encode()  # Without it, all copies of a common line would be in or out together.
+    return [(-int.from_bytes(hashlib.sha256(salt + text).digest()[:8]), text) for text in _passages(document.text)]
 
 
 def _passages(text: bytes) -> Iterator[bytes]:
@@ -73,10 +97,9 @@ def _passages(text: bytes) -> Iterator[bytes]:
 
 
 def _train_and_share(job: Job, _: None) -> None:
-    samples = [_sample_path(job, group) for group, _ in sorted(_plan_samples(job))]
-    tokenizer = train_tokenizer(
-        [line for path in samples for line in path.read_bytes().splitlines()], job.config.tokenizer, job.run.scratch
-    )
+    passages = [line for task in _shares(job) for line in _sample_path(job, task).read_bytes().splitlines()]
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:  # The run's scratch may be remote.
+        tokenizer = train_tokenizer(passages, job.config.tokenizer, Path(folder))
     shared = shared_tokenizer(job.config)
     save_tokenizer(tokenizer, shared)
     save_tokenizer(load_tokenizer(shared), job.run.tokenizer)

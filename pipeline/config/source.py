@@ -1,38 +1,67 @@
 """One source of a corpus: where its files are, and how to read them."""
 
-from typing import Annotated, Any, Literal
+import codecs
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from pipeline.config.section import NonNegative, Section, Text
+from pipeline.config.section import Auto, Chance, NonNegative, Section, Text
+
+
+def _codec_name(name: str) -> str:
+    if name == "auto":
+        return name
+    try:
+        b"\0\0\0\0".decode(name, "replace")
+    except (LookupError, ValueError):
+        raise ValueError(f"`{name}` is no encoding. Give one such as utf-8, utf-16, cp1252 or gb18030.") from None
+    return codecs.lookup(name).name.removesuffix("-sig")
 
 
 class Source(Section):
     path: Text
-    """A file, a folder (read recursively) or a glob."""
+    """A file, a folder (read recursively) or a glob, on a disk or at an `s3://` or `gs://` URL."""
     name: Text | None = None
     """What the metrics call this source, if not after its path."""
     weight: NonNegative | None = None
     """Its share of the training examples, relative to the other sources'. Unset for all: by their sizes."""
-    format: Literal["auto", "jsonl", "text"] = "auto"
-    """`auto` goes by each file's name and first bytes. Gzip is always detected."""
+    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "wet"] = "auto"
+    """`auto` goes by each file's first bytes and name. Compression is always detected."""
+    encoding: Annotated[Text, AfterValidator(_codec_name)] = "auto"
+    """Such as `cp1252` or `gb18030`. A file that has a byte order mark, or is plainly UTF-8, is still read as that."""
     field: Text | None = None
-    """The JSONL field that holds the text, if it is not `text`."""
+    """The field or column that holds the text, if it is not detected: `body`, `meta.body`, or `2` with no header."""
     layout: Literal["auto", "line", "block", "file"] = "auto"
     """A plain-text document is a line, a block between blank lines, or the whole file."""
+    wrapped: bool | Auto = "auto"
+    """Whether plain text is hard-wrapped, so that the lines of a paragraph are joined."""
+    delimiter: Literal["auto", "comma", "tab", "semicolon", "pipe"] = "auto"
+    """What divides a table's cells."""
+    quoted: bool | Auto = "auto"
+    """Whether a table's quotation marks enclose cells, as in CSV, or are just text, as in many TSV files."""
+    header: bool | Auto = "auto"
+    """Whether a table names its columns. If not, they are numbered from 1."""
+    max_bad_share: Chance = 0.01
+    """The share of its records that may be bad, and set aside, before the job fails."""
     words_field: Text | None = None
-    """A JSONL field that lists the text's words, in place of the segmenter's."""
+    """A field that lists the text's words, in place of the segmenter's."""
     entities_field: Text | None = None
-    """A JSONL field that lists the text's entities, as `[start, end]` in characters."""
+    """A field that lists the text's entities, as `[start, end]` in characters."""
     phrases_field: Text | None = None
     """The same for its phrases."""
     turns_field: Text | None = None
-    """A JSONL field that lists a dialogue's turns. A record that has it needs no text."""
+    """A field that lists a dialogue's turns. A record that has it needs no text."""
+
+    @model_validator(mode="after")
+    def _lines_to_join(self) -> Self:
+        if self.wrapped != "auto" and self.layout == "line":
+            raise ValueError("`wrapped` has no effect with layout=line. Remove one of them.")
+        return self
 
     @property
     def reading(self) -> dict[str, Any]:
         """The settings that decide what documents a file gives."""
-        return self.model_dump(mode="json", exclude={"path", "name", "weight"}, exclude_defaults=True)
+        return self.model_dump(mode="json", exclude={"path", "name", "weight", "max_bad_share"}, exclude_defaults=True)
 
 
 def as_sources(value: Any) -> list[Any]:

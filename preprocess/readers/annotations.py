@@ -1,5 +1,6 @@
-"""What a JSONL record may say about its text: words, entities, phrases and the turns of a dialogue."""
+"""What a record may say about its text: words, entities, phrases and the turns of a dialogue."""
 
+import reprlib
 from dataclasses import dataclass, fields
 from itertools import zip_longest
 from typing import Any
@@ -54,8 +55,11 @@ def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[
     return text, Annotations(**found) if found else None
 
 
-def show(value: Any) -> str:
-    return orjson.dumps(value).decode()[:40]
+def show(value: Any, length: int = 40) -> str:
+    try:
+        return orjson.dumps(value, default=repr).decode()[:length]
+    except TypeError:  # It is nested deeply, or has a huge number or half a surrogate pair.
+        return reprlib.repr(value)[:length]
 
 
 def _without_spaces(text: str) -> str:

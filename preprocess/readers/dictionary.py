@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from pipeline.config.source import Source
 from pipeline.errors import InputError
-from preprocess.readers.files import open_bytes
+from preprocess.readers.files import list_files
+from preprocess.readers.streams import open_bytes
 
 # jieba's own format. A word may hold spaces, so the other two columns are told by their shapes.
 _LINE = re.compile(r"(?P<word>.+?)(\s+(?P<frequency>[0-9]{1,12}))?(\s+[A-Za-z]+)?")
@@ -25,7 +27,7 @@ def dictionary_digest(path: Path) -> str:
 def _content(path: Path) -> bytes:
     if not path.is_file():
         raise InputError(f"data.dictionary: {path} is not a file. Give a text file with one word to a line.")
-    with open_bytes(path) as stream:
+    with open_bytes(list_files([Source(path=str(path))], "data.dictionary")[0]) as (stream, _):
         return stream.read()
 
 

@@ -1,40 +1,83 @@
 """Finding the usual mistakes in a source at once, from the first records of some files."""
 
+from collections.abc import Collection
 from itertools import islice
 
 from pipeline import events
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from preprocess.readers.annotations import named_fields
-from preprocess.readers.detect import Form, detect_form
-from preprocess.readers.documents import Piece, read_documents
+from preprocess.readers.detect import detect_form
+from preprocess.readers.documents import error_at, read_records
 from preprocess.readers.files import CorpusFile
+from preprocess.readers.form import Form
+from preprocess.readers.pieces import Cursor, Piece
+from preprocess.readers.records import BadRecord, Document
+from preprocess.readers.streams import fetched_ahead
 
 _FILES_TO_PROBE = 64
 _RECORDS_TO_PROBE = 10_000
+_HOPELESS_RUN = 1000
+_NESTED = ("jsonl", "json", "parquet", "arrow")
+# For each setting, the formats on which it has an effect, and a name for their files.
+_APPLIES_TO = {
+    "field": ((*_NESTED, "csv"), "file with fields or columns"),
+    **dict.fromkeys(("layout", "wrapped"), (("text",), "plain-text file")),
+    **dict.fromkeys(("delimiter", "quoted", "header"), (("csv",), "CSV or TSV file")),
+    **{f"{kind}_field": (_NESTED, "JSON, Parquet or Arrow file") for kind in ("words", "entities", "phrases", "turns")},
+}
 
 
 def probe_source(source: Source, files: list[CorpusFile]) -> None:
-    forms = {file: detect_form(file) for file in files[:_FILES_TO_PROBE]}
-    for file, form in forms.items():
-        list(islice(read_documents(Piece(file), form), 1))
+    spread = files[:: -(-len(files) // _FILES_TO_PROBE)]
+    forms = {file: detect_form(file) for file in fetched_ahead(spread)}
     is_whole = len(forms) == len(files)
-    kinds = {"jsonl" if form.field else "text" for form in forms.values()}
-    needs = {f"{kind}_field": "jsonl" for kind in named_fields(source)}
-    needs |= {"field": "jsonl"} if source.field else {}
-    needs |= {"layout": "text"} if source.layout != "auto" else {}
-    for key, kind in needs.items():
-        if kind not in kinds and is_whole:
-            raise InputError(f"`{key}` has no effect on {source.path}, which has no {kind} file. Remove it.")
-    _look_for_annotations(source, {file: form for file, form in forms.items() if form.field}, is_whole)
+    _look_for_documents(forms)
+    for key, lack in _idle_settings(source, forms.values()).items():
+        if is_whole:
+            raise InputError(f"`{key}` has no effect on {source.path}, which has no {lack}. Remove it.")
+        events.notice(f"Among {len(forms)} files probed in {source.path} is no {lack}. Check `{key}`.")
+    _look_for_annotations(source, {file: form for file, form in forms.items() if form.annotations}, is_whole)
+
+
+def _idle_settings(source: Source, forms: Collection[Form]) -> dict[str, str]:
+    """Each with the kind of file that it needs."""
+    formats = {form.format for form in forms}
+    given = {key: _APPLIES_TO[key] for key in source.reading if key in _APPLIES_TO}
+    idle = {key: name for key, (needed, name) in given.items() if formats.isdisjoint(needed)}
+    encodings = {form.encoding for form in forms if form.unit == "line"}
+    if source.encoding != "auto" and not any(name.startswith(source.encoding) for name in encodings):
+        idle["encoding"] = f"text file in {source.encoding}"
+    return idle
+
+
+def _look_for_documents(forms: dict[CorpusFile, Form]) -> None:
+    """Where all records are bad, the fault is in a setting, and no share of them is worth waiting for."""
+    faults, has_documents = [], False
+    for file, form in forms.items():
+        cursor, bad = Cursor(Piece(file), form), []
+        for record in islice(read_records(cursor), _HOPELESS_RUN):
+            if isinstance(record, Document):
+                has_documents = True
+                break
+            bad.append(record)
+        faults += [error_at(cursor, first.line, first.cause) for first in bad[:1]]
+        if len(bad) == _HOPELESS_RUN:
+            raise faults[-1]
+    if faults and not has_documents:
+        raise faults[0]
 
 
 def _look_for_annotations(source: Source, forms: dict[CorpusFile, Form], is_whole: bool) -> None:
     """Any one record may lack a field, so only a source that was read to its end is refused."""
     unseen, count = named_fields(source), 0
     for file, form in forms.items():
-        for index, document in enumerate(read_documents(Piece(file), form)):
-            unseen = {kind: name for kind, name in unseen.items() if getattr(document.annotations, kind, None) is None}
+        for index, record in enumerate(read_records(Cursor(Piece(file), form))):
+            if isinstance(record, BadRecord):
+                is_whole = False
+            else:
+                given = record.annotations
+                unseen = {kind: name for kind, name in unseen.items() if getattr(given, kind, None) is None}
             if not unseen:
                 return
             if index == _RECORDS_TO_PROBE // len(forms):

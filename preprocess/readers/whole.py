@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import Document, Piece, read_documents
+from preprocess.readers.documents import read_documents
 from preprocess.readers.files import CorpusFile
+from preprocess.readers.pieces import Piece
+from preprocess.readers.records import Document
 
 
 def read_whole_file(file: CorpusFile) -> Iterator[Document]:

@@ -19,8 +19,9 @@ from preprocess.groups import Corpus
 from preprocess.job import Job
 from preprocess.readers import probe
 from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import Piece, read_documents
+from preprocess.readers.documents import read_documents
 from preprocess.readers.files import list_files
+from preprocess.readers.pieces import Piece
 from preprocess.store_stage import TOKENISE, StoredGroup, marker_paths
 from tests.tokenizer_zoo import awkward_text, split_tokens
 
@@ -141,7 +142,7 @@ def test_malformed_annotations_are_refused_with_their_place(tmp_path, record, me
 
 
 def test_fields_count_only_when_named(tmp_path):
-    assert read(tmp_path, [{"text": "a", "words": 1, "turns": ["b"]}], {})[0][1:] == (b"a", None)
+    assert read(tmp_path, [{"text": "a", "words": 1, "turns": ["b"]}], {})[0][1:3] == (b"a", None)
     with pytest.raises(InputError, match=r"no field `text`.*set corpus\.turns_field=messages"):
         read(tmp_path, [{"id": 1, "messages": ["a"]}], {})
 
@@ -152,7 +153,7 @@ def test_a_field_without_effect_is_refused_or_reported(tmp_path, monkeypatch, ca
         Corpus.of(load_config("bert", [f"corpus={name}", f"output={tmp_path}/run", f"corpus.{key}={field}"])).probe()
 
     (tmp_path / "a.txt").write_text("text")
-    with pytest.raises(InputError, match=f"`{key}` has no effect.*no jsonl file"):
+    with pytest.raises(InputError, match=f"`{key}` has no effect.*no JSON, Parquet or Arrow file"):
         check(tmp_path / "a.txt", "late")
     late = {"words_field": ["a"], "turns_field": ["a"]}.get(key, [])
     path = write(tmp_path / "a.jsonl", [{"text": "a"}] * 5 + [{"text": "a", "late": late}])
@@ -175,4 +176,4 @@ def test_shards_count_dialogues_and_supplied_units(tokenizers_by_kind, tmp_path)
     TOKENISE.work(job, job.groups[0])
     stored = StoredGroup.load(marker_paths(job, job.groups)[0])
     assert (stored.shards[0].dialogues, stored.shards[0].supplied_units, stored.dropped) == (1, 2, {"empty": 1})
-    assert list(stored.forms) == ["JSONL, text in `text`, entities in `entities`, turns in `turns`"]
+    assert list(stored.forms) == ["JSONL, text in `text`, entities in `entities`, turns in `turns` (UTF-8)"]

@@ -91,10 +91,30 @@ def test_the_bytes_of_a_rare_character_are_one_word(tokenizers_by_kind):
         ["Wait... then go.", "See example.Com now."],
         ["Это А. Пушкин.", "Он поэт."],
         ["यह घर है।", "वह नहीं।"],
+        ["ეს არის BBC.", "ის სახლია."],
+        ["Τι κάνεις\u037e", "Καλά."],
+        ["هل أنت هنا؟", "نعم."],
+        ["ខ្ញុំស្រលាញ់ភាសាខ្មែរ។", "ខ្ញុំរៀន។"],
+        ["မြန်မာစာသည်လွယ်သည်။", "စာဖတ်သည်။"],
+        ["วันนี้ สมชาย ไปโรงเรียนแต่เช้าเพราะมีสอบวิชาภาษาไทย", "ตอนเย็นเขากลับบ้าน"],
     ],
 )
 def test_sentences(sentences):
     assert split_at(" ".join(sentences), SENTENCE) == sentences
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "😀/é/ภาษา/ไทย/เป็น/ภาษา/ที่/BERT/อ่าน",
+        "ພາສາ/ລາວ/ງ່າຍ",
+        "ខ្ញុំ\u200b/ស្រលាញ់/ភាសាខ្មែរ/។",
+        "မြန်မာ/စာ/သည်/လွယ်/သည်/။",
+        "私/は/コンピューター/で/日本語/を/読む/。/模/型",
+    ],
+)
+def test_words_in_scripts_without_spaces(words):
+    assert split_at(words.replace("/", ""), WORD) == words.split("/")
 
 
 def test_chinese_sentences_and_words():

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import random
 import textwrap
 from itertools import pairwise
 
@@ -7,48 +8,17 @@ import pytest
 from hypothesis import given, strategies
 
 from pipeline.config.load import load_config
-from pipeline.config.source import Source
 from pipeline.errors import InputError
 from preprocess.groups import Corpus
-from preprocess.readers import documents
 from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import Piece, read_documents
-from preprocess.readers.files import list_files
+from preprocess.readers.documents import read_documents
+from preprocess.readers.pieces import Piece
+from tests.preprocess.corpus_files import listed, read, wet_record, written
 from tests.support import jsonl, make_texts
-
-TEXTS = ["First one. Café.", "第二。", 'Third, "quoted" \\ [MASK].']
-
-
-def listed(path, **options):
-    return list_files([Source(path=str(path), **options)], "corpus")
-
-
-def read(path, content=None, **options):
-    if content is not None:
-        path.write_bytes(content)
-    (file,) = listed(path, **options)
-    return [document.text.decode() for document in read_documents(Piece(file), detect_form(file))]
 
 
 def corpus_of(pattern, tmp_path, *overrides):
     return Corpus.of(load_config("bert", [f"corpus={pattern}", f"output={tmp_path}/run", *overrides]))
-
-
-@pytest.mark.parametrize("clean", [jsonl(TEXTS), "\n".join(TEXTS).encode(), "\n\n".join(TEXTS).encode()])
-@pytest.mark.parametrize(
-    "save",
-    [
-        lambda content: content,
-        lambda content: b"\xef\xbb\xbf" + content,
-        lambda content: content.replace(b"\n", b" \r\n"),
-        lambda content: b"\n \n" + content + b"\n\n\n",
-        lambda content: content.rstrip(),
-        gzip.compress,
-        lambda content: gzip.compress(content[:9]) + gzip.compress(content[9:]),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, clean, save):
-    assert read(tmp_path / "no-suffix", save(clean)) == TEXTS
 
 
 @pytest.mark.parametrize(
@@ -73,6 +43,18 @@ def test_hard_wrapped_lines_are_joined_and_sentence_lines_are_not(tmp_path):
     assert read(tmp_path / "a.txt", "\n\n".join(textwrap.fill(text, 70) for text in paragraphs).encode()) == paragraphs
     by_sentence = [text.replace(". ", ".\n") for text in make_texts(20)]
     assert read(tmp_path / "a.txt", "\n\n".join(by_sentence).encode()) == by_sentence
+
+
+def test_wrapped_text_with_no_blank_line_is_one_document(tmp_path):
+    text = " ".join(make_texts(9)).replace("\n", " ")
+    assert read(tmp_path / "a.txt", textwrap.fill(text, 70)) == [text]
+    alike = [f"this is the line with the number {number}, which has no stop" for number in range(30)]
+    assert read(tmp_path / "a.txt", "\n".join(alike)) == alike
+
+
+def test_wrapped_chinese_is_joined_without_spaces(tmp_path):
+    paragraphs = ["我们在北京的大学里学习中文，这是一个很有意思的地方。" * 5] * 3
+    assert read(tmp_path / "a.txt", "\n\n".join(textwrap.fill(text, 35) for text in paragraphs)) == paragraphs
 
 
 def test_a_real_book_is_unwrapped(real_data):
@@ -106,20 +88,28 @@ def test_pieces_give_each_document_once_wherever_they_are_cut(tmp_path, lines, c
         ("a.txt.gz", gzip.compress(b""), "is empty"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2: not a JSON object"),
-        ("a.jsonl", b'{"Text": "a"}\n', "line 1: no field `text`, only Text. Set corpus.field"),
+        ("a.jsonl", b'{"a": "b c d", "e": "f g h"}\n', "line 1: no field `text`, only a, e. Set corpus.field"),
         ("a.jsonl", b'{"text": null}\n', "line 1: `text` is null"),
-        ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: not valid JSON"),
-        ("a.jsonl", b'{"text": "caf\xe9"}\n', "line 1: byte 0xe9 is not UTF-8"),
-        ("a.txt", b"fine\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
-        ("a.txt", b"one\rtwo\r", "lone carriage return"),
-        ("a.jsonl.gz", gzip.compress(jsonl(make_texts(50)))[:-30], "truncated"),
-        ("a.txt", "text".encode("utf-16"), "UTF-16"),
-        ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
+        ("a.jsonl", b'{"text": "\\ud800"}\n', "line 1: it holds half a surrogate pair"),
+        ("a.txt", b"{'text': 'a'}\n", "line 1: not valid JSON"),
+        ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
+        ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON"),
+        ("a.json", b'[{"text": "a"}', "truncated"),
+        ("a.json", b'{"data": [{"text": "a"}]}', r"jq -c '\.data\[\]'"),
+        ("a.csv", b"q,a\nWho is it?,It is me.\n", "no column `text` among q, a. Set corpus.field"),
+        ("a.csv", b"text,text\na,b\n", "several columns"),
         ("a.txt", b"%PDF-1.7 text", "a PDF"),
-        ("a.txt", bz2.compress(b"text"), "an archive"),
-        ("a.json", b'[\n  {"text": "a"}\n]', "a JSON array"),
-        ("a.csv", b"id,text\n1,a\n", "a table"),
-        ("wiki_00", b'<doc id="1">\ntext\n</doc>', "XML"),
+        ("a.txt", b"PK\x03\x04text", "a zip archive"),
+        ("a.txt", gzip.compress(bz2.compress(b"text")), "an archive"),
+        ("a.txt", bytes(range(1, 256)), "binary"),
+        ("a.txt", random.Random(0).randbytes(5000), "binary"),
+        ("a.txt", b"<?xml version='1.0'?><a/>", "XML"),
+        ("a.txt", "<corpus>\n<s>text</s>".encode("utf-16"), "XML"),
+        ("a", b"<mediawiki xmlns='a'><page></page>", "run wikiextractor"),
+        ("a", wet_record("<html>", "response").encode(), "raw pages"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.parquet", b"Access denied", "does not begin as"),
+        ("a.gz", gzip.compress(written("parquet", ["a"])), "Unpack it first"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -128,11 +118,29 @@ def test_what_cannot_be_read_is_refused_with_its_place(tmp_path, name, content, 
         read(tmp_path / name, content)
 
 
-@pytest.mark.parametrize("layout", ["line", "block"])
-def test_an_oversized_document_is_refused(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_SIZE", 50)
-    with pytest.raises(InputError, match="line 3: a document is over"):
-        read(tmp_path / "a.txt", b"a\n\n" + (b"word\n" if layout == "block" else b"word ") * 30, layout=layout)
+def test_an_error_in_mid_file_has_its_line(tmp_path):
+    (tmp_path / "a").write_bytes(content := jsonl(["a", "b", "c", None]))
+    (file,) = listed(tmp_path / "a")
+    for start in range(content.rindex(b"{") + 1):
+        with pytest.raises(InputError, match="line 4: "):
+            list(read_documents(Piece(file, start), detect_form(file)))
+
+
+def test_probing_passes_a_bad_record_but_not_a_source_of_them(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl([None]))
+    with pytest.raises(InputError, match="line 1: `text` is null"):
+        corpus_of(tmp_path, tmp_path).probe()
+    (tmp_path / "b.jsonl").write_bytes(jsonl([None, "a"]))
+    corpus_of(tmp_path, tmp_path).probe()
+
+
+def test_links(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    for target, message in ((tmp_path, "a folder that holds it"), ("gone", "broken link"), ("a.txt", "twice")):
+        (tmp_path / "link").symlink_to(target)
+        with pytest.raises(InputError, match=message):
+            listed(tmp_path)
+        (tmp_path / "link").unlink()
 
 
 def test_listing(tmp_path):
@@ -147,6 +155,8 @@ def test_listing(tmp_path):
         (f"['{folder}', '{folder}/a.txt']", [], "twice"),
         (folder, [f"data.valid={folder}/a.txt"], "in both"),
         (folder, ["corpus.field=body"], "`field` has no effect"),
+        (folder, ["corpus.header=false"], "`header` has no effect"),
+        (folder, ["corpus.encoding=klingon"], "is no encoding"),
     ):
         with pytest.raises(InputError, match=message):
             corpus_of(pattern, folder, *overrides).probe()

@@ -1,0 +1,106 @@
+"""Telling the user how the corpus was read, and which of its records were bad."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import orjson
+from pydantic import BaseModel
+
+from pipeline import events
+from pipeline.config.source import Source
+from pipeline.errors import InputError
+from pipeline.places import remove
+from pipeline.run_folder import RunFolder
+from pipeline.storage import StoredFile, staged
+from preprocess.groups import Group
+from preprocess.readers.files import printable
+
+BAD_RECORD = "bad_record"
+_MOST_FORMS = 20
+# So many plain-text files, this small on average, are likely to be a document each.
+_MANY_FILES, _SMALL_FILE = 50, 100_000
+
+
+class Reading(BaseModel):
+    """What a group's marker says of its reading."""
+
+    forms: dict[str, list[str]]  # how the files were read, and their names
+    records: int  # good and bad
+    lines: int  # or rows, if the group is a part of a file
+    dropped: dict[str, int]
+    bad_records: StoredFile | None = None
+
+
+Read = Sequence[tuple[Group, Reading]]
+
+
+def report_forms(groups: Read) -> None:
+    counts: Counter[str] = Counter()
+    firsts: dict[str, str] = {}
+    for _, reading in groups:
+        for form, names in reading.forms.items():
+            counts[form] += len(names)
+            firsts[form] = min(firsts.get(form, names[0]), *names)
+    for form, count in counts.most_common(_MOST_FORMS):
+        others = f" and {count - 1:,} more" if count > 1 else ""
+        events.notice(f"Read {firsts[form]}{others} as {form}.")
+    if len(counts) > _MOST_FORMS:
+        events.notice(f"The other files have {len(counts) - _MOST_FORMS:,} further forms.")
+    _suggest_file_layout(groups)
+
+
+def _suggest_file_layout(groups: Read) -> None:
+    guessed = [
+        (group, reading)
+        for group, reading in groups
+        if group.source.layout == "auto" and all(form.startswith("plain text") for form in reading.forms)
+        if group.size < _SMALL_FILE * len(group.pieces) and group.pieces[0].end is None
+    ]
+    files, records = sum(len(group.pieces) for group, _ in guessed), sum(reading.records for _, reading in guessed)
+    if _MANY_FILES <= files < records:
+        events.notice(
+            f"{files:,} small text files gave {records:,} documents. "
+            f"If each file is one document, set {guessed[0][0].pieces[0].file.key}.layout=file."
+        )
+
+
+def report_bad_records(groups: Read, run: RunFolder) -> None:
+    """Lists them all in one file, and fails if any source has more than its share."""
+    path = run.logs / "bad-records.jsonl"
+    records: Counter[Source] = Counter()
+    bad: Counter[Source] = Counter()
+    for group, reading in groups:
+        records[group.source] += reading.records
+        bad[group.source] += reading.dropped.get(BAD_RECORD, 0)
+    if not bad.total():
+        remove(path)
+        return
+    firsts: dict[Source, tuple[str, str]] = {}
+    with staged(path) as temporary, temporary.open("wb") as listing:
+        for group, unit, entry in _bad_records(groups, run):
+            listing.write(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
+            first = f"{entry['file']}, {unit} {entry['line']}: {entry['cause']}"
+            firsts.setdefault(group.source, (group.pieces[0].file.key, first))
+    for source, (key, first) in firsts.items():
+        share = bad[source] / records[source]
+        count = f"{bad[source]:,} of the {records[source]:,} records of {source.path} ({share * 100:.3g}%)"
+        if share > source.max_bad_share:
+            raise InputError(
+                f"{first} Bad records are {count}, more than {key}.max_bad_share={source.max_bad_share:g} allows. "
+                f"They are listed in {path}. Mend them, or raise that share."
+            )
+        events.notice(f"Set aside as bad: {count}, listed in {path}. The first is {first}")
+
+
+def _bad_records(groups: Read, run: RunFolder) -> Iterator[tuple[Group, str, dict[str, Any]]]:
+    """The pieces of a file follow one another, so the sum of their lines so far gives a record's own."""
+    before = 0
+    for group, reading in groups:
+        before = before if group.pieces[0].start else 0
+        if reading.bad_records:
+            with reading.bad_records.checked(run.shards).open("rb") as entries:
+                for piece, unit, line, cause, text in map(orjson.loads, entries):
+                    file = printable(group.pieces[piece].file.location)
+                    yield group, unit, {"file": file, "line": before + line, "cause": cause, "record": text}
+        before += reading.lines
