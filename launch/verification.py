@@ -47,7 +47,7 @@ def _problems(report: dict[str, Any]) -> Iterator[str]:
         yield (
             f"Training has the text of {leaked:,} of the validation documents, such as "
             f"{', '.join(map(repr, report['overlap']['ids']))}, so valid_loss will be too low. Take them out of one "
-            "side, or give the files of data.valid as curate.exclude too, and preprocess with a new output."
+            "side, or set curate.dedup=exact, and preprocess with a new output."
         )
 
 

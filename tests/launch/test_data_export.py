@@ -16,7 +16,9 @@ from launch import cli
 from launch.data_export import folder as data_export
 from launch.data_export.folder import MARKER_NAME, export_data
 from launch.inspection import stored_examples
+from launch.verification import verify_run
 from pipeline.errors import InputError
+from pipeline.places import copy_file, files_under, place
 from pipeline.run_folder import open_run
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
@@ -192,9 +194,27 @@ def test_a_flag_that_cannot_hold_is_refused(prepared, tmp_path, flags, message):
     assert not any(tmp_path.iterdir())
 
 
-def test_the_command_needs_no_torch(prepared, tmp_path):
+def test_the_command_needs_no_torch(prepared, tmp_path, monkeypatch, capsys):
+    script = "import sys; sys.modules['torch'] = None; import launch.data_export.folder, launch.verification"
+    subprocess.run([sys.executable, "-c", script], check=True)
     root = shutil.copytree(prepared("gpt2"), tmp_path / "run")
-    script = "import sys; sys.modules['torch'] = None; from launch.cli import main; main()"
-    result = subprocess.run([sys.executable, "-c", script, "export", root, "--data"], capture_output=True, text=True)
-    assert (result.stdout, result.stderr) == (f"{root}/export-data\n", "")
+    capsys.readouterr()
+    with monkeypatch.context() as patch:
+        for module in ("torch", "training.trained"):
+            patch.setitem(sys.modules, module, None)
+        cli.export(str(root), data=True)
+    assert capsys.readouterr().out == f"{root}/export-data\n"
     assert rows_of(root / "export-data")
+
+
+def test_a_run_in_object_storage_is_verified_and_exported_there(prepared, bucket, tmp_path):
+    root = prepared("gpt2")
+    for name in files_under(root):
+        copy_file(root / name, place(bucket) / "run" / name)
+    assert verify_run(f"{bucket}/run") == verify_run(root)
+    export_data(root, tmp_path / "here")
+    cli.export(f"{bucket}/run", f"output={bucket}/data", data=True)
+    assert files_under(place(bucket) / "data") == files_under(tmp_path / "here")
+    assert (place(bucket) / "data" / MARKER_NAME).read_text() == (tmp_path / "here" / MARKER_NAME).read_text()
+    with pytest.raises(InputError, match="not an export of this data"):
+        export_data(root, place(bucket) / "run")
