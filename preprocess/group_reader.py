@@ -21,7 +21,7 @@ class GroupReader:
 
     def __init__(self, job: Job, group: Group) -> None:
         self._job, self._group = job, group
-        self.forms: dict[str, list[str]] = {}  # The files that start in the group, by how they are read.
+        self.forms: dict[str, tuple[str, int]] = {}  # As in a `Reading`.
         self.counts: Counter[str] = Counter()  # `records` and `bad`
         self.lines = 0  # Those that a later piece of the same file must add to its own.
         self.bad = bytearray()  # A line of JSON for each bad record.
@@ -31,7 +31,8 @@ class GroupReader:
         for index, (piece, file) in enumerate(zip(pieces, fetched_ahead(piece.file for piece in pieces), strict=True)):
             cursor = Cursor(replace(piece, file=file), detect_form(file))
             if not piece.start:
-                self.forms.setdefault(str(cursor.form), []).append(file.label)
+                first, count = self.forms.get(form := str(cursor.form), (file.label, 0))
+                self.forms[form] = first, count + 1
             records = read_chunk(self._job, self._group) if self._group.packed else read_records(cursor)
             yield self._documents(records, cursor, index)
 

@@ -14,6 +14,7 @@ from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.run_folder import RunFolder
 from pipeline.storage import digest
+from preprocess.bundles import Bundle
 from preprocess.chinese import ChineseSegmenter
 from preprocess.readers.columnar import part_sizes
 from preprocess.readers.detect import detect_form
@@ -35,25 +36,23 @@ _FILES_OPENED_AT_ONCE = 8
 class Group:
     """Whole files, or one part of a file, of one source."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Piece] | Bundle
     held_out: bool  # from `data.valid`
     size: int  # Bytes of text, roughly.
     packed: bool = False  # A file that is to be unpacked, or one of its chunks.
 
     @property
     def source(self) -> Source:
-        return self.pieces[0].file.source
+        return self.pieces.source if isinstance(self.pieces, Bundle) else self.pieces[0].file.source
 
     @property
     def identity(self) -> str:
         """Changes whenever the documents might."""
-        pieces = [[piece.file.location, *_describe(piece.file), piece.start, piece.end] for piece in self.pieces]
-        return digest(READER_VERSION, self.source.reading, self.packed, pieces)
-
-
-def count_tasks(groups: list[Group], shard_size: int) -> int:
-    """About how many workers they can keep busy."""
-    return sum(-(-group.size // shard_size) if group.packed else 1 for group in groups)
+        if isinstance(self.pieces, Bundle):
+            return digest(READER_VERSION, self.source.reading, self.pieces.digest)
+        (piece,) = self.pieces
+        part = piece.file.location, *_describe(piece.file), piece.start, piece.end, self.packed
+        return digest(READER_VERSION, self.source.reading, part)
 
 
 @dataclass(frozen=True)
@@ -168,6 +167,6 @@ def _bundle(files: list[CorpusFile], held_out: bool, shard_size: int) -> Iterato
             for side in (0, 1):
                 yield from halve(members[hashes[members] >> bit & 1 == side], bit + 1)
         elif len(members):
-            yield Group(tuple(Piece(files[member]) for member in members.tolist()), held_out, size)
+            yield Group(Bundle.of([files[member] for member in members.tolist()]), held_out, size)
 
     return halve(np.arange(len(files)), 0)

@@ -13,6 +13,7 @@ from pipeline.errors import InputError
 from pipeline.places import remove
 from pipeline.run_folder import RunFolder
 from pipeline.storage import StoredFile, staged
+from preprocess.bundles import Bundle
 from preprocess.groups import Group
 from preprocess.readers.files import printable
 
@@ -25,7 +26,7 @@ _MANY_FILES, _SMALL_FILE = 50, 100_000
 class Reading(BaseModel):
     """What a group's marker says of its reading."""
 
-    forms: dict[str, list[str]]  # how the files were read, and their names
+    forms: dict[str, tuple[str, int]]  # How the files that start in it were read, the first one, and how many.
     records: int  # good and bad
     lines: int  # or rows, if the group is a part of a file
     dropped: dict[str, int]
@@ -39,9 +40,9 @@ def report_forms(groups: Read) -> None:
     counts: Counter[str] = Counter()
     firsts: dict[str, str] = {}
     for _, reading in groups:
-        for form, names in reading.forms.items():
-            counts[form] += len(names)
-            firsts[form] = min(firsts.get(form, names[0]), *names)
+        for form, (first, count) in reading.forms.items():
+            counts[form] += count
+            firsts[form] = min(firsts.get(form, first), first)
     for form, count in counts.most_common(_MOST_FORMS):
         others = f" and {count - 1:,} more" if count > 1 else ""
         events.notice(f"Read {firsts[form]}{others} as {form}.")
@@ -55,7 +56,7 @@ def _suggest_file_layout(groups: Read) -> None:
         (group, reading)
         for group, reading in groups
         if group.source.layout == "auto" and all(form.startswith("plain text") for form in reading.forms)
-        if group.size < _SMALL_FILE * len(group.pieces) and group.pieces[0].end is None
+        if isinstance(group.pieces, Bundle) and group.size < _SMALL_FILE * len(group.pieces)
     ]
     files, records = sum(len(group.pieces) for group, _ in guessed), sum(reading.records for _, reading in guessed)
     if _MANY_FILES <= files < records:
@@ -97,7 +98,7 @@ def _bad_records(groups: Read, run: RunFolder) -> Iterator[tuple[Group, str, dic
     """The pieces of a file follow one another, so the sum of their lines so far gives a record's own."""
     before = 0
     for group, reading in groups:
-        before = before if group.pieces[0].start else 0
+        before = 0 if isinstance(group.pieces, Bundle) or not group.pieces[0].start else before
         if reading.bad_records:
             with reading.bad_records.checked(run.shards).open("rb") as entries:
                 for piece, unit, line, cause, text in map(orjson.loads, entries):

@@ -19,6 +19,7 @@ from preprocess.readers.streams import BLOCK_SIZE, open_bytes
 
 _ROWS_AT_ONCE = 256
 _SAMPLE_ROWS = 50
+_LARGEST_BATCH_TO_WEIGH = 2**24
 
 
 @contextmanager
@@ -61,7 +62,10 @@ def part_sizes(file: CorpusFile, form: Form) -> list[int] | None:
             groups = map(reader.metadata.row_group, range(reader.num_row_groups))
             return [sum(group.column(index).total_uncompressed_size for index in leaves) for group in groups]
         count = getattr(reader, "num_record_batches", 0)
-        return [max(file.size // count, reader.get_batch(0).nbytes // 2)] * count if count else None
+        if not count or file.size // count > _LARGEST_BATCH_TO_WEIGH:
+            return [file.size // count] * count if count else None
+        # Batches may be compressed, and the index does not say how much.
+        return [max(file.size // count, reader.get_batch(0).nbytes // 2)] * count
 
 
 def _batches(cursor: Cursor) -> Iterator[tuple[int, Any]]:

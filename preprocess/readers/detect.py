@@ -39,6 +39,7 @@ _NEVER_TEXT = [
     )
 ]
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
+_STRAY_ZEROS = 3
 _MARKUP = re.compile(rb"(?is)<(\?xml|!doctype|!--|html|[a-z][\w:.-]*(\s[^<>]*)?>.*?(</[a-z][\w:.-]*>|/>))")
 _ARRAY = re.compile(rb'\[\s*(\{\s*["}]|"(?:[^"\\\n]|\\.)*+("\s*[,\]]|\\?\Z)|\]\s*\Z|\[\s*["{])')
 _OBJECT = re.compile(rb"""\{\s*("[^"\n]*"|'[^'\n]*')\s*:""")
@@ -104,7 +105,8 @@ def _as_text(file: CorpusFile, raw: bytes, encoding: str) -> bytes:
 
 def _refuse_binary(file: CorpusFile, head: bytes) -> None:
     start = head[:4096]
-    if b"\0" in start[:1024] or len(start) - len(start.translate(None, _CONTROLS)) > 1 + len(start) // 20:
+    controls = len(start) - len(start.translate(None, _CONTROLS))
+    if start.count(0, 0, 1024) > _STRAY_ZEROS or controls > 1 + len(start) // 20:
         raise InputError(
             f"{file.location} is binary, which Maskwright cannot read. Leave it out of the corpus, "
             f"or if it is text in UTF-16, set {file.key}.encoding."

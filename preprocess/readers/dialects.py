@@ -15,7 +15,7 @@ _MOST_ROWS_ABOVE = 20
 # A number, a date, an id or a URL.
 _VALUE = re.compile(r"^[-+]?[\d.,]*\d%?$|\d.*\d|://|^/")
 _NAME = re.compile(r"[^\W\d][\w.-]*|")
-_BARE_HEADER = re.compile(r'(?m)^"?[\w.-]{0,40}"?([,;|] ?"?[\w.-]{0,40}"?)+\r?$')
+_BARE_HEADER = re.compile(r'["\w.-]{0,40}+([,;|] ?["\w.-]{0,40}+)++$')
 
 
 class Guess(NamedTuple):

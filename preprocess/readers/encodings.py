@@ -25,10 +25,12 @@ _MARKS = (
 # Any bytes are text in some code page, so we take a guess only where a wrong one would not read as a language.
 _DISTINCT = ("gb18030", "cp950", "cp932", "euc_jp", "cp949", "cp1251", "koi8_r")
 _LEAST_EVIDENCE = 60  # bytes beyond ASCII
-_WESTERN_ALPHABETS = ("àâçéèêëîïôùûüœæ", "äöüßé", "áéíóúñüàèòçï", "áàâãçéêíóôõú", "àèéìòù", "åäöæøé", "áéíóúýþæöð")
+# French, German and Spanish, which borrow from each other; Portuguese; Italian; Scandinavian; Icelandic.
+_WESTERN_ALPHABETS = ("àâçéèêëîïôùûüœæäößáíóúñò", "áàâãçéêíóôõú", "àèéìòù", "åäöæøé", "áéíóúýþæöð")
 # What Windows-1252 makes of other code pages, and of damage.
 _NOT_WESTERN = re.compile(
-    r"[\ufffd]|[À-ÖØ-öø-ÿ]{4}|[^\x00-\x7f]{6}|[A-Za-z][¡-¬¯-³µ¶¸-¿×÷ƒˆ˜‰‡][a-z]|[a-z][À-ÖØ-Þ]|(?<![A-Za-z])ÿ|ÿþ|Ã(?![A-Z])"
+    r"\ufffd|[À-ÖØ-öø-ÿ]{4}|[^\x00-\x7f]{6}|[A-Za-z][¡-¬¯-³µ¶¸-¿×÷ƒˆ˜‰‡†„‚“”][a-z]|[a-z][À-ÖØ-ÞŠŽŸ]"
+    r"|(?<![A-Za-z])[ÿÒÕÐÑ]|[.,!?0-9][ÓÐÑ]|ÿþ|Ã(?![A-Z])"
 )
 # Bytes that cannot be decoded stay bytes that are not UTF-8, which makes their record a bad one.
 codecs.register_error("maskwright-keep", lambda error: ("\udcff", error.end))
@@ -96,8 +98,7 @@ def _is_western(text: str, length: int) -> bool:
     letters = {letter: count for letter, count in beyond.items() if letter.isalpha() and letter not in "ªºµ"}
     total = sum(letters.values())
     fitting = max(sum(letters.get(letter, 0) for letter in alphabet) for alphabet in _WESTERN_ALPHABETS)
-    loans = sum(letters.get(letter, 0) for letter in "".join(set("".join(_WESTERN_ALPHABETS[:3]))))
-    return total <= 0.005 * length or max(fitting, loans) >= 0.95 * total
+    return total <= 0.005 * length or fitting >= 0.95 * total
 
 
 def as_utf8(stream: io.BufferedReader, encoding: str, lone_returns: bool) -> io.BufferedReader:
@@ -126,7 +127,6 @@ def _from_western(stream: io.BufferedReader) -> Iterator[bytes]:
 
 def _with_line_feeds(stream: io.BufferedReader) -> Iterator[bytes]:
     while block := stream.read(BLOCK_SIZE):
-        if not (block.endswith(b"\r") and stream.peek(1)[:1] == b"\n"):
-            yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        else:
-            yield block[:-1].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if block.endswith(b"\r") and stream.peek(1)[:1] == b"\n":
+            block = block[:-1]
+        yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")

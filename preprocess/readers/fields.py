@@ -42,7 +42,7 @@ def choose_field(source: Source, sample: list[dict[str, Any]]) -> str:
         return usual[0]
     if len(wordy) == 1 and sizes[wordy[0]] > sizes.total() / 3 and sizes[wordy[0]] == max(sizes.values()):
         return wordy[0]
-    return strings[0] if len(strings) == len(names) == 1 else wanted
+    return strings[0] if len(strings) == len(names) == 1 and prose.total() else wanted
 
 
 def _is_prose(value: str) -> bool:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import random
 from functools import partial
 
 import pyarrow as pa
@@ -114,6 +115,19 @@ def test_a_bad_record_costs_only_itself(tmp_path, name, content, expected):
     assert sift(tmp_path / name, content) == expected
 
 
+@pytest.mark.parametrize("name", [*TEXT_FORMATS, *COLUMNAR])
+def test_damage_gives_documents_or_a_message_that_names_the_file(tmp_path, name):
+    draw, clean = random.Random(name), written(name, FRENCH)
+    for _ in range(30):
+        start = draw.randrange(len(clean))
+        junk = draw.choice([b"", b'"', b"\n", b"\xff", b"\0", b"[", b"\\", b"\r", b",", draw.randbytes(3)])
+        content = clean[:start] + junk + clean[start + draw.choice([0, len(junk), len(junk), 9]) :]
+        try:
+            sift(tmp_path / name, content)  # It decodes each text, which the tokenizer relies on.
+        except InputError as error:
+            assert str(tmp_path / name) in str(error)
+
+
 A, B = "It was a fine day.", "Then the rain came"
 
 
@@ -200,7 +214,7 @@ def test_utf8_among_legacy_text_is_not_garbled(tmp_path):
 def test_an_oversized_document_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records, "MAX_DOCUMENT_SIZE", 500)
     with pytest.raises(InputError, match=r"(line|row) \d+: a document is over"):
-        sift(tmp_path / name, written(name, [*"abcdefg", ("word " if name == "lines" else "word\n") * 200]))
+        sift(tmp_path / name, written(name, [*['A "b".'] * 7, ("word " if name == "lines" else "word\n") * 200]))
 
 
 @pytest.mark.parametrize("around", ['{"text": "a"}\n%s\n', '[{"text": "a"},\n%s]'])

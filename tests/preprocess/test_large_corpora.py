@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pickle
 from collections import Counter
 from unittest import mock
 
@@ -15,7 +16,7 @@ from pipeline.tokenizer.folder import save_tokenizer
 from preprocess import groups as grouping
 from preprocess.chunks import all_groups
 from preprocess.group_reader import GroupReader
-from preprocess.groups import Corpus, count_tasks
+from preprocess.groups import Corpus
 from preprocess.job import Job
 from preprocess.readers import streams
 from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading, stored_groups
@@ -73,7 +74,7 @@ def test_one_huge_file_is_shared_out(job_for, tmp_path, name, content, is_unpack
     (tmp_path / name).write_bytes(content)
     job = job_for(tmp_path / name)
     unpacked, tokenised = run(job)
-    assert len(unpacked) == is_unpacked and count_tasks(job.groups, SHARD_SIZE) >= 4
+    assert len(unpacked) == is_unpacked
     assert len(tokenised) >= sum(map(len, TEXTS)) // (2 * SHARD_SIZE) >= 2
     assert stored_ids(job) == [row["id"] for row in rows(TEXTS)]
 
@@ -147,6 +148,7 @@ def test_many_small_files_make_few_shards_and_get_a_hint(job_for, tmp_path, caps
     run(job)
     report_reading(job)
     assert [len(group.shards) for _, group in stored_groups(job)] == [1, 1]
+    assert len(pickle.dumps(job.groups)) < 30 * 100  # Every worker is sent them all.
     notices = capsys.readouterr().err
     assert "0.txt and 99 more" in notices and "gave 200 documents" in notices and "corpus.layout=file" in notices
 

@@ -97,6 +97,8 @@ def test_pieces_give_each_document_once_wherever_they_are_cut(tmp_path, lines, c
         ("a.json", b'[{"text": "a"}', "truncated"),
         ("a.json", b'{"data": [{"text": "a"}]}', r"jq -c '\.data\[\]'"),
         ("a.csv", b"q,a\nWho is it?,It is me.\n", "no column `text` among q, a. Set corpus.field"),
+        ("a.csv", b"id\ndoc-1\ndoc-2\n", "no column `text` among id"),
+        ("a.txt", b"A line that is fine.\nA stray zero.\0\n", "line 2: it holds a zero byte"),
         ("a.csv", b"text,text\na,b\n", "several columns"),
         ("a.txt", b"%PDF-1.7 text", "a PDF"),
         ("a.txt", b"PK\x03\x04text", "a zip archive"),

@@ -1,0 +1,49 @@
+"""Many small files as one task's pieces."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self
+
+from pipeline.config.source import Source
+from preprocess.readers.files import CorpusFile
+from preprocess.readers.pieces import Piece
+
+
+@dataclass(frozen=True)
+class Bundle(Sequence[Piece]):
+    """Every worker is sent every group, so the list stays compressed until it is needed: a few bytes for each file."""
+
+    source: Source
+    key: str
+    length: int
+    digest: str
+    listing: bytes = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, files: list[CorpusFile]) -> Self:
+        listing = json.dumps(
+            [(file.location, file.real, file.name, file.size, file.modified) for file in files]
+        ).encode()
+        digest = hashlib.sha256(listing).hexdigest()
+        return cls(files[0].source, files[0].key, len(files), digest, zlib.compress(listing, 1))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return _pieces(self)[index]
+
+    def __iter__(self) -> Iterator[Piece]:
+        return iter(_pieces(self))
+
+
+@lru_cache(1)
+def _pieces(bundle: Bundle) -> tuple[Piece, ...]:
+    return tuple(
+        Piece(CorpusFile(location, real, name, size, modified, bundle.source, bundle.key))
+        for location, real, name, size, modified in json.loads(zlib.decompress(bundle.listing))
+    )
