@@ -122,7 +122,7 @@ def report(
     """Write one HTML page with a run's curves, events, data and examples."""
     from launch.report.page import write_report
 
-    print(write_report(run, _output_path(output, "FILE") or Path(run, "report.html").absolute()))
+    print(write_report(run, _output_path(output, "FILE") or (place(run) / "report.html").absolute()))
 
 
 @app.command()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.cache import empty_cache
 from pipeline.errors import Failure
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
@@ -17,6 +18,7 @@ from pipeline.shards.target_figures import target_figures
 from training.checkpoints.folder import Checkpoint, saved_folders
 
 
+@empty_cache()
 def verify_run(root: str) -> dict[str, Any]:
     """Damage raises. What is whole but wrong is listed under `problems`."""
     _, run = open_run(root)

@@ -3,8 +3,8 @@
 import fcntl
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -31,6 +31,18 @@ def cache_limit() -> int:
         return TypeAdapter(ByteSize).validate_python(written)
     except ValidationError:
         raise InputError(f"MASKWRIGHT_CACHE_SIZE={written} is not a size. Write it like 50GB.") from None
+
+
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """For checking what is in object storage now, which a copy cannot vouch for."""
+    before = os.environ.get("MASKWRIGHT_CACHE_DIR", "")
+    with tempfile.TemporaryDirectory(prefix="maskwright-", dir=before if os.path.isdir(before) else None) as folder:
+        os.environ["MASKWRIGHT_CACHE_DIR"] = folder
+        try:
+            yield
+        finally:
+            os.environ["MASKWRIGHT_CACHE_DIR"] = before
 
 
 def cached(sha256: str, size: int, fetch: Callable[[Path], None]) -> Path:

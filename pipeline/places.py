@@ -87,7 +87,7 @@ def read_range(path: Path, start: int, end: int | None = None) -> bytes:
     if is_remote(path):
         system, name = store_of(path)
         end = system.size(name) if end is None else end
-        return system.cat_file(name, start, end) if end > start else b""
+        return system.cat_file(name, start=start, end=end) if end > start else b""
     with path.open("rb") as file:
         file.seek(start)
         return file.read(-1 if end is None else end - start)

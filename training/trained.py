@@ -8,9 +8,7 @@ from typing import Self
 import tokenizers
 import torch
 from safetensors.torch import load_file
-from tokenizers import AddedToken, processors
 
-from pipeline.config.objectives import NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.places import place
@@ -18,6 +16,7 @@ from pipeline.run_folder import open_run
 from pipeline.storage import Marker, StoredFile
 from pipeline.tokenizer.base import Specials, Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
+from pipeline.tokenizer.framing import framing_tokenizer, special_names
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.checkpoints.folder import chosen_checkpoint
 from training.export.architectures import architecture_of
@@ -51,36 +50,14 @@ class Trained:
         self.model.to("cuda" if torch.cuda.is_available() else "cpu")
         return self
 
-    def prompt_tokenizer(self) -> tokenizers.Tokenizer:
-        """The form for prompts: it reads `[MASK]` as the mask, and adds what frames the method's examples."""
-        tokenizer = self.tokenizer.to_huggingface()
-        names = self.special_names()
-        tokenizer.add_special_tokens(
-            [AddedToken(name, lstrip=role == "mask", normalized=False, special=True) for role, name in names.items()]
-        )
-        cls, sep = names["cls"], names["sep"]
-        second = int(self.config.model.segments > 1)
-        single, pair = [cls, "$A", sep], [cls, "$A", sep, f"$B:{second}", f"{sep}:{second}"]
-        if isinstance(self.config.objective, PermutationObjective):
-            single, pair = ["$A", sep, f"{cls}:2"], ["$A", sep, "$B:1", f"{sep}:1", f"{cls}:2"]
-        elif isinstance(self.config.objective, NextTokenObjective):
-            single, pair = ["$A"], ["$A", "$B:0"]
-        ids = [(cls, self.tokenizer.specials.cls), (sep, self.tokenizer.specials.sep)]
-        tokenizer.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
-        return tokenizer
-
     def read_prompt(self, text: str) -> tokenizers.Encoding:
         if text.encode(errors="replace").decode() != text:
             raise InputError(f"{text!a} is not valid UTF-8. Check the terminal's encoding.")
-        return self._prompt_reader.encode(text.replace("[MASK]", self.special_names()["mask"]))
+        return self._prompt_reader.encode(text.replace("[MASK]", special_names(self.tokenizer)["mask"]))
 
     @cached_property
     def _prompt_reader(self) -> tokenizers.Tokenizer:
-        return self.prompt_tokenizer()
-
-    def special_names(self) -> dict[str, str]:
-        specials = vars(self.tokenizer.specials).items()
-        return {role: self.tokenizer.piece(token) for role, token in specials if token is not None}
+        return framing_tokenizer(self.config, self.tokenizer)
 
 
 def load_trained(location: str, step: int | None = None) -> Trained:

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.progress import track
 
 from launch.data_export.rows import Row, row_of, table_of
-from launch.data_export.tokenizer_files import tokenizer_files
 from pipeline.errors import InputError
 from pipeline.places import files_under, remove
 from pipeline.run_folder import RunFolder, open_run
@@ -18,6 +17,7 @@ from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.storage import Marker, StoredFile, staged
+from pipeline.tokenizer.framing import tokenizer_files
 
 MARKER_NAME = "maskwright-data.json"
 TOKENS_IN_A_GROUP = 500_000  # One row group is all that is held in memory.

@@ -11,14 +11,11 @@ from pipeline.marks import MASKED, SEQUENCE
 from pipeline.ragged import offsets_of
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.shards.cut_figures import random_pair_label
+from pipeline.tokenizer.framing import has_token_types
 
 IGNORED = -100
 
 Row = dict[str, Any]
-
-
-def has_token_types(config: Config) -> bool:
-    return config.model.segments > 1 or config.model.relative_segments
 
 
 def row_of(example: Example, number: int, config: Config) -> Row:

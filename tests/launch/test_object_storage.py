@@ -10,6 +10,7 @@ import pytest
 from launch import lease
 from launch.claim import claim, is_claimed
 from launch.status import status_of
+from launch.verification import verify_run
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.errors import DamagedError, InputError
@@ -72,6 +73,18 @@ def test_a_run_lives_in_a_bucket_and_moves_between_machines(
         for name in files_under(place(output))
         if "data/" not in name
     )
+
+
+def test_deduplication_and_mining_in_a_bucket_give_the_local_data_and_verify_sees_damage(bucket, tmp_path):
+    (tmp_path / "text.jsonl").write_bytes(jsonl(make_texts(60) * 2))
+    settings = {"corpus": tmp_path / "text.jsonl", "curate__dedup": "near", "phases": "[]", "data__shard_size": "1MB"}
+    runs = [prepare_here("ernie", output=output, **settings) for output in (tmp_path / "run", f"{bucket}/run")]
+    local, remote = (verify_run(str(run)) for run in runs)
+    assert local == remote and local["dropped"] == {"duplicate": 60}
+    run = open_run(runs[1])[1]
+    (run.shards / Manifest.of(run).shards[0].store.path).write_bytes(b"other bytes")
+    with pytest.raises(DamagedError):
+        verify_run(str(run.root))
 
 
 def test_a_failed_request_is_never_taken_for_a_missing_file(bucket, s3_service):

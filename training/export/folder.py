@@ -10,12 +10,11 @@ from safetensors.torch import save_file
 
 from pipeline import events
 from pipeline.config.changes import training_identity
-from pipeline.config.objectives import MaskedObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.places import files_under, is_remote
 from pipeline.storage import StoredFile, staged
-from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.framing import tokenizer_files
 from training.export.architectures import architecture_of
 from training.trained import EXPORT_HEADS, EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
 
@@ -30,11 +29,7 @@ def export_model(trained: Trained, folder: Path) -> None:
         tensors[EXPORT_HEADS] = heads
         names = ", ".join(sorted({name.partition(".")[0].replace("_", " ") for name in heads}))
         events.notice(f"transformers' {architecture.name} has no {names}. Ours is in {EXPORT_HEADS}, which it ignores.")
-    documents = {
-        "config.json": _as_json(settings),
-        "tokenizer_config.json": _as_json(_tokenizer_settings(trained)),
-        HuggingFaceTokenizer.FILE_NAME: trained.prompt_tokenizer().to_str(),
-    }
+    documents = {"config.json": _as_json(settings), **tokenizer_files(trained.config, trained.tokenizer)}
     is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     # In object storage, the files of an export that was cut short are there without their marker.
     is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= {*documents, *tensors})
@@ -71,23 +66,6 @@ def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
     marker = ExportMarker.load(folder / EXPORT_MARKER)
     same = marker.data == trained.data and training_identity(marker.config) == training_identity(trained.config)
     return marker if same else None
-
-
-def _tokenizer_settings(trained: Trained) -> dict[str, Any]:
-    config, names = trained.config, trained.special_names()
-    segments = ["token_type_ids"] if config.model.segments > 1 or config.model.relative_segments else []
-    separator = names.pop("eod", names["sep"])
-    return {
-        # The generic class, which takes tokenizer.json as it is. BERT's own would rebuild it as WordPiece.
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": config.context,
-        "model_input_names": ["input_ids", *segments, "attention_mask"],
-        "clean_up_tokenization_spaces": False,
-        # transformers classifies from XLNet's last token.
-        "padding_side": "left" if isinstance(config.objective, PermutationObjective) else "right",
-        **{f"{role}_token": name for role, name in names.items()},
-        **dict.fromkeys([] if isinstance(config.objective, MaskedObjective) else ["bos_token", "eos_token"], separator),
-    }
 
 
 def _without_paths(config: Config) -> Config:

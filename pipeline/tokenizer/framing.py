@@ -1,39 +1,47 @@
-"""The tokenizer as `AutoTokenizer` loads it: the files of a model's export, made without a model."""
+"""The tokenizer for prompts and exports: it knows the special tokens, and frames a text as the method does."""
 
 import json
 
+import tokenizers
 from tokenizers import AddedToken, processors
 
-from launch.data_export.rows import has_token_types
 from pipeline.config.objectives import MaskedObjective, NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 
 
+def has_token_types(config: Config) -> bool:
+    return config.model.segments > 1 or config.model.relative_segments
+
+
+def special_names(tokenizer: Tokenizer) -> dict[str, str]:
+    return {role: tokenizer.piece(token) for role, token in vars(tokenizer.specials).items() if token is not None}
+
+
 def tokenizer_files(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
-    """Texts by file name."""
-    names = {role: tokenizer.piece(token) for role, token in vars(tokenizer.specials).items() if token is not None}
-    framing = _framing(config, tokenizer, names)
+    """What `AutoTokenizer` loads, by file name."""
+    names = special_names(tokenizer)
     separator = names.pop("eod", names["sep"])
     settings = {
+        # The generic class, which takes tokenizer.json as it is. BERT's own would rebuild it as WordPiece.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": config.context,
         "model_input_names": ["input_ids", *["token_type_ids"] * has_token_types(config), "attention_mask"],
         "clean_up_tokenization_spaces": False,
+        # transformers classifies from XLNet's last token.
         "padding_side": "left" if isinstance(config.objective, PermutationObjective) else "right",
         **{f"{role}_token": name for role, name in names.items()},
         **dict.fromkeys([] if isinstance(config.objective, MaskedObjective) else ["bos_token", "eos_token"], separator),
     }
     return {
-        HuggingFaceTokenizer.FILE_NAME: framing,
+        HuggingFaceTokenizer.FILE_NAME: framing_tokenizer(config, tokenizer).to_str(),
         "tokenizer_config.json": json.dumps(settings, indent=2, sort_keys=True) + "\n",
     }
 
 
-def _framing(config: Config, tokenizer: Tokenizer, names: dict[str, str]) -> str:
-    """A `tokenizer.json` that knows the special tokens, and puts them around a text as the method does."""
-    theirs = tokenizer.to_huggingface()
+def framing_tokenizer(config: Config, tokenizer: Tokenizer) -> tokenizers.Tokenizer:
+    theirs, names = tokenizer.to_huggingface(), special_names(tokenizer)
     theirs.add_special_tokens(
         [AddedToken(name, lstrip=role == "mask", normalized=False, special=True) for role, name in names.items()]
     )
@@ -45,4 +53,4 @@ def _framing(config: Config, tokenizer: Tokenizer, names: dict[str, str]) -> str
         single, pair = ["$A"], ["$A", "$B:0"]
     ids = [(cls, tokenizer.specials.cls), (sep, tokenizer.specials.sep)]
     theirs.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
-    return theirs.to_str()
+    return theirs
