@@ -29,7 +29,8 @@ class _GatherAndDeal(transform_evaluator.DaskBagOp):
         grouped, dealt = (f"{step}-{uuid.uuid4().hex}" for step in ("group", "deal"))
         layer: dict[Any, Any] = {grouped: (_group, input_bag.__dask_keys__())}
         layer |= {(dealt, hand): (_deal, grouped, hand, hands) for hand in range(hands)}
-        return Bag(HighLevelGraph.from_collections(dealt, layer, [input_bag]), dealt, hands)
+        graph = HighLevelGraph.from_collections(dealt, layer, [input_bag])  # type: ignore[list-item]
+        return Bag(graph, dealt, hands)
 
 
 def _group(partitions: Iterable[Iterable[tuple[Any, Any]]]) -> Grouped:

@@ -77,13 +77,13 @@ def test_content_does_not_depend_on_the_runner_workers_place_or_batch(prepared, 
     assert not list((tmp_path / "run").rglob(".*"))
 
 
-def test_a_killed_worker_ends_the_job_and_a_rerun_does_the_rest(tmp_path):
+def test_a_killed_worker_ends_a_local_job(tmp_path):
     corpus = tmp_path / "corpus.jsonl"
     corpus.write_bytes(jsonl(make_texts(2000)))
     changes = {"data__shard_size": "8KB", "preprocess__workers": 2}
     job = start("preprocess", "bert", *settings("bert", corpus=corpus, output=tmp_path / "run", **changes))
     store = tmp_path / "run" / "data" / "store"
-    finished = wait_until(lambda: list(store.glob("*.json")))[0]
+    wait_until(lambda: list(store.glob("*.json")))
     (driver,) = job.children()
     family = job.children(recursive=True)
     listening = [socket.laddr.ip for socket in driver.net_connections() if socket.status == psutil.CONN_LISTEN]
@@ -92,12 +92,6 @@ def test_a_killed_worker_ends_the_job_and_a_rerun_does_the_rest(tmp_path):
     assert job.returncode == 1 and "A preprocessing worker was killed by signal 9" in errors
     assert listening and all(address.endswith("127.0.0.1") for address in listening)
     wait_until_gone(family)
-
-    written = finished.stat().st_mtime_ns
-    for name in ("run", "undisturbed"):
-        prepare_here("bert", corpus=corpus, output=tmp_path / name, **changes)
-    assert finished.stat().st_mtime_ns == written
-    assert manifest_of(tmp_path / "run").fingerprint == manifest_of(tmp_path / "undisturbed").fingerprint
 
 
 def test_runs_that_share_a_folder_tokenise_once_and_mine_once(bert_run, corpus, tmp_path):

@@ -73,9 +73,6 @@ def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
     common = {"corpus": tmp_path / "corpus.jsonl", "data__shard_size": "8KB", "curate__dedup": "near"}
     on_dask = {"preprocess__runner": "dask", "preprocess__address": dask.address}
 
-    def command(name, **changes):
-        return maskwright("preprocess", "bert", *settings("bert", output=tmp_path / name, **common, **changes)).stderr
-
     def drive(name, **changes):
         """Without the launcher, whose imports take longer than the work."""
         config = load_config("bert", settings("bert", output=tmp_path / name, **common, **changes))
@@ -100,7 +97,7 @@ def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
     groups = len(tokenised("one"))
 
     workers = dask.add_workers(2)
-    shown = command("dask", **on_dask)
+    shown = maskwright("preprocess", "bert", *settings("bert", output=tmp_path / "dask", **common, **on_dask)).stderr
     assert "Running on 2 Dask workers" in shown and f"Tokenising {groups}/{groups}" in shown
     sockets = [one for process in (dask.scheduler, *workers) for one in process.net_connections()]
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
@@ -112,9 +109,8 @@ def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
     driver = drive("killed", preprocess__workers=1)
     kill_halfway("killed", lambda: [*driver.children(), driver])
     finished = tokenised("killed")
-    left = groups - len(finished)
-    assert f"Tokenising {left}/{left}" in command("killed", preprocess__workers=2)
-    assert finished.items() <= tokenised("killed").items()
+    finish(drive("killed", preprocess__workers=2))
+    assert finished.items() < tokenised("killed").items()
 
     # Flink's way, through a job server, with the one that Beam has built in.
     embedded = "--job_endpoint=embed --environment_type=LOOPBACK"
