@@ -40,7 +40,7 @@ def store_of(path: Any) -> tuple[Any, str]:
 def files_under(folder: Path) -> dict[str, int]:
     """Sizes by relative name. In object storage, one listing costs far less than a request for each file."""
     if not is_remote(folder):
-        sizes = {}
+        sizes: dict[str, int] = {}
         for path in folder.rglob("*"):
             with suppress(FileNotFoundError):
                 sizes |= {str(path.relative_to(folder)): path.stat().st_size} if path.is_file() else {}

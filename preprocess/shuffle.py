@@ -52,7 +52,8 @@ class Shuffle:
         tops = np.arange(2**_INDEX_BITS, dtype=np.uint64) << np.uint64(_SHIFT)
         index = np.append(np.searchsorted(records["key"], tops), len(records)).astype("<i8")
         with staged(self.folder / name) as temporary, temporary.open("wb") as file:
-            file.writelines([json.dumps(records.dtype.descr).encode().ljust(_TYPE_SIZE), index, records.view(np.uint8)])
+            file.write(json.dumps(records.dtype.descr).encode().ljust(_TYPE_SIZE) + index.tobytes())
+            file.write(records.view(np.uint8).data)
 
     def names(self) -> list[str]:
         return sorted(name for name in files_under(self.folder) if not name.startswith("."))
