@@ -37,6 +37,10 @@ def _open(file: CorpusFile, form: Form) -> Iterator[Any]:
                 yield pq.ParquetFile(
                     stream, buffer_size=4 * BLOCK_SIZE, pre_buffer=False, page_checksum_verification=True
                 )
+        except MemoryError:
+            raise InputError(
+                f"{file.location} is damaged, or has a batch too large for memory. Copy it again, or save smaller ones."
+            ) from None
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise InputError(
                 f"{file.location} is a truncated or damaged {form.format.title()} file ({str(error).strip()}). "
@@ -83,9 +87,20 @@ def _batches(cursor: Cursor) -> Iterator[tuple[int, Any]]:
             batches = map(reader.get_batch, range(reader.num_record_batches)[part])
         for index, batch in enumerate(batches, cursor.piece.start):
             batch = batch.select(columns)
-            batch.validate()
+            _validate(batch)
             for start in range(0, len(batch), _ROWS_AT_ONCE):
                 yield index, batch.slice(start, _ROWS_AT_ONCE)
+
+
+def _validate(batch: Any) -> None:
+    """Arrow trusts a file's offsets, and would read beyond a damaged buffer."""
+    batch.validate()
+    for column in batch.columns:
+        try:
+            column.validate(full=True)
+        except pa.ArrowInvalid as error:
+            if "UTF8" not in str(error):  # That makes only its own row a bad one.
+                raise
 
 
 def _rows(batch: Any) -> Iterator[dict[str, Any]]:

@@ -128,6 +128,12 @@ def test_damage_gives_documents_or_a_message_that_names_the_file(tmp_path, name)
             assert str(tmp_path / name) in str(error)
 
 
+def test_an_arrow_file_with_damaged_offsets_is_refused(tmp_path):
+    content = columnar("stream", [{"text": "abc"}, {"text": "de"}])
+    with pytest.raises(InputError, match="damaged Arrow file"):
+        sift(tmp_path / "a", content.replace(b"\3\0\0\0\5\0\0\0", b"\7\0\0\0\5\0\0\0"))
+
+
 A, B = "It was a fine day.", "Then the rain came"
 
 
