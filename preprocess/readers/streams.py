@@ -15,7 +15,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import Crash, InputError
-from pipeline.places import store_of
+from pipeline.places import read_range
 from preprocess.readers.files import CorpusFile
 
 BLOCK_SIZE = 2**18
@@ -77,9 +77,8 @@ class _Object(io.RawIOBase):
 
 def _fetch(file: CorpusFile, start: int, size: int) -> bytes:
     end = min(start + size, file.size)
-    system, name = store_of(file.path)
     try:
-        content = system.cat_file(name, start=start, end=end)
+        content = read_range(file.path, start, end)
     except (FileNotFoundError, PermissionError) as error:
         raise InputError(f"{file.location} cannot be read ({error}). Check it, and your access to it.") from None
     except OSError as error:
