@@ -131,7 +131,7 @@ def test_without_a_sentence_boundary_b_is_random():
 @pytest.mark.parametrize("backwards", [False, True])
 def test_spans_count_tokens_and_start_with_a_word_of_the_text(backwards):
     """So sparse that spans hardly touch, and the single positions that fill a shortfall are few."""
-    sampler = sampler_for("xlnet", 50_000, "objective.mask_rate=0.02", "objective.strand_length=1")
+    sampler = sampler_for("xlnet", 50_000, "objective.mask_rate=0.02", "objective.strand_length=1", "model.memory=0")
     store = store_of([sentences(*[12] * 4900, word=3)])
     examples = [example for number in range(40) for example in examples_of(sampler, store, pass_number=number)]
     lengths, opens_word = [], []
