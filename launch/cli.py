@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import io
 import json
 import math
@@ -11,6 +13,7 @@ from typing import Annotated
 import typer
 
 from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, as_full_disk
+from pipeline.start import collect_seldom
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -279,6 +282,8 @@ def _stop(number: int, _: object) -> None:
 
 
 def main() -> None:
+    collect_seldom()
+    atexit.register(gc.freeze)  # Or exiting would walk them once more.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     for number in STOP_SIGNALS:

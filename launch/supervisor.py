@@ -35,7 +35,7 @@ class Child:
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 # -P keeps a `training/` or `preprocess.py` in the working folder from standing in for ours.
-                [sys.executable, "-P", "-u", "-m", *self.arguments],
+                [sys.executable, "-P", "-u", "-m", "pipeline.start", *self.arguments],
                 stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
                 stdout=stdout or log,
                 stderr=log,

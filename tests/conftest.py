@@ -1,3 +1,4 @@
+import fcntl
 import gzip
 import json
 import os
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from pipeline import recipes
+from pipeline.start import collect_seldom
 from tests.support import jsonl, make_texts, maskwright, prepare_here, settings
 
 # Kernels are compiled afresh with bounds checks, so an index error fails a test and no stale cache can pass one.
@@ -20,6 +22,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
+collect_seldom()
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
@@ -32,29 +35,48 @@ def recipe(request):
 
 
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    """A file that is split among tasks, a gzipped one, small ones that are bundled, and two empty documents."""
-    folder = tmp_path_factory.mktemp("corpus")
-    (folder / "large.jsonl").write_bytes(jsonl([*make_texts(120, seed=1), "", " \n"], "large"))
-    (folder / "packed.jsonl.gz").write_bytes(gzip.compress(jsonl(make_texts(110, seed=2), "packed")))
-    for number in range(3):
-        (folder / f"small-{number}.txt").write_text("\n\n".join(make_texts(5, seed=3 + number)))
-    return folder
+def once(tmp_path_factory):
+    """Has `make` fill the folder `name`, once among all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def provide(name, make):
+        with (root / f"{name}.lock").open("a+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not os.fstat(lock.fileno()).st_size:
+                shutil.rmtree(root / name, ignore_errors=True)
+                (root / name).mkdir()
+                make(root / name)
+                lock.write("made")
+        return root / name
+
+    return provide
 
 
 @pytest.fixture(scope="session")
-def prepared(corpus, tmp_path_factory):
+def corpus(once):
+    """A file that is split among tasks, a gzipped one, small ones that are bundled, and two empty documents."""
+
+    def write(folder):
+        (folder / "large.jsonl").write_bytes(jsonl([*make_texts(120, seed=1), "", " \n"], "large"))
+        (folder / "packed.jsonl.gz").write_bytes(gzip.compress(jsonl(make_texts(110, seed=2), "packed")))
+        for number in range(3):
+            (folder / f"small-{number}.txt").write_text("\n\n".join(make_texts(5, seed=3 + number)))
+
+    return once("corpus", write)
+
+
+@pytest.fixture(scope="session")
+def prepared(corpus, once):
     """A recipe's preprocessed run, which tests only read. `bert`'s is made by the real command."""
 
-    @cache
-    def prepare(recipe):
-        run = tmp_path_factory.mktemp(recipe) / "run"
+    def prepare(recipe, run):
         if recipe == "bert":
             maskwright("preprocess", recipe, *settings(recipe, corpus=corpus, output=run, preprocess__workers=2))
-            return run
-        return prepare_here(recipe, corpus=corpus, output=run)
+        else:
+            prepare_here(recipe, corpus=corpus, output=run)
 
-    return prepare
+    return cache(lambda recipe: once(f"prepared-{recipe}", lambda folder: prepare(recipe, folder / "run")) / "run")
 
 
 @pytest.fixture

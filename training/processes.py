@@ -1,11 +1,13 @@
 """The groups in which the training processes talk."""
 
+import gc
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
 import deepspeed
 import torch
+import torch._dynamo  # The optimizer would import it later, after the freeze.
 import torch.distributed as dist
 
 # The launcher watches for hangs. A collective that timed out would blame the process that waits.
@@ -21,6 +23,8 @@ def join_processes(device: str, init_method: str, rank: int, processes: int) -> 
     dist.init_process_group(backend, init_method, _PATIENCE, processes, rank)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=_PATIENCE)  # Its own would time out.
+    gc.freeze()  # DeepSpeed collects often, and would walk all that was imported each time.
+    gc.set_threshold(700)  # Python's own: tensors in a cycle should not wait long.
 
 
 @cache

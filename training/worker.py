@@ -146,7 +146,6 @@ def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str, deadlin
     events.end_with_launcher()
     listen_for_stop_signals()
     start_heartbeat(rank)
-    gc.freeze()  # DeepSpeed collects often, and would walk all that torch imported each time.
     who = f"Training process {rank}"
     try:
         with events.reporting_failure(who):

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import pytest
 
@@ -7,9 +8,12 @@ from tests.support import maskwright
 
 
 @pytest.fixture(scope="session")
-def finished(corpus, tmp_path_factory):
+def finished(corpus, once):
+    return once("my project", partial(run_from_text, corpus)) / "run"
+
+
+def run_from_text(corpus, folder):
     """From raw text, in a folder whose own modules have our packages' names, with no compiler in reach."""
-    folder = tmp_path_factory.mktemp("my project")
     shutil.copytree(corpus, folder / "texts")
     (folder / "training").mkdir()
     for name in ("training/__init__.py", "preprocess.py", "pipeline.py", "launch.py"):
@@ -19,7 +23,6 @@ def finished(corpus, tmp_path_factory):
     assert result.stdout == f"{folder}/run/export\n"
     assert f"Training {STEPS}/{STEPS}" in result.stderr and "attention by sdpa" in result.stderr
     shutil.rmtree(folder / "texts")
-    return folder / "run"
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Many training runs in one DeepSpeed process group, which is slow to start. Also that group's program."""
 
-import gc
 import json
 import math
 import os
@@ -31,7 +30,7 @@ def run_in_group(processes, cases, folder):
                 environment = os.environ | rank_environment("cpu", rank, processes) | {"OMP_NUM_THREADS": "1"}
                 ranks.append(
                     subprocess.Popen(
-                        [sys.executable, "-m", "tests.training.group", job],
+                        [sys.executable, "-m", "pipeline.start", "tests.training.group", job],
                         cwd=Path(__file__).parents[2],
                         env=environment,
                         stdout=log,
@@ -67,7 +66,6 @@ def main(job):
 
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
-    gc.freeze()
     control.listen_for_stop_signals()
     start_engine, deepspeed_config = worker.start_engine, engine_module._deepspeed_config
 

@@ -1,0 +1,16 @@
+"""`python -m pipeline.start MODULE ARGUMENT…` runs a module of ours, and is done with its imports sooner."""
+
+import gc
+import runpy
+import sys
+
+
+def collect_seldom() -> None:
+    """torch and Beam make millions of lasting objects, which the collector would walk again and again."""
+    gc.set_threshold(200_000)
+
+
+if __name__ == "__main__":
+    collect_seldom()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
