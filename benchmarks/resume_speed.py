@@ -52,6 +52,7 @@ def time_saves(root: str, steps: int, repeats: int) -> None:
     checkpointing = Checkpointing(engine, saver, None, config, manifest)
     batches = Loader(manifest, run, config.train.batch_size, layout, rank=0).micro_batches(0)
     run.metrics.touch()
+    run.journal.touch()
     ways = {
         "none": lambda: None,
         "background": checkpointing.save,

@@ -8,7 +8,7 @@ import math
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -281,7 +281,19 @@ def _stop(number: int, _: object) -> None:
     raise Stopped.by_signal(number)
 
 
+class _ErrorStream(io.FileIO):
+    """Ctrl-C also ends a `tee` that reads us, and a hang-up takes the terminal. The job must live on to save."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def main() -> None:
+    stream = io.BufferedWriter(_ErrorStream(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, "backslashreplace", line_buffering=True)
     collect_seldom()
     atexit.register(gc.freeze)  # Or exiting would walk them once more.
     if isinstance(sys.stdout, io.TextIOWrapper):

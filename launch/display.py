@@ -71,9 +71,11 @@ class ProgressDisplay:
                 self._bars.remove_task(self._tasks[name])
             self._tasks[name] = self._bars.add_task(name, total=event["total"], completed=event["completed"], detail="")
             self._keep(self._bars.tasks[-1])
-        elif event["kind"] == "advance":
+        elif event["kind"] == "advance" and event["task"] in self._tasks:  # Its beginning may have been lost.
             identifier = self._tasks[event["task"]]
-            self._bars.update(identifier, advance=event["amount"], detail=event["detail"])
+            self._bars.update(
+                identifier, advance=event.get("amount"), completed=event.get("completed"), detail=event["detail"]
+            )
             task = next(task for task in self._bars.tasks if task.id == identifier)
             if time.monotonic() - self._recorded_at >= _SECONDS_BETWEEN_RECORDS:
                 self._keep(task)

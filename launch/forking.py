@@ -14,7 +14,7 @@ from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import staged
 from pipeline.tokenizer.folder import cached_tokenizer, save_tokenizer
-from training.checkpoints.folder import MARKER_NAME, Checkpoint, chosen_checkpoint, step_folder
+from training.checkpoints.folder import MARKER_NAME, Checkpoint, chosen_checkpoint, saved_folders, step_folder, step_of
 from training.progress import Health
 from training.rollbacks import Rollbacks
 
@@ -24,13 +24,22 @@ def fork_config(root: str, step: int | None, overrides: Sequence[str]) -> Config
     given = {override.partition("=")[0] for override in overrides}
     if "output" not in given:
         raise InputError("A fork needs a folder of its own. Add output=runs/NAME.")
-    inherited = [f"fork_from={chosen_checkpoint(run, step).folder}", f"data.dir={run.shards}", "wandb.name=null"]
-    config = load_config(str(run.config), [*inherited, *overrides])
+    config = load_config(str(run.config), [f"data.dir={run.shards}", "wandb.name=null", *overrides])
+    origin = _earlier_origin(RunFolder.of(config), run, step) or str(chosen_checkpoint(run, step).folder)
+    config = config.model_copy(update={"fork_from": origin})
     if RunFolder.of(config).root.resolve() == run.root.resolve():
         raise InputError(f"output={config.output} is the run being forked. Choose a new folder.")
     if config.model.positions == "learned" and config.context < parent.context:
         return config.updated("model", max_positions=parent.context)
     return config
+
+
+def _earlier_origin(fork: RunFolder, parent: RunFolder, step: int | None) -> str | None:
+    """The same command continues a fork, though its parent has since gone on and removed that checkpoint."""
+    origin = open_run(fork.root)[0].fork_from if fork.config.is_file() and saved_folders(fork) else None
+    if origin and origin.rpartition("/")[0] == str(parent.checkpoints) and step in (None, step_of(Path(origin))):
+        return origin
+    return None
 
 
 class Origin:

@@ -1,8 +1,10 @@
 """One command's work on a run folder, as its journal and Weights & Biases see it."""
 
+import math
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,14 +19,14 @@ from training.monitoring.mirror import SECONDS_TO_FINISH
 
 
 class Job:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    def __init__(self, run: RunFolder, deadline: float | None) -> None:
+        self._run, self._deadline = run, deadline or math.inf
         self._has_begun = False
         self._mirror: tuple[Process, threading.Thread] | None = None
 
     def begin(self, stage: str, message: str) -> None:
         """A command that finds nothing to do begins no stage, and leaves no trace."""
-        if not self._run.journal.exists():
+        if not any(entry["kind"] == "row" for entry in journal.Reader(self._run).new_entries()):
             for row in read_metrics(self._run.metrics):  # A fork's, or those whose logs were removed.
                 self.note("row", row=row)
         self.note("stage", stage=stage, message=message, host=socket.gethostname())
@@ -54,7 +56,7 @@ class Job:
             try:
                 assert process.stdin
                 process.stdin.close()
-                relay.join(SECONDS_TO_FINISH + 5)
+                relay.join(min(SECONDS_TO_FINISH + 5, max(1, self._deadline - time.time() - 1)))
             finally:
                 end_processes([process])
             if process.wait():
@@ -62,8 +64,8 @@ class Job:
 
 
 @contextmanager
-def working_on(run: RunFolder) -> Iterator[Job]:
-    job = Job(run)
+def working_on(run: RunFolder, deadline: float | None) -> Iterator[Job]:
+    job = Job(run, deadline)
     try:
         yield job
     except BaseException as error:

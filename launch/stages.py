@@ -28,7 +28,7 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
     elif not (run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
         Corpus.of(config).probe()
         check_units(config)
-    with claim(run), working_on(run) as job:
+    with claim(run), working_on(run, deadline) as job:
         manifest = Manifest.of(run) if run.manifest.is_file() else None
         if manifest:
             config = match_pinned_data(config, manifest.config, manifest.inputs)

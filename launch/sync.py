@@ -1,11 +1,12 @@
 """`maskwright sync`: sending a run's journal to Weights & Biases from a machine that can reach it."""
 
 import time
+from pathlib import Path
 
 from launch.display import say
 from pipeline import journal
 from pipeline.errors import Failure, InputError
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run_folder import open_run
 from training.checkpoints.folder import step_folder
 from training.monitoring.weights_and_biases import describe_error, open_feed
 
@@ -14,18 +15,18 @@ _SECONDS_BETWEEN_POLLS = 2
 
 def sync_run(root: str, follow: bool) -> str:
     """Returns the W&B run's address. To `follow` outlasts stops and failures, as the job may be started again."""
-    _, run = open_run(root)
-    if not _has_begun(run):
+    if not _has_begun(root):
         if not follow:
+            open_run(root)
             raise InputError(f"{root} has logged nothing yet. Add --follow to wait for it.")
         say("Waiting for the run to begin.")
-        while not _has_begun(run):
+        while not _has_begun(root):
             time.sleep(_SECONDS_BETWEEN_POLLS)
     try:
-        with open_feed(open_run(root)[0], run, "online", watches_machine=False) as feed:
+        with open_feed(*open_run(root), "online", watches_machine=False) as feed:
             say(f"Sending to {feed.place}")
             feed.send_new()
-            while follow and not (feed.last_entry["kind"] == "finished" and _is_trained(root)):
+            while follow and not (feed.last_entry["kind"] in journal.ENDINGS and _is_trained(root)):
                 time.sleep(_SECONDS_BETWEEN_POLLS)
                 feed.send_new()
     except Failure:
@@ -36,7 +37,10 @@ def sync_run(root: str, follow: bool) -> str:
     return feed.place
 
 
-def _has_begun(run: RunFolder) -> bool:
+def _has_begun(root: str) -> bool:
+    if not Path(root, "config.yaml").is_file():
+        return False
+    _, run = open_run(root)
     return run.manifest.is_file() and any(journal.Reader(run).new_entries())
 
 

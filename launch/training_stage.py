@@ -6,18 +6,21 @@ from typing import Self
 from launch.display import say
 from launch.job import Job
 from launch.local import train_locally
-from pipeline.config.changes import refuse_training_changes
+from pipeline.config.changes import refuse_training_changes, training_identity
+from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
 from pipeline.errors import Crash, InputError
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
+from pipeline.storage import write_text
 from training.checkpoints.folder import Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
 from training.devices import choose_layout, fastest_precision
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export
 from training.layout import Layout
 from training.phase import in_steps
+from training.rollbacks import Rollbacks
 from training.trained import load_trained
 
 
@@ -85,6 +88,11 @@ class TrainingPlan:
         for damaged in set_aside_after(run, self.step):
             say(f"The damaged checkpoint is now {damaged}, which you may remove.")
         remove_unfinished(run)
+        record = Rollbacks.of(run)
+        if record.done and not self.checkpoint and record.training != training_identity(config):
+            say("An attempt with other settings was rolled back here. This one leaves out none of its batches.")
+            Rollbacks.path(run).unlink()
+        write_text(run.config, as_yaml(config))  # The processes read it, and it may have been edited since.
         try:
             start = self.checkpoint.folder if self.checkpoint else None
             train_locally(run, self.layouts, start, deadline, config.launch.hang_timeout)

@@ -38,6 +38,10 @@ def advance(task: str, amount: int = 1, detail: str = "") -> None:
     _emit("advance", task=task, amount=amount, detail=detail)
 
 
+def reach(task: str, completed: int, detail: str) -> None:
+    _emit("advance", task=task, completed=completed, detail=detail)
+
+
 def beat(rank: int, passes: int, collectives: int, place: str) -> None:
     _emit("beat", rank=rank, passes=passes, collectives=collectives, place=place)
 

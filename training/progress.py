@@ -15,7 +15,7 @@ class Health(BaseModel):
     mean_log_norm: float = 0.0
     mean_loss: float = 0.0
     lowest_mean_loss: float | None = None
-    lowest_valid_loss: float | None = None
+    valid_gap: float | None = None  # How far the last untroubled validation lay above `mean_loss`.
     troubled_steps: int = 0  # in a row
 
 
@@ -26,6 +26,7 @@ class Progress(BaseModel):
     tokens: int = 0
     skipped_steps: int = 0
     rollbacks: int = 0
+    first_saved_step: int | None = None
     loss_scale: float = 2.0**16  # Used in fp16 only.
     steps_since_overflow: int = 0
     health: Health = Field(default_factory=Health)

@@ -5,6 +5,8 @@ import shlex
 import torch.distributed as dist
 
 from pipeline import journal
+from pipeline.config.changes import training_identity
+from pipeline.config.schema import Config
 from pipeline.errors import Failure
 from pipeline.run_folder import RunFolder
 from training.checkpoints.folder import Checkpoint, discard, latest_checkpoint, saved_folders, step_of
@@ -14,21 +16,26 @@ from training.progress import Progress
 from training.rollbacks import Rollback, Rollbacks
 
 
-def roll_back(run: RunFolder, phase: Phase, progress: Progress, symptom: str) -> Checkpoint | None:
+def roll_back(config: Config, phase: Phase, progress: Progress, symptom: str) -> Checkpoint | None:
     """Called on all processes. Returns the checkpoint to go on from, or None for the run's start."""
-    chosen = [_record_rollback(run, phase, progress, symptom) if dist.get_rank() == 0 else None]
+    chosen = [_record_rollback(config, phase, progress, symptom) if dist.get_rank() == 0 else None]
     dist.broadcast_object_list(chosen, 0, side_group("control"))
     return chosen[0]
 
 
-def _record_rollback(run: RunFolder, phase: Phase, progress: Progress, symptom: str) -> Checkpoint | None:
+def _record_rollback(config: Config, phase: Phase, progress: Progress, symptom: str) -> Checkpoint | None:
+    run = RunFolder.of(config)
     train, rollbacks = phase.config.train, Rollbacks.of(run)
     safe_step = progress.safe_step(train.divergence_patience)
     checkpoint = latest_checkpoint(run, at_most=safe_step)
-    to_step = checkpoint.step if checkpoint else 0
     problem, folder = f"{symptom} at step {progress.step:,}.", shlex.quote(str(run.root))
-    if to_step < progress.health.trusted_step:
-        raise Failure(f"{problem} No checkpoint is left to go back to. Start a run with a lower train.lr.")
+    if checkpoint is None and (progress.first_saved_step or progress.step) <= safe_step:
+        # Those were removed once a later one had proved good, as before an earlier rollback.
+        safe_step = min(map(step_of, saved_folders(run)), default=progress.step)
+        if safe_step >= progress.step:
+            raise Failure(f"{problem} No checkpoint is left to go back to. Start a run with a lower train.lr.")
+        checkpoint = latest_checkpoint(run, at_most=safe_step)
+    to_step = checkpoint.step if checkpoint else 0
     if (tries := sum(rollback.to_step == to_step for rollback in rollbacks.done)) >= train.max_rollbacks:
         tried = f"Rolling back to step {to_step:,} has not helped" if tries else "train.max_rollbacks is 0"
         fork = f"`maskwright fork {folder} --step {to_step} output=NEW train.lr=LOWER`"
@@ -48,6 +55,7 @@ def _record_rollback(run: RunFolder, phase: Phase, progress: Progress, symptom: 
             batches=(first, last + 1),
         )
     )
+    rollbacks.training = training_identity(config)
     rollbacks.save(Rollbacks.path(run))
     onset = progress.step - max(0, progress.health.troubled_steps - 1)
     message = (

@@ -1,7 +1,7 @@
 """The record of a run's rollbacks, which decides the batches that its steps leave out."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
@@ -19,6 +19,7 @@ class Rollback(BaseModel):
 
 class Rollbacks(Marker):
     done: list[Rollback] = Field(default_factory=list)
+    training: dict[str, Any] = Field(default_factory=dict)  # the settings that diverged
 
     @staticmethod
     def path(run: RunFolder) -> Path:

@@ -62,7 +62,7 @@ def run_training(
                 _train_phase(config, engine, saver, deadline)
         except Diverged as symptom:
             saver.wait()
-            checkpoint = roll_back(run, phase, progress, str(symptom))
+            checkpoint = roll_back(config, phase, progress, str(symptom))
         else:
             saver.wait()
             checkpoint = Checkpoint.open(step_folder(run, progress.step), verify=False)

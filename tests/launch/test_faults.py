@@ -7,11 +7,14 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import copytree
+from unittest import mock
 
 import pytest
 
 from benchmarks.fault_drill import drill, workers_of
+from launch.stages import run_stages
 from launch.status import status_of
+from pipeline.config.load import load_config
 from pipeline.storage import file_sha256
 from tests.launch.reference_run import STEPS, arguments
 from tests.support import COMMAND, entries_of, maskwright, start, steady, wait_until, wait_until_gone
@@ -40,7 +43,7 @@ def running(*command):
     finally:
         if job.poll() is None:
             job.kill()
-        job.communicate()
+        job.wait()
 
 
 @contextmanager
@@ -113,11 +116,13 @@ def test_a_signal_saves_the_step_at_hand_and_exits_75(bert_run, name, to_launche
         wait_for_entries(job, bert_run, "row", 3)
         wait_until(lambda: status_of(str(bert_run))["eta_seconds"])
         workers = workers_of(job)
+        if name == "SIGINT":  # As when it has ended a `tee` too.
+            job.stderr.close()
         (job if to_launcher else workers[1]).send_signal(signal.Signals[name])
-        _, errors = job.communicate(timeout=60)
+        job.wait(60)
     wait_until_gone(workers)
     status = status_of(str(bert_run))
-    assert job.returncode == 75 and f"Stopped by {name}, with step {len(steady(bert_run)):,} saved" in errors
+    assert job.returncode == 75 and f"Stopped by {name}, with step {len(steady(bert_run)):,} saved" in status["message"]
     assert (status["state"], status["last_checkpoint"]) == ("stopped", len(steady(bert_run)))
 
 
@@ -156,3 +161,6 @@ def test_a_rate_that_always_diverges_fails_after_its_rollbacks(bert_run):
     assert not (bert_run / "export").exists()
     alerts = [record.alert.title for record in read_records(bert_run) if record.HasField("alert")]
     assert alerts == ["Rolled back", "Rolled back", "Failed"]
+    with mock.patch("launch.training_stage.train_locally"):
+        run_stages(load_config("bert", arguments(bert_run)[2:]), ["train"])
+    assert not (bert_run / "checkpoints" / "rollbacks.json").exists()

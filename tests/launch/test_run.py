@@ -105,7 +105,7 @@ def test_a_fork_goes_on_without_the_corpus_and_leaves_its_parent_alone(finished,
     assert len(entries_of(tmp_path / "fork", "row")) == 104
     assert str(finished) not in (tmp_path / "fork" / "export" / "maskwright.json").read_text()
     assert contents() == before
-    run_stages(fork_config(str(finished), 100, [fork[-1], *changes]), ["preprocess", "train"])
+    run_stages(fork_config(str(finished), None, [fork[-1], *changes]), ["preprocess", "train"])
     with pytest.raises(InputError, match="fork_from: was"):
         run_stages(fork_config(str(finished), 80, [fork[-1], *changes]), ["preprocess", "train"])
     assert steady(tmp_path / "fork") == rows

@@ -97,7 +97,7 @@ def main(job):
     os._exit(0)
 
 
-def add_fault(engine, is_last, kind, step, until=0):
+def add_fault(engine, is_last, kind, step, until=0, after_rollbacks=0):
     """From `step` to `until`. Most strike the last process alone."""
 
     def strike(model, inputs, scores):
@@ -106,7 +106,9 @@ def add_fault(engine, is_last, kind, step, until=0):
         factor = {"infinite": math.inf, "steep": 1e4}.get(kind, 1) if is_last else {"harder": 2}.get(kind, 1)
         if kind.startswith("SIG") and is_last:
             signal.raise_signal(signal.Signals[kind])
-        if kind == "ruinous" and not engine.progress.rollbacks:  # As if this step's batch had sent the weights astray.
+        if (
+            kind == "ruinous" and engine.progress.rollbacks == after_rollbacks
+        ):  # As if this step's batch had sent the weights astray.
             engine._optimizer.param_groups[0]["lr"] = 3.0
         return {name: score._replace(loss=score.loss * factor) for name, score in scores.items()}
 

@@ -72,6 +72,11 @@ def runs(corpus, prepared, tmp_path_factory):
     first += [case("ruined-stopped", RUINED, fault("SIGTERM", 19), recipe="xlnet")]
     first += [case("ruined-stopped", RUINED, fault("SIGTERM", 14), recipe="xlnet")]
     first += [case("ruined-stopped", recipe="xlnet")]
+    first += [case("ruined-at-validation", fault("ruinous", 7), train__steps=14)]
+    again = fault("ruinous", 11) | {"after_rollbacks": 1}
+    first += [
+        case("ruined-twice", RUINED, again, train__steps=24, train__checkpoint_every=5, train__keep_checkpoints=1)
+    ]
     first += [case("timed", train__steps=4, train__checkpoint_minutes=1e-9, train__keep_checkpoints=0)]
     first += [case("pruned", train__checkpoint_every=2, train__keep_checkpoints=2, train__keep_every=9)]
     run_in_group(2, first, folder)
@@ -127,6 +132,17 @@ def test_a_divergence_is_rolled_back_and_its_batches_left_out(runs, name, at, to
     assert max(entry["row"]["loss"] for entry in entries_of(run, "row")) > 2 * undisturbed[0]
     assert curve(run, "step") == list(range(1, 31)) and max(curve(run)) < undisturbed[0] + 0.2
     assert curve(run)[:last_kept] == undisturbed[:last_kept] and curve(run)[last_kept] != undisturbed[last_kept]
+
+
+def test_a_validation_in_the_trouble_is_no_measure_of_health(runs):
+    assert [entry["kind"] for entry in entries_of(runs / "ruined-at-validation", "harder_data", "rollback")] == [
+        "rollback"
+    ]
+
+
+def test_a_second_divergence_keeps_the_checkpoint_that_the_first_went_to(runs):
+    done = Rollbacks.of(open_run(runs / "ruined-twice")[1]).done
+    assert [(one.to_step, one.last_kept_step) for one in done] == [(10, 12), (10, 10)]
 
 
 def test_resumes_before_and_after_a_rollback_agree_with_it(runs):

@@ -41,6 +41,7 @@ class Checkpointing:
 
     def save(self, valid_loss: float | None = None) -> None:
         engine = self._engine
+        engine.progress.first_saved_step = engine.progress.first_saved_step or engine.progress.step
         marker = CheckpointMarker(
             config=self._config,
             data=self._manifest.fingerprint,

@@ -32,22 +32,26 @@ class Guarding:
         if guard.has_diverged(health, train, row["loss"], is_last):
             if not math.isfinite(row["loss"] + row["grad_norm"]):
                 raise Diverged(f"The loss or its gradient is not finite, after {health.troubled_steps} bad steps,")
-            if not self._validates_as_before():
+            if (valid_loss := self._unharmed_valid_loss()) is None:
                 raise Diverged(f"The loss has risen from {health.lowest_mean_loss:.3g} to {row['loss']:.3g}")
             self._tell("harder_data", f"The loss has risen to {row['loss']:.3g}, but not on held-out text. Going on.")
             health.mean_loss = health.lowest_mean_loss = row["loss"]
-            health.troubled_steps = 0
+            health.troubled_steps, health.valid_gap = 0, valid_loss - row["loss"]
         if "valid_loss" in row:
             if not math.isfinite(row["valid_loss"]):
                 raise Diverged("The validation loss is not finite")
-            health.lowest_valid_loss = min(row["valid_loss"], health.lowest_valid_loss or math.inf)
+            if not health.troubled_steps:
+                health.valid_gap = row["valid_loss"] - health.mean_loss
         if is_last:
             health.trusted_step = progress.step
 
-    def _validates_as_before(self) -> bool:
-        """Then it is the data that has become harder, and no rollback would help."""
-        lowest, margin = self._engine.progress.health.lowest_valid_loss, self._engine.config.train.divergence_margin
-        return lowest is not None and self._validation.measure()["loss"] <= lowest + margin / 2
+    def _unharmed_valid_loss(self) -> float | None:
+        """If it has not risen with the training loss, it is the data that is harder, and no rollback would help."""
+        health, margin = self._engine.progress.health, self._engine.config.train.divergence_margin
+        if health.valid_gap is None or health.lowest_mean_loss is None:
+            return None
+        loss = self._validation.measure()["loss"]
+        return loss if loss <= health.lowest_mean_loss + health.valid_gap + margin / 2 else None
 
     def _report_skip(self, row: Row, may_overflow: bool) -> None:
         progress, norm = self._engine.progress, row["grad_norm"]

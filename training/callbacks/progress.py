@@ -16,7 +16,7 @@ class ProgressReport:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._total = engine.progress.horizons[-1].steps
-        self._first_step = self._reported_step = engine.progress.step
+        self._first_step = engine.progress.step
         self._started = self._reported_at = time.monotonic()
         self._estimated = False
         self._validation = ""
@@ -28,8 +28,8 @@ class ProgressReport:
             self._validation = f"  valid {row['valid_loss']:.3f}"
         if now - self._reported_at >= _SECONDS_BETWEEN_REPORTS or step == self._total:
             detail = f"loss {row['loss']:.3f}{self._validation}  {row['tokens_per_second']:,.0f} tokens/s"
-            events.advance(_TASK, step - self._reported_step, detail)
-            self._reported_step, self._reported_at = step, now
+            events.reach(_TASK, step, detail)
+            self._reported_at = now
         if not self._estimated and now - self._started >= _SECONDS_BEFORE_ESTIMATE and step < self._total:
             self._estimated = True
             left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (self._total - step)))

@@ -65,7 +65,8 @@ class Saver:
         dist.all_gather_object(files, StoredFile.describe(unfinished, name), self._group)
         if dist.get_rank() == 0:
             marker.model_copy(update={"files": files}).save(unfinished / MARKER_NAME)
-            flush(run.metrics)  # No row before a checkpoint is written again.
+            for log in (run.metrics, run.journal):  # No row before a checkpoint is written again.
+                flush(log)
             unfinished.rename(step_folder(run, step))
             flush(run.checkpoints)
             journal.record(run, "checkpoint", step=step, message=f"Saved step {step:,}.")
