@@ -44,5 +44,5 @@ class Samples:
             place = end = place + 1
         before = batch.input_ids[max(start, place - _REACH) : place].tolist()
         after = batch.input_ids[place + 1 : min(end, place + 1 + _REACH)].tolist()
-        context = " ".join([*map(piece, before), "____", *map(piece, after)])
+        context = " ".join([*map(piece, before), "[?]", *map(piece, after)])
         return {"context": context, "answer": piece(int(batch.target_ids[target])), "guess": piece(guess)}
