@@ -1,5 +1,7 @@
 """Examples for next-token prediction. In a pass, each token of the text is a target exactly once."""
 
+from typing import cast
+
 import numpy as np
 from numba import njit
 
@@ -49,7 +51,8 @@ class SummarySampler(Sampler[SummaryObjective]):
         return _predicting_next(row, row.marks, [self.tokenizer.specials.separator] if ends_in_summary else [])
 
     def remark(self, passes: list[Columns]) -> str | None:
-        share = np.mean(np.concatenate([columns["ranges"].lengths for columns in passes]) > 1)
+        ranges = [cast(Ragged, columns["ranges"]).lengths for columns in passes]
+        share = np.mean(np.concatenate(ranges) > 1)
         advice = " A document needs two paragraphs for one: check corpus.layout and data.seq_len." * bool(share < 0.1)
         return f"{share:.0%} of the examples end in a summary.{advice}"
 
