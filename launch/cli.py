@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import io
 import json
 import math
@@ -7,12 +9,13 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, as_failure
 from pipeline.places import place
+from pipeline.start import collect_seldom
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -292,7 +295,21 @@ def _stop(number: int, _: object) -> None:
     raise Stopped.by_signal(number)
 
 
+class _ErrorStream(io.FileIO):
+    """Ctrl-C also ends a `tee` that reads us, and a hang-up takes the terminal. The job must live on to save."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def main() -> None:
+    stream = io.BufferedWriter(_ErrorStream(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+    collect_seldom()
+    atexit.register(gc.freeze)  # Or exiting would walk them once more.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     for number in STOP_SIGNALS:

@@ -32,7 +32,7 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
         Corpus.of(config).probe()
         Curator(config.curate).check()
         check_units(config)
-    with claim(run), working_on(run) as job:
+    with claim(run), working_on(run, deadline) as job:
         manifest = Manifest.of(run) if run.manifest.is_file() else None
         if manifest:
             config = match_pinned_data(config, manifest.config, manifest.inputs)

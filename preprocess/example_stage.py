@@ -56,9 +56,7 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     """One for each store shard. Here the whole corpus is known, so the split and the passes are settled."""
     config = job.config
     sources = {source: index for index, source in enumerate(config.sources)}
-    shards = [
-        (shard, sources[group.pieces[0].file.source]) for group, stored in stored_groups(job) for shard in stored.shards
-    ]
+    shards = [(shard, sources[group.source]) for group, stored in stored_groups(job) for shard in stored.shards]
     training = [shard for shard, source in shards if source < len(config.corpus)]
     documents = sum(shard.file.rows[0] for shard in training)
     if not documents:

@@ -62,7 +62,7 @@ def run_training(
                 _train_phase(config, engine, saver, deadline)
         except Diverged as symptom:
             saver.wait()
-            checkpoint = roll_back(run, phase, progress, str(symptom))
+            checkpoint = roll_back(config, phase, progress, str(symptom))
         else:
             saver.wait()
             checkpoint = Checkpoint.open(step_folder(run, progress.step), verify=False)
@@ -144,7 +144,6 @@ def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str, deadlin
     events.end_with_launcher()
     listen_for_stop_signals()
     start_heartbeat(rank)
-    gc.freeze()  # DeepSpeed collects often, and would walk all that torch imported each time.
     who = f"Training process {rank}"
     try:
         with events.reporting_failure(who):

@@ -35,7 +35,7 @@ class Figure:
     def of_share(cls, name: str, total: float, expected: float, count: int, below: float, above: float) -> Self:
         """`total` of `count`, where it may be so far below or above `expected`."""
         low, high = max(0, expected - below), min(count, expected + above)
-        return cls(name, *(float(value / count) for value in (total, expected, low, high)), count)
+        return cls(name, float(total / count), float(expected / count), float(low / count), float(high / count), count)
 
     @classmethod
     def of_coins(cls, name: str, total: float, chances: np.ndarray, weights: np.ndarray | None = None) -> Self:

@@ -64,7 +64,7 @@ def _ranked_shards(job: Job) -> tuple[list[StoredShard], list[list[tuple[int, in
     groups = stored_groups(job)
     sources = {source: index for index, source in enumerate(job.config.sources)}
     pieces = sorted(
-        (not group.held_out, sources[piece.file.source], piece.file.name, piece.start, number, index, count)
+        (not group.held_out, sources[group.source], piece.file.name, piece.start, number, index, count)
         for number, (group, stored) in enumerate(groups)
         for index, (piece, count) in enumerate(zip(group.pieces, stored.stored_by_piece, strict=True))
     )

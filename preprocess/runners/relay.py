@@ -21,7 +21,8 @@ from preprocess.runners.mailbox import SILENT_SECONDS, Mailbox
 @contextmanager
 def posted(job: Job, stages: Sequence[Stage]) -> Iterator[Mailbox]:
     """The block runs the graph. If that fails, a task's own message takes the place of the runner's."""
-    samples = {group.pieces[0].file.source: group.pieces[0].file.path for group in job.groups}
+    one_of_each = {group.source: group for group in job.groups}
+    samples = {source: group.pieces[0].file.path for source, group in one_of_each.items()}
     folder = job.run.scratch / f"job-{job.attempt}"
     mailbox = Mailbox(str(folder), tuple(versions().items()), tuple(map(str, samples.values())), os.urandom(32))
     for earlier in list(job.run.scratch.glob("job-*")):  # The workers of a killed command then stop at once.

@@ -84,7 +84,7 @@ def test_real_text_has_jiebas_words(real_texts):
 
 def test_other_scripts_keep_their_words():
     assert words_of("用BERT模型 v2.5, 买T恤") == ["用", "BERT", "模型", "v2", ".", "5", ",", "买", "T恤"]
-    assert words_of("大学でコンピュータを勉強する。") == ["大学", "でコンピュータを", "勉強", "する", "。"]
+    assert words_of("大学でコンピュータを勉強する。") == ["大学", "で", "コンピュータ", "を", "勉強", "する", "。"]
 
 
 @given(strategies.lists(awkward_text.filter(bool), min_size=1, max_size=4))

@@ -1,6 +1,5 @@
 """Many training runs in one DeepSpeed process group, which is slow to start. Also that group's program."""
 
-import gc
 import json
 import math
 import os
@@ -31,7 +30,7 @@ def run_in_group(processes, cases, folder):
                 environment = os.environ | rank_environment("cpu", rank, processes) | {"OMP_NUM_THREADS": "1"}
                 ranks.append(
                     subprocess.Popen(
-                        [sys.executable, "-m", "tests.training.group", job],
+                        [sys.executable, "-m", "pipeline.start", "tests.training.group", job],
                         cwd=Path(__file__).parents[2],
                         env=environment,
                         stdout=log,
@@ -67,7 +66,6 @@ def main(job):
 
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
-    gc.freeze()
     control.listen_for_stop_signals()
     start_engine, deepspeed_config = worker.start_engine, engine_module._deepspeed_config
 
@@ -99,7 +97,7 @@ def main(job):
     os._exit(0)
 
 
-def add_fault(engine, is_last, kind, step, until=0):
+def add_fault(engine, is_last, kind, step, until=0, after_rollbacks=0):
     """From `step` to `until`. Most strike the last process alone."""
 
     def strike(model, inputs, scores):
@@ -108,7 +106,9 @@ def add_fault(engine, is_last, kind, step, until=0):
         factor = {"infinite": math.inf, "steep": 1e4}.get(kind, 1) if is_last else {"harder": 2}.get(kind, 1)
         if kind.startswith("SIG") and is_last:
             signal.raise_signal(signal.Signals[kind])
-        if kind == "ruinous" and not engine.progress.rollbacks:  # As if this step's batch had sent the weights astray.
+        if (
+            kind == "ruinous" and engine.progress.rollbacks == after_rollbacks
+        ):  # As if this step's batch had sent the weights astray.
             engine._optimizer.param_groups[0]["lr"] = 3.0
         return {name: score._replace(loss=score.loss * factor) for name, score in scores.items()}
 

@@ -135,6 +135,7 @@ def finish(run: RunFolder, marker: CheckpointMarker) -> None:
         marker.save(folder / MARKER_NAME)
         return
     flush(run.metrics)
+    flush(run.journal)
     marker.save(unfinished_folder(folder) / MARKER_NAME)
     unfinished_folder(folder).rename(folder)
     flush(run.checkpoints)
