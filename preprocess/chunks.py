@@ -101,7 +101,7 @@ def _write_chunk(path: Path, records: list[Record]) -> None:
 def _as_row(record: Record) -> tuple[str, bytes, bytes | None, int]:
     if isinstance(record, BadRecord):
         return record.cause, record.text, None, record.line
-    given = record.annotations and orjson.dumps(record.annotations, default=np.ndarray.tolist)
+    given = orjson.dumps(record.annotations, default=np.ndarray.tolist) if record.annotations else None
     return record.id, record.text, given, 0
 
 
