@@ -4,13 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from launch import lease
 from launch.display import say
 from pipeline.places import copy_file, files_under, remove
 from pipeline.run_folder import RunFolder
 
-_GROWING = (".jsonl", ".log")
+_GROWING = ("journal.jsonl", ".log")
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def keeping_desk(run: RunFolder, held: lease.Lease) -> Iterator[None]:
     published, sent, is_over = run.published(), _fetch(run), threading.Event()
 
     def publish() -> None:
-        for path in (run.metrics, run.progress, *(path for path in run.logs.iterdir() if path.suffix in _GROWING)):
+        for path in (run.metrics, run.progress, *_logs(run)):
             name = str(path.relative_to(run.desk))
             with suppress(FileNotFoundError):
                 if (changed := path.stat().st_mtime_ns) != sent.get(name):
@@ -46,10 +47,14 @@ def keeping_desk(run: RunFolder, held: lease.Lease) -> Iterator[None]:
         held.renew(released=True)
 
 
+def _logs(run: RunFolder) -> list[Path]:
+    return [path for path in run.logs.iterdir() if path.name.endswith(_GROWING)]
+
+
 def _fetch(run: RunFolder) -> dict[str, int]:
     """What another machine published outranks what an earlier job left here. Returns the copies' times."""
     published = run.published()
-    for path in (run.metrics, *(path for path in run.logs.iterdir() if path.suffix in _GROWING)):
+    for path in (run.metrics, *_logs(run)):
         remove(path)
     names = [f"logs/{name}" for name in files_under(published.logs) if name.endswith(_GROWING) and "/" not in name]
     names += [run.metrics.name] * published.metrics.is_file()

@@ -11,6 +11,7 @@ from pipeline.config.curation import CurateConfig
 from pipeline.config.load import load_config
 from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.render import as_yaml
+from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.errors import InputError
 from pipeline.places import place
@@ -71,11 +72,12 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
         "corpus": [],
         "curate": CurateConfig(repair_unicode=used.curate.repair_unicode),  # All of the text is scored.
         "phases": [],
+        "preprocess": PreprocessConfig(),
         "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
         "objective": used.objective.for_validation(),
     }
     config: Config = used.model_copy(update=ours).updated("data", dir=None, valid=[], valid_fraction=0, passes=1)
-    (folder / "model.yaml").write_text(as_yaml(config.updated("preprocess", runner="local")))
+    (folder / "model.yaml").write_text(as_yaml(config))
     config = load_config(str(folder / "model.yaml"), settings)
     run_stages(config, ["preprocess"])
     return RunFolder.of(config)

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pipeline.config.changes import data_identity, refuse_fork_changes
 from pipeline.config.load import load_config
@@ -57,14 +58,17 @@ class Origin:
         self._check_steps(config)
         self._check_shapes(config)
         same_shards = RunFolder.of(config).shards == self._parent.shards and self._parent.manifest.is_file()
-        self.shares_data = same_shards and data_identity(config) == data_identity(marker.config)
+        self.shares_data = same_shards and _unmixed(config) == _unmixed(marker.config)
 
-    def lend_data(self, run: RunFolder) -> Manifest | None:
+    def lend_data(self, config: Config) -> Manifest | None:
+        run = RunFolder.of(config)
         remove(run.tokenizer)  # Nothing is pinned to it yet.
         save_tokenizer(self._tokenizer, run.tokenizer)
         if not self.shares_data:
             return None
         manifest = Manifest.of(self._parent)
+        manifest.config = manifest.config.model_copy(update={"corpus": config.corpus})
+        manifest.check_weights()
         manifest.save(run.manifest)
         return manifest
 
@@ -114,6 +118,12 @@ class Origin:
                 f"These settings need other weights than {config.fork_from} has, such as {different[0]}. "
                 "A fork keeps the model's heads and its learned positions."
             )
+
+
+def _unmixed(config: Config) -> dict[str, Any]:
+    """Weights and names change no shard."""
+    corpus = [source.model_copy(update={"weight": None, "name": None}) for source in config.corpus]
+    return data_identity(config.model_copy(update={"corpus": corpus}))
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

@@ -49,7 +49,7 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
 
         write_text(run.config, as_yaml(config))
         if origin and not manifest:
-            manifest = origin.lend_data(run)
+            manifest = origin.lend_data(config)
         manifest = provide_data(config, manifest, job)
         config = config.updated("data", passes=manifest.config.data.passes)
         config = plan.settle(config, manifest) if plan else config

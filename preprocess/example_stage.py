@@ -65,12 +65,13 @@ def all_tasks(job: Job) -> list[ExampleTask]:
         raise InputError(f"The corpus has no text (dropped: {reasons}). Check its files, corpus.field and curate.*.")
     if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.sentences for shard in training)):
         raise InputError(problem)
-    passes, thresholds = _count_passes(job, training), _thresholds(job, shards)
+    copies = removals(job, len(shards))
+    passes, thresholds = _count_passes(job, training), _thresholds(job, shards, copies)
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude={"units"})] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     side_files = unit_files(job)
     tasks = []
-    for (shard, source), removed in zip(shards, removals(job, len(shards)), strict=True):
+    for (shard, source), removed in zip(shards, copies, strict=True):
         units, below = side_files.get(shard.file.content), thresholds[source]
         key = digest(settings, [file and file.content for file in (shard.file, units, removed.file)], below)
         marker = job.run.shards / "examples" / f"{key}.json"
@@ -78,17 +79,18 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     return tasks
 
 
-def _thresholds(job: Job, shards: list[tuple[StoredShard, int]]) -> dict[int, int]:
+def _thresholds(job: Job, shards: list[tuple[StoredShard, int]], copies: list[Removed]) -> dict[int, int]:
     """For each source, the hash below which a document is held out. Each is to have a validation loss."""
     by_source = defaultdict(list)
-    for shard, source in shards:
-        by_source[source].append(shard)
+    for (shard, source), removed in zip(shards, copies, strict=True):
+        kept = shard.file.rows[0] - sum(removed.documents.values())
+        by_source[source].append((kept, removed.lowest_kept_hash or shard.lowest_hash))
     thresholds = dict.fromkeys(by_source, int(job.config.data.valid_fraction * _ALL_HASHES))
     for source, own in by_source.items():
         if source >= len(job.config.corpus):
             thresholds[source] = _ALL_HASHES
-        elif thresholds[source] and sum(shard.file.rows[0] for shard in own) >= _FEWEST_TO_FORCE_A_SPLIT:
-            thresholds[source] = max(thresholds[source], min(shard.lowest_hash for shard in own) + 1)
+        elif thresholds[source] and sum(kept for kept, _ in own) >= _FEWEST_TO_FORCE_A_SPLIT:
+            thresholds[source] = max(thresholds[source], min(lowest for _, lowest in own) + 1)
     return thresholds
 
 

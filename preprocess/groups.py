@@ -65,12 +65,13 @@ class Corpus:
     def of(cls, config: Config) -> "Corpus":
         if not config.corpus:
             raise InputError("No corpus is given. Add corpus=PATH: a file, a folder or a quoted glob.")
-        run = RunFolder.of(config)
-        shards = [run.shards / name for name in ("store", "examples", "tokenizers")]
+        run = RunFolder.of(config).published()
+        shards = [run.shards / name for name in ("store", "examples", "tokenizers", "units", "removed")]
         reserved = [*shards, run.tokenizer, run.manifest, run.checkpoints, run.logs, run.export, run.scratch]
-        reserved += [run.config, run.metrics]
+        reserved += [run.config, run.metrics, run.root / "export-data", run.root / "report.html"]
         # Until the run has started, what lies there is the user's, unless other runs share the shards.
-        own = reserved if run.config.is_file() else [run.logs / "lock", *(shards if config.data.dir else [])]
+        locks = run.logs / "lock", run.logs / "lease"
+        own = reserved if run.config.is_file() else [*locks, *(shards if config.data.dir else [])]
         corpus = cls(
             list_files(config.corpus, "corpus", own), list_files(config.data.valid, "data.valid", own), config.data
         )

@@ -17,9 +17,10 @@ from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
-from pipeline.storage import Marker
+from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from pipeline.tokenizer.pretrained import load_pretrained
+from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
 from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
 from preprocess.groups import Corpus
@@ -96,9 +97,10 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
     if config.data.dir is None:
         # The run's own folder shares with nobody yet, so its tokenizer must come from the corpus as it is now.
         trained_on = shared.with_suffix(".json")
-        if not trained_on.is_file() or TrainedOn.load(trained_on).inputs != corpus.digest:
+        inputs = digest(corpus.digest, Curator(config.curate).identity, config.data.shard_size)
+        if not trained_on.is_file() or TrainedOn.load(trained_on).inputs != inputs:
             remove(shared)
-            TrainedOn(inputs=corpus.digest).save(trained_on)
+            TrainedOn(inputs=inputs).save(trained_on)
     if not (shared / MARKER_NAME).is_file():
         return [SAMPLE, TRAIN_TOKENIZER]
     events.notice(f"Using the tokenizer that was already trained with these settings, in {shared}.")
@@ -145,16 +147,16 @@ def _check_examples(manifest: Manifest) -> None:
         raise InputError(
             "The corpus gives no training examples. Add text, or lower data.valid_fraction or data.seq_len."
         )
-    for index, source in enumerate(manifest.config.corpus):
-        if source.weight and not all(manifest.totals(Dataset("train", phase), index)["examples"] for phase in phases):
-            raise InputError(
-                f"{source.path} has a weight, but gives no training examples. Remove it, or check curate.*."
-            )
+    manifest.check_weights()
     if not all(manifest.totals(Dataset("valid", phase))["examples"] for phase in phases):
         if data.valid:
             raise InputError("data.valid gives no examples. Check its files, or add text to them.")
         if data.valid_fraction:
             events.notice("The corpus is too small to hold out validation examples, so there will be no valid_loss.")
+    elif data.valid_fraction and manifest.config.source_weights:
+        for index, name in enumerate(manifest.config.source_names):
+            if not manifest.totals(Dataset("valid"), index)["examples"]:
+                events.notice(f"Source {name} is too small to hold out validation examples.")
 
 
 def _report_remark(manifest: Manifest, run: RunFolder) -> None:

@@ -68,7 +68,7 @@ def _suggest_file_layout(groups: Read) -> None:
 
 def report_bad_records(groups: Read, run: RunFolder) -> None:
     """Lists them all in one file, and fails if any source has more than its share."""
-    path = run.logs / "bad-records.jsonl"
+    path = run.published().logs / "bad-records.jsonl"
     records: Counter[Source] = Counter()
     bad: Counter[Source] = Counter()
     for group, reading in groups:

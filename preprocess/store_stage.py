@@ -84,7 +84,8 @@ def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
     if segmenter := ChineseSegmenter.of(job.config.data):
         settings.append(segmenter.identity)
     folder = job.run.shards / "store"
-    return [folder / f"{digest(settings, group.identity)}.json" for group in groups]
+    is_exempt = bool(job.config.curate.exclude)  # A held-out group then keeps what a training one would drop.
+    return [folder / f"{digest(settings, group.identity, is_exempt and group.held_out)}.json" for group in groups]
 
 
 def _unfinished(job: Job, groups: list[Group]) -> list[Group]:

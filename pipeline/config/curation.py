@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from pipeline.config.section import Count, Section, Share, Text
-from pipeline.config.source import Sources
+from pipeline.config.source import Source, Sources
 
 
 def _as_list(value: object) -> object:
@@ -47,6 +47,8 @@ class CurateConfig(Section):
             raise ValueError("curate.min_chars is above curate.max_chars, so no document would be left. Lower it.")
         if self.exclude_words and not self.exclude:
             raise ValueError("curate.exclude_words has no effect without curate.exclude. Remove it.")
+        if any(one.name or one.max_bad_share != Source(path=one.path).max_bad_share for one in self.exclude):
+            raise ValueError("curate.exclude takes no name or max_bad_share: it must be read whole. Remove it.")
         if self.near_threshold and self.dedup != "near":
             raise ValueError("curate.near_threshold has no effect without curate.dedup=near. Remove it.")
         return self

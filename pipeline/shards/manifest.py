@@ -75,6 +75,12 @@ class Manifest(Marker):
             totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
         return totals
 
+    def check_weights(self) -> None:
+        datasets = [Dataset("train", phase) for phase in range(len(self.config.phase_shares))]
+        for index, source in enumerate(self.config.corpus):
+            if source.weight and not all(self.totals(dataset, index)["examples"] for dataset in datasets):
+                raise InputError(f"{source.path} has a weight but no training examples. Remove it, or check curate.*.")
+
     def statistics(self) -> dict[str, Any]:
         return {
             "documents": self.documents,

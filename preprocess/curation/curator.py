@@ -17,6 +17,8 @@ from preprocess.curation.minhash import RUN_LENGTH, SIGNATURE_VERSION
 from preprocess.curation.overlap import Excluded, describe_excluded
 from preprocess.curation.words import SPACE, SYMBOL, read_words, runs_of
 from preprocess.readers.documents import Document
+from preprocess.readers.files import list_files
+from preprocess.readers.probe import probe_source
 
 # Counted beside the reasons for dropping a document, but not one of them.
 REPAIRED = "repaired"
@@ -57,6 +59,8 @@ class Curator:
             for code in sorted(set(self._config.languages) - known):
                 raise InputError(f"curate.languages has `{code}`. Choose from {', '.join(sorted(known))}.")
         if self._config.exclude:
+            for source in self._config.exclude:
+                probe_source(source, list_files([source], "curate.exclude"))
             self._excluded.report()
 
     def curate(self, documents: Iterable[Document], counts: Counter[str], held_out: bool) -> Iterator[Document]:

@@ -36,6 +36,7 @@ class Removed(BaseModel):
     documents: dict[str, int] = {}  # by reason
     tokens: int = 0
     unknown_tokens: int = 0
+    lowest_kept_hash: int | None = None  # Above all hashes, if nothing is kept.
 
 
 class RemovedFromBlock(Marker):
@@ -146,13 +147,14 @@ def _remove(job: Job, block: Block) -> None:
 def _write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str) -> Removed:
     if not reasons.any():
         return Removed()
-    tokens = Store.open(job.run.shards, shard).tokens
-    gone = tokens.values[(reasons > 0).repeat(tokens.lengths)]
+    store = Store.open(job.run.shards, shard)
+    gone = store.tokens.values[(reasons > 0).repeat(store.tokens.lengths)]
     unknown_id = cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer)).specials.unk
     return Removed(
         file=ArrowFile.write(job.run.shards, path, [{"removed": reasons}]),
         documents=Counter(REMOVALS[reason - 1] for reason in reasons[reasons > 0].tolist()),
         tokens=len(gone),
+        lowest_kept_hash=min(store.text_hash[reasons == 0].tolist(), default=2**64),
         unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(gone == unknown_id)),
     )
 

@@ -11,7 +11,7 @@ from preprocess.readers.form import DELIMITERS, Table
 from preprocess.readers.tables import Row, are_rows, split_rows
 
 _ROWS = 500
-_MOST_ROWS_ABOVE = 20
+_MOST_ROWS_ABOVE, _MOST_FULL_ROWS_ABOVE = 20, 2
 # A number, a date, an id or a URL.
 _VALUE = re.compile(r"^[-+]?[\d.,]*\d%?$|\d.*\d|://|^/")
 _NAME = re.compile(r"[^\W\d][\w.-]*|")
@@ -61,7 +61,7 @@ def _guess(source: Source, lines: list[str], name: str) -> Guess:
     # A title fills one cell, and a spreadsheet pads it with empty ones.
     full = [(row, cells) for row, cells in top if len(cells) == width and sum(map(bool, cells)) >= min(width, 2)]
     # Only titles may lie above a header: lower down, `article` is just a value.
-    above = [(row, cells) for row, cells in top if not full or row.line <= full[0][0].line or _is_heading(cells)]
+    above = [(row, cells) for row, cells in top if _may_be_header(row, cells, full, bool(source.field))]
     named = [(row, cells) for row, cells in above if wanted & set(map(plain_name, cells))]
     named = [(row, cells) for row, cells in named if not _recurs(row, cells, rows)]
     header_line, columns = 0, [str(number) for number in range(1, width + 1)]
@@ -73,6 +73,19 @@ def _guess(source: Source, lines: list[str], name: str) -> Guess:
     sample = [dict(zip(columns, row.cells or [], strict=False)) for row in body if row.fits(len(columns))]
     table = Table(name, quoted, tuple(columns), header_line)
     return Guess(table, sample, len(sample) / len(body) if body else 1, bool(named and header_line))
+
+
+def _may_be_header(row: Row, cells: list[str], full: list[tuple[Row, list[str]]], is_asked_for: bool) -> bool:
+    """The full rows above a header are passed over, so it takes much to believe that they are not data."""
+    passed_over = [earlier for place, earlier in full if place.line < row.line]
+    if not passed_over:
+        return True
+    are_names = _is_heading(cells) and (is_asked_for or all(map(_NAME.fullmatch, cells)))
+    return are_names and len(passed_over) <= _MOST_FULL_ROWS_ABOVE and not any(map(_is_prose_row, passed_over))
+
+
+def _is_prose_row(cells: list[str]) -> bool:
+    return any(len(cell.split()) > 3 for cell in cells)
 
 
 def _is_heading(cells: list[str]) -> bool:

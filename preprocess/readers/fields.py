@@ -40,6 +40,8 @@ def choose_field(source: Source, sample: list[dict[str, Any]]) -> str:
     usual = [name for name in strings if plain_name(name) in USUAL_NAMES]
     if len(usual) == 1 and all(sizes[name] <= sizes[usual[0]] for name in wordy):
         return usual[0]
+    if any(all(record.get(name) in (None, "") for record in sample) for name in names):
+        return wanted  # The text may be in the field that is empty so far.
     if len(wordy) == 1 and sizes[wordy[0]] > sizes.total() / 3 and sizes[wordy[0]] == max(sizes.values()):
         return wordy[0]
     return strings[0] if len(strings) == len(names) == 1 and prose.total() else wanted

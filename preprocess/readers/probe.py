@@ -32,7 +32,8 @@ def probe_source(source: Source, files: list[CorpusFile]) -> None:
     spread = files[:: -(-len(files) // _FILES_TO_PROBE)]
     forms = {file: detect_form(file) for file in fetched_ahead(spread)}
     is_whole = len(forms) == len(files)
-    _look_for_documents(forms)
+    for has_fields in (True, False):  # Plain text beside them must not hide a wrong field.
+        _look_for_documents({file: form for file, form in forms.items() if bool(form.field) == has_fields})
     for key, lack in _idle_settings(source, forms.values()).items():
         if is_whole:
             raise InputError(f"`{key}` has no effect on {source.path}, which has no {lack}. Remove it.")

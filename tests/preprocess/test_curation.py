@@ -168,6 +168,23 @@ def test_validation_text_outranks_its_copies_in_the_corpus(planted, tmp_path):
     assert "held-out" in kept and not {"original-0", "near-0", "exact-0"} & kept
 
 
+def test_shards_that_were_held_out_do_not_escape_the_evaluation_sets_in_another_run(planted, tmp_path):
+    shared = {"data__dir": tmp_path / "data", "curate__exclude": planted / "b.jsonl"}
+    held_out = {"data__valid": planted / "b.jsonl", "data__valid_fraction": None}
+    assert "near-5" in kept_ids(
+        prepare_here("gpt", corpus=planted / "a.jsonl", output=tmp_path / "1", **held_out, **shared)
+    )
+    both = f"[{planted}/a.jsonl, {planted}/b.jsonl]"
+    assert "near-5" not in kept_ids(prepare_here("gpt", corpus=both, output=tmp_path / "2", **shared))
+
+
+def test_a_run_inside_its_corpus_does_not_read_its_own_side_files(planted):
+    arguments = {"corpus": planted, "output": planted / "run", "curate__dedup": "exact"}
+    kept = kept_ids(prepare_here("gpt", **arguments))
+    (planted / "run/data/manifest.json").unlink()
+    assert kept_ids(prepare_here("gpt", **arguments)) == kept
+
+
 def test_a_stopped_deduplication_redoes_only_its_unfinished_tasks(planted, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "_MOST_SHARDS", 2)
     arguments = {"corpus": planted, "output": tmp_path / "run", "curate__dedup": "near"}

@@ -279,3 +279,18 @@ def test_real_files(real_data, name, field, count, form, phrase):
     texts = read(real_data / name, field=field)
     assert len(texts) == count and any(phrase in text for text in texts)
     assert form in str(detect_form(listed(real_data / name, field=field)[0]))
+
+
+@pytest.mark.parametrize("settings", [{}, {"header": True}])
+@pytest.mark.parametrize("place", [0, 9])
+def test_a_row_of_data_with_a_usual_name_in_it_is_no_header(tmp_path, settings, place):
+    rows = [("Word", f"The meaning of a word, number {number}") for number in range(30)]
+    rows[place] = ("Body", "Physical structure")
+    content = "term,definition\n" + "".join(f'{term},"{text}"\n' for term, text in rows)
+    assert read(tmp_path / "a.csv", content, **settings) == [text for _, text in rows]
+
+
+def test_a_field_that_is_empty_at_first_leaves_the_choice_to_the_user(tmp_path):
+    content = '{"title": "A title of five words", "abstract": null}\n' * 60
+    with pytest.raises(InputError, match=r"Set corpus\.field"):
+        read(tmp_path / "a.jsonl", content + '{"title": "Another", "abstract": "At last some text."}\n')

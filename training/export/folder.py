@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from pipeline import events
 from pipeline.config.changes import training_identity
+from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.places import files_under, is_remote
@@ -70,9 +71,9 @@ def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
 
 def _without_paths(config: Config) -> Config:
     """An export gets shared, and where its corpus lay is nobody else's business."""
-    config = config.model_copy(update={"corpus": [], "output": None, "fork_from": None}).updated(
-        "data", dir=None, valid=[]
-    )
+    config = config.model_copy(
+        update={"corpus": [], "output": None, "fork_from": None, "preprocess": PreprocessConfig()}
+    ).updated("data", dir=None, valid=[])
     config = config.updated("curate", exclude=[], exclude_words=None)
     for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):
         if path := getattr(getattr(config, section), key, None):
