@@ -47,5 +47,6 @@ class S3Service:
         if status := self.trouble and self.trouble(*request):
             environment["wsgi.input"].read(int(environment.get("CONTENT_LENGTH") or 0))
             respond(f"{status} Made up", [("Content-Type", "application/xml")])
-            return [f"<Error><Code>{'AccessDenied' if status == 403 else 'InternalError'}</Code></Error>".encode()]
+            body = f"<Error><Code>{'AccessDenied' if status == 403 else 'InternalError'}</Code></Error>"
+            return [] if request[0] == "HEAD" else [body.encode()]  # A client rejects an answer to HEAD with a body.
         return self._moto(environment, respond)
