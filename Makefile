@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs
+.PHONY: install demo test test-cluster lint docs
 
 install: .venv/installed
 
@@ -15,6 +15,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-cluster: install
+	tests/cluster/install.sh
+	$(BIN)/pytest tests/cluster
 
 lint: install
 	$(BIN)/ruff check .
