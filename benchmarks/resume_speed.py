@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from launch.local import rank_environment
+from launch.stage_processes import ALLOCATOR_SETTINGS, rank_environment
 from pipeline.run_folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
@@ -95,7 +95,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [str(Path(sys.executable).with_name("maskwright")), "preprocess", "bert", *SETTINGS]
         subprocess.run([*command, f"corpus={arguments.corpus}", f"output={folder}"], check=True, capture_output=True)
-        environment = os.environ | rank_environment("cpu", 0, 1)
+        environment = ALLOCATOR_SETTINGS | os.environ | rank_environment("cpu", 0, 1)
         subprocess.run([sys.executable, *sys.argv, f"--saves-of={folder}"], env=environment, check=True)
         manifest = Manifest.of(open_run(folder)[1])
     time_seeks("This corpus", lambda: order_of(manifest, TRAIN, 256), range(256))

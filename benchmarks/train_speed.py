@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from launch.local import ALLOCATOR_SETTINGS
+from launch.stage_processes import ALLOCATOR_SETTINGS
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest

@@ -1,7 +1,9 @@
 """Taking a run folder for one job, without harm to what is in it."""
 
+import errno
 import fcntl
 import os
+import re
 import socket
 import time
 from collections.abc import Iterator
@@ -9,17 +11,18 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from launch.desk import keeping_desk
+from launch.display import say
 from launch.lease import Lease
 from pipeline.errors import InputError, as_full_disk
 from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
 
-_ATTEMPTS = 10
+_SECONDS_BETWEEN_ATTEMPTS = 0.05
 
 
 @contextmanager
-def claim(run: RunFolder) -> Iterator[None]:
-    """The lock ends with this process, so a dead job's never blocks."""
+def claim(run: RunFolder, patience: float = 0.5) -> Iterator[None]:
+    """The lock ends with this process, so a dead job's never blocks. `status` holds it for an instant."""
     # Only we write `format_version` first; a config.yaml of the user's own must not be overwritten.
     if not (run.config.is_file() and run.config.read_bytes().startswith(b"format_version:")):
         for path in (run.config, run.tokenizer, run.manifest, run.checkpoints, run.published().metrics, run.export):
@@ -34,10 +37,10 @@ def claim(run: RunFolder) -> Iterator[None]:
         refusal = InputError(f"Cannot write to {error.filename}: {error.strerror}. Choose another place.")
         raise as_full_disk(error) or refusal from None
     with lock:
-        for _ in range(_ATTEMPTS):  # `status` holds it for an instant.
+        for _ in range(round(patience / _SECONDS_BETWEEN_ATTEMPTS)):
             if _take(lock, fcntl.LOCK_EX):
                 break
-            time.sleep(0.05)
+            time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
         else:
             lock.seek(0)
             raise _refusal(run, lock.read())
@@ -48,14 +51,14 @@ def claim(run: RunFolder) -> Iterator[None]:
             yield
             return
         lease = Lease(run)
-        if (holder := lease.take()) is not None:
-            raise _refusal(run, holder)
+        if (other := lease.take()) is not None:
+            raise _refusal(run, other)
         with keeping_desk(run, lease):
             yield
 
 
-def _refusal(run: RunFolder, holder: str) -> InputError:
-    return InputError(f"Another job is working in {run.root}{holder}. Wait for it, or choose another output.")
+def _refusal(run: RunFolder, other: str) -> InputError:
+    return InputError(f"Another job is working in {run.root}{other}. Wait for it, or choose another output.")
 
 
 def is_claimed(run: RunFolder) -> bool:
@@ -66,9 +69,23 @@ def is_claimed(run: RunFolder) -> bool:
     return False
 
 
+def holder(run: RunFolder) -> int | None:
+    """The process that has claimed the run, if it is on this machine."""
+    with suppress(FileNotFoundError), (run.logs / "lock").open() as lock:
+        found = re.fullmatch(r" \(process (\d+) on (.*)\)", lock.read())
+        if found and found[2] == socket.gethostname() and not _take(lock, fcntl.LOCK_SH):
+            return int(found[1])
+    return None
+
+
 def _take(lock: IO[str], mode: int) -> bool:
     try:
         fcntl.flock(lock, mode | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:  # Lustre and NFS may be mounted without locks.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        if mode == fcntl.LOCK_EX:
+            say(f"The file system of {lock.name} has no locks, so only a submitted job keeps a second one out.")
     return True

@@ -1,21 +1,16 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
-import atexit
-import gc
-import io
 import json
 import math
 import os
-import signal
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
 import typer
 
-from pipeline.errors import STOP_SIGNALS, Failure, InputError, Stopped, as_failure
+from launch.entry import run_as_program
+from pipeline.errors import InputError
 from pipeline.places import place
-from pipeline.start import collect_seldom
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -104,6 +99,46 @@ def fork(run: Run, overrides: Overrides = None, step: Step = None) -> None:
     from launch.stages import run_stages
 
     print(run_stages(fork_config(run, step, overrides or []), ("preprocess", "train", "export")))
+
+
+@app.command()
+def submit(
+    config: ConfigName,
+    overrides: Overrides = None,
+    only: Annotated[Literal["preprocess", "train"] | None, typer.Option(help="Submit one stage alone.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be submitted, and stop.")] = False,
+    edited: Annotated[Path | None, typer.Option("--from", help="Submit this edited copy of a dry run.")] = None,
+) -> None:
+    """Run on Slurm, Kubernetes or ssh hosts, in the background."""
+    from launch.submit import submit
+    from pipeline.config.load import load_config
+
+    print(submit(load_config(config, overrides or []), only, dry_run, edited), end="")
+
+
+@app.command()
+def logs(
+    run: Run,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until no job is left.")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, help="Show this training process's own output.")] = None,
+) -> None:
+    """Show what a run's jobs have said."""
+    from launch.display import printable
+    from launch.following import read_log
+    from launch.status import status_of
+
+    for text in read_log(run, rank, follow):
+        print(printable(text), end="", flush=True)
+    if (state := status_of(run))["state"] == "dead" and state["message"]:
+        print(printable(f"The job's last output was:\n{state['message']}"))
+
+
+@app.command()
+def cancel(run: Run) -> None:
+    """Have a run's jobs save and stop for good."""
+    from launch.following import cancel
+
+    cancel(run)
 
 
 @app.command()
@@ -291,37 +326,5 @@ def evaluate(
     print(json.dumps(report) if as_json else "\n".join(f"{name:16}{value}" for name, value in shown.items()))
 
 
-def _stop(number: int, _: object) -> None:
-    raise Stopped.by_signal(number)
-
-
-class _ErrorStream(io.FileIO):
-    """Ctrl-C also ends a `tee` that reads us, and a hang-up takes the terminal. The job must live on to save."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except OSError:
-            return len(data)
-
-
 def main() -> None:
-    stream = io.BufferedWriter(_ErrorStream(2, "w", closefd=False))
-    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, "backslashreplace", line_buffering=True)
-    collect_seldom()
-    atexit.register(gc.freeze)  # Or exiting would walk them once more.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
-    for number in STOP_SIGNALS:
-        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its effect.
-            signal.signal(number, _stop)
-    try:
-        app()
-    except (Failure, Stopped) as failure:
-        print(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", file=sys.stderr)
-        sys.exit(failure.exit_status)
-    except Exception as error:
-        if not (as_failure(error) or isinstance(error, OSError)):
-            raise
-        print(f"Error: {as_failure(error) or error}", file=sys.stderr)
-        sys.exit(1)
+    run_as_program(app)

@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from launch.display import say
 from launch.job import Job
-from launch.local import preprocess_locally
+from launch.nodes.base import Nodes
+from launch.stage_processes import preprocess_on
 from pipeline.config.changes import refuse_data_changes
 from pipeline.config.schema import Config
 from pipeline.config.source import Source
@@ -42,11 +43,11 @@ def _moved(before: list[Source], now: list[Source]) -> list[Source]:
     return [source.model_copy(update={"path": moved.path}) for source, moved in zip(before, now, strict=True)]
 
 
-def provide_data(config: Config, manifest: Manifest | None, job: Job) -> Manifest:
+def provide_data(config: Config, manifest: Manifest | None, job: Job, nodes: Nodes) -> Manifest:
     run = RunFolder.of(config)
     if manifest is None or not manifest.is_present(run.shards):
         job.begin("preprocess", "Preprocessing.")
-        preprocess_locally(run)
+        preprocess_on(nodes, config)
         manifest = Manifest.of(run)
     _summarise(manifest)
     return manifest

@@ -12,8 +12,16 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, Task, TaskID, TextColumn, TimeRemainingColumn
 
+from pipeline.errors import Failure
+from pipeline.places import read_range
+from pipeline.storage import append_line
+
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_RECORDS = 2
+_LAST_LINES = 6
+
+# While a job is at work, all that is said also goes into its log.
+logs_of_jobs: list[Path] = []
 
 
 def printable(text: str) -> str:
@@ -23,6 +31,21 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+    for log in logs_of_jobs:
+        write_to_log(log, message)
+
+
+def write_to_log(log: Path, message: str) -> None:
+    with suppress(OSError, Failure):  # A full disk must not hide the message.
+        append_line(log, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}")
+
+
+def last_lines(log: Path, start: int = 0) -> str:
+    """Of what it holds from `start` on."""
+    with suppress(OSError):
+        tail = read_range(log, max(start, log.stat().st_size - 2000))
+        return "\n".join(tail.decode(errors="replace").strip().splitlines()[-_LAST_LINES:])
+    return ""
 
 
 def show_filled(result: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from launch.display import say
 from launch.stages import run_stages
 from pipeline.config.curation import CurateConfig
+from pipeline.config.launch import LaunchConfig
 from pipeline.config.load import load_config
 from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.render import as_yaml
@@ -73,6 +74,7 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
         "curate": CurateConfig(repair_unicode=used.curate.repair_unicode),  # All of the text is scored.
         "phases": [],
         "preprocess": PreprocessConfig(),
+        "launch": LaunchConfig(backend="local"),
         "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
         "objective": used.objective.for_validation(),
     }

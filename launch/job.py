@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from launch.display import say
-from launch.supervisor import Child, Process, end_processes
+from launch.display import logs_of_jobs, say, write_to_log
+from launch.processes import Child, Process, end_processes
 from pipeline import journal
 from pipeline.errors import Failure, Stopped, as_failure
 from pipeline.metrics import read_metrics
@@ -19,17 +19,20 @@ from training.monitoring.mirror import SECONDS_TO_FINISH
 
 
 class Job:
-    def __init__(self, run: RunFolder, deadline: float | None) -> None:
-        self._run, self._deadline = run, deadline or math.inf
+    def __init__(self, run: RunFolder, deadline: float | None, environment: dict[str, str]) -> None:
+        self._run, self._deadline, self._environment = run, deadline or math.inf, environment
         self._has_begun = False
         self._mirror: tuple[Process, threading.Thread] | None = None
 
-    def begin(self, stage: str, message: str) -> None:
+    def begin(self, stage: str, message: str, **fields: Any) -> None:
         """A command that finds nothing to do begins no stage, and leaves no trace."""
         if not any(entry["kind"] == "row" for entry in journal.Reader(self._run).new_entries()):
             for row in read_metrics(self._run.metrics):  # A fork's, or those whose logs were removed.
                 self.note("row", row=row)
-        self.note("stage", stage=stage, message=message, host=socket.gethostname())
+        self.note("stage", stage=stage, message=message, host=socket.gethostname(), **fields)
+        write_to_log(self._run.job_log, message)
+        if not self._has_begun:
+            logs_of_jobs.append(self._run.job_log)
         self._has_begun = True
 
     def note(self, kind: str, **fields: Any) -> None:
@@ -39,7 +42,7 @@ class Job:
     def start_mirror(self) -> None:
         """In a process of its own, so that nothing that befalls Weights & Biases can reach training."""
         child = Child("The mirror", self._run.logs / "wandb.log", ["training.monitoring.mirror", str(self._run.root)])
-        process = child.start({}, stdout=subprocess.PIPE)
+        process = child.start(self._environment, stdout=subprocess.PIPE)
 
         def relay() -> None:
             for line in process.stdout or ():
@@ -51,6 +54,8 @@ class Job:
     def end(self, kind: str, message: str) -> None:
         if self._has_begun:
             self.note(kind, message=message)
+            logs_of_jobs.remove(self._run.job_log)
+            write_to_log(self._run.job_log, f"{'Error: ' * (kind == 'failed')}{message}")
         if self._mirror:
             process, relay = self._mirror
             try:
@@ -64,8 +69,8 @@ class Job:
 
 
 @contextmanager
-def working_on(run: RunFolder, deadline: float | None) -> Iterator[Job]:
-    job = Job(run, deadline)
+def working_on(run: RunFolder, deadline: float | None, environment: dict[str, str]) -> Iterator[Job]:
+    job = Job(run, deadline, environment)
     try:
         yield job
     except BaseException as error:

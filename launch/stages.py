@@ -3,62 +3,104 @@
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from launch.backends.base import Submission
 from launch.claim import claim
 from launch.data_stage import match_pinned_data, provide_data
+from launch.following import refuse_if_submitted
 from launch.forking import Origin
 from launch.job import working_on
+from launch.placement import Placement, dismissing, place_command
+from launch.requeues import begin_submitted
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
+from pipeline.places import remove
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
 from preprocess.curation.curator import Curator
+from preprocess.given_tokenizer import copy_given_tokenizer
 from preprocess.groups import Corpus
 from preprocess.runners import check_runner
 from preprocess.units import check_units
 from training.checkpoints.folder import saved_folders
 
+if TYPE_CHECKING:
+    from launch.training_stage import TrainingPlan
+
+_SECONDS_TO_HAND_OVER = 120  # `submit`, or the job before, may still hold the run.
+
 
 def run_stages(config: Config, stages: Collection[str]) -> Path:
     """Runs the named stages (`preprocess`, `train`, `export`) that are not done. Returns the result's folder."""
-    run, limit = RunFolder.of(config), config.train.time_limit
-    deadline = limit and time.time() + limit
+    placement = place_command(config, stages)
+    refuse_if_submitted(RunFolder.of(config), is_certain=False)
+    with dismissing(placement.nodes):
+        return run_placed(config, stages, placement)
+
+
+def check_inputs(config: Config, stages: Collection[str]) -> Origin | None:
+    """Before the run's folder is made. Returns where a new fork comes from."""
+    run = RunFolder.of(config)
     origin = Origin(config) if config.fork_from and not saved_folders(run) else None
     if "preprocess" not in stages:
-        Manifest.of(run)  # Refuses a run without data before its folder is made.
+        Manifest.of(run)
     elif not (run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
         check_runner(config)
         Corpus.of(config).probe()
         Curator(config.curate).check()
         check_units(config)
-    with claim(run), working_on(run, deadline) as job:
-        manifest = Manifest.of(run) if run.manifest.is_file() else None
-        if manifest:
-            config = match_pinned_data(config, manifest.config, manifest.inputs)
-        plan = None
-        if "train" in stages or run.checkpoints.is_dir():
-            from launch import training_stage  # Imports torch, which preprocessing alone can do without.
+    return origin
 
-            plan = training_stage.TrainingPlan.of(config)
-            if manifest:
-                plan.settle(config, manifest)
-            elif plan.checkpoint:  # The data was removed, and is made again as it was.
-                config = match_pinned_data(config, plan.checkpoint.marker.config, inputs=None)
+
+def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifest | None, TrainingPlan | None]":
+    """Holds the config against the data and the checkpoint that the run already has."""
+    run, plan = RunFolder.of(config), None
+    manifest = Manifest.of(run) if run.manifest.is_file() else None
+    if manifest:
+        config = match_pinned_data(config, manifest.config, manifest.inputs)
+    if "train" in stages or run.checkpoints.is_dir():
+        from launch.training_stage import TrainingPlan  # Imports torch, which preprocessing alone can do without.
+
+        plan = TrainingPlan.of(config)
+        if manifest:
+            plan.settle(config, manifest)
+        elif plan.checkpoint:  # The data was removed, and is made again as it was.
+            config = match_pinned_data(config, plan.checkpoint.marker.config, inputs=None)
+    return config, manifest, plan
+
+
+def run_placed(config: Config, stages: Collection[str], placement: Placement) -> Path:
+    run, limit, nodes = RunFolder.of(config), config.train.time_limit, placement.nodes
+    deadline = min(filter(None, (limit and time.time() + limit, placement.ends_at)), default=None)
+    origin = check_inputs(config, stages)
+    patience = {"patience": _SECONDS_TO_HAND_OVER} if placement.is_submitted else {}
+    with claim(run, **patience), working_on(run, deadline, config.launch.env) as job:
+        if placement.is_submitted:
+            begin_submitted(config, stages, job, nodes)
+        config, manifest, plan = reconcile(config, stages)
+        if plan and "train" in stages:
+            from launch import training_stage
+
+            plan.layouts(config, nodes.machines())
         exporting = "export" in stages and training_stage.can_export(config)
 
         write_text(run.config, as_yaml(config))
+        if not placement.is_submitted:
+            remove(Submission.path(run))  # This command takes its place.
+            copy_given_tokenizer(config)
         if origin and not manifest:
             manifest = origin.lend_data(config)
-        manifest = provide_data(config, manifest, job)
+        manifest = provide_data(config, manifest, job, nodes)
         config = config.updated("data", passes=manifest.config.data.passes)
         config = plan.settle(config, manifest) if plan else config
         write_text(run.config, as_yaml(config))
         if plan and "train" in stages:
             if origin:
                 origin.copy_to(config, manifest)
-                plan = training_stage.TrainingPlan.of(config)
-            plan.carry_out(config, job, deadline)
+                plan = plan.of(config)
+            plan.carry_out(config, job, nodes, deadline)
         if exporting:
             training_stage.provide_export(run, job)
     return run.export if exporting else run.root

@@ -1,15 +1,21 @@
-"""`maskwright status`: where a run stands, from its folder alone."""
+"""`maskwright status`: where a run stands, from its folder and its scheduler."""
 
 import json
 import statistics
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
+from launch.backends import backend_of
+from launch.backends.base import Backend, Submission
 from launch.claim import is_claimed
+from launch.display import say
 from pipeline import journal
+from pipeline.errors import Failure
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder, open_run
 from training.checkpoints.folder import MARKER_NAME, listed_checkpoints
@@ -20,26 +26,36 @@ _ROWS_FOR_SPEED = 10
 
 def status_of(root: str) -> dict[str, Any]:
     config, run = open_run(root)
-    run, is_live = run.published(), is_claimed(run)
+    run, is_held, submission = run.published(), is_claimed(run), Submission.of(run)
+    jobs = _ask(submission, lambda backend: backend.live_jobs()) or []
+    is_live = is_held or any(job.state == "running" for job in jobs)
     entries, rows = list(journal.Reader(run).new_entries()), read_metrics(run.metrics)
     checkpoints, live = listed_checkpoints(run), _live_progress(run) if is_live else {}
-    turns = [entry for entry in entries if entry["kind"] in ("stage", *journal.ENDINGS)]
+    turns = [entry for entry in entries if entry["kind"] in ("submitted", "stage", *journal.ENDINGS)]
     stage = next((entry for entry in reversed(turns) if entry["kind"] == "stage"), {})
     last, best = checkpoints[-1] if checkpoints else None, best_of(checkpoints)
-    ending = turns[-1] if turns and turns[-1]["kind"] != "stage" else {}
-    if is_live:
-        state = "running"
-    elif ending.get("kind") in ("stopped", "failed"):
-        state = ending["kind"]
-    elif last and last.step == config.train.steps:
-        state = "finished"
+    ending = turns[-1] if turns and turns[-1]["kind"] in journal.ENDINGS else {}
+    message = ending.get("message")
+    if is_live or jobs:
+        state, message = "running" if is_live else "queued", None
+    elif ending.get("kind") == "failed" and not (submission and submission.is_cancelled):
+        state = "failed"
+    elif ending.get("kind") != "stopped" and last and last.step == config.train.steps:
+        state, message = "finished", None
+    elif submission and submission.is_cancelled:
+        state, message = "cancelled", None
+    elif ending.get("kind") == "stopped":
+        state = "stopped"
+    elif (turns and not ending) or (submission and "train" in submission.stages):
+        state, message = "dead", _ask(submission, lambda backend: backend.last_words()) or None
     else:
-        state = "dead" if turns and not ending else "stopped" if rows else "prepared"
+        state, message = "stopped" if rows else "prepared", None
     is_training, counts = live.get("task") == "Training", Counter(entry["kind"] for entry in entries)
     speeds = [row["tokens_per_second"] for row in rows[-_ROWS_FOR_SPEED:]]
     return {
         "state": state,
-        "message": ending.get("message") if state in ("stopped", "failed") else None,
+        "message": message,
+        "jobs": list(map(asdict, jobs)),
         "stage": None if is_live and ending else stage.get("stage"),
         "host": stage.get("host"),
         "task": f"{live['task']} {live['done']:,}/{live['total']:,}" if live and not is_training else None,
@@ -58,6 +74,14 @@ def status_of(root: str) -> dict[str, Any]:
     }
 
 
+def _ask(submission: Submission | None, question: Callable[[Backend], Any]) -> Any:
+    try:
+        return question(backend_of(submission)) if submission else None
+    except Failure as error:
+        say(f"The cluster could not be asked, so this goes by the run folder alone. {error}")
+        return None
+
+
 def _live_progress(run: RunFolder) -> dict[str, Any]:
     with suppress(OSError, ValueError):
         return json.loads(run.progress.read_bytes())
@@ -73,12 +97,13 @@ def describe_status(status: dict[str, Any]) -> dict[str, str]:
     def span(seconds: float) -> timedelta:
         return timedelta(seconds=max(0, round(seconds)))
 
-    hints = {"running": known("host", " on {}"), "dead": ": it ended without a word. The same command continues it"}
+    hints = {"running": known("host", " on {}"), "dead": ": it ended unexpectedly. The same command continues it"}
     saved_at, eta = status["last_checkpoint_time"], status["eta_seconds"]
     troubles = [f"{name.replace('_', ' ')}: {status[name]:,}" for name in ("restarts", "rollbacks", "skipped_steps")]
     lines = {
         "state": status["state"] + hints.get(status["state"], ""),
         "cause": known("message", "{}"),
+        "jobs": "; ".join("{id} ({stage}) {state}: {detail}".format(**job) for job in status["jobs"]),
         "stage": known("stage", "{}") + known("task", ": {}"),
         "step": known("step", "{:,}") + known("steps", " of {:,}"),
         "loss": known("loss", "{:.3f}") + known("valid_loss", " (valid {:.3f})"),

@@ -1,11 +1,14 @@
 """Deciding where a run's training stands, and taking it to its end and its export."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Self
 
 from launch.display import say
 from launch.job import Job
-from launch.local import train_locally
+from launch.nodes.base import Nodes
+from launch.stage_processes import train_on
 from pipeline.config.changes import refuse_training_changes, training_identity
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
@@ -14,19 +17,20 @@ from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
-from training.checkpoints.folder import Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
+from training.checkpoints.folder import MARKER_NAME, Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
 from training.devices import choose_layout, fastest_precision
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export
-from training.layout import Layout
+from training.layout import Layout, Machine
 from training.phase import in_steps
 from training.rollbacks import Rollbacks
 from training.trained import load_trained
 
+_SHARDS_TO_COMPARE = 4
+
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    layouts: list[Layout]  # one for each phase
     checkpoint: Checkpoint | None
 
     @classmethod
@@ -38,8 +42,13 @@ class TrainingPlan:
                 f"{run.root} holds a trained model's export, but no checkpoint to continue from. "
                 f"Choose a new output, or remove {run.export} to start over."
             )
-        earlier = {checkpoint.marker.progress.phase: checkpoint.marker.layout} if checkpoint else {}
-        return cls([choose_layout(phase, earlier.get(i)) for i, phase in enumerate(config.in_phases)], checkpoint)
+        return cls(checkpoint)
+
+    def layouts(self, config: Config, machines: Sequence[Machine]) -> list[Layout]:
+        """One for each phase."""
+        marker = self.checkpoint.marker if self.checkpoint else None
+        earlier = {marker.progress.phase: marker.layout} if marker else {}
+        return [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
 
     def settle(self, config: Config, manifest: Manifest) -> Config:
         """Turns `train.epochs` into steps, and refuses data or settings that the checkpoint was not trained with."""
@@ -53,18 +62,18 @@ class TrainingPlan:
             refuse_training_changes(self.checkpoint.marker.config, config)
         return config
 
-    def carry_out(self, config: Config, job: Job, deadline: float | None) -> None:
+    def carry_out(self, config: Config, job: Job, nodes: Nodes, deadline: float | None) -> None:
         """Starts again after a crash, for as long as that gets anywhere."""
         run, plan, restarts = RunFolder.of(config), self, 0
         if self.step == config.train.steps:
             say(f"Training is done, at step {self.step:,}. Raise train.steps to extend it.")
             return
-        job.begin("train", self._announce_start(config))
+        job.begin("train", self._announce_start(config, nodes.machines()))
         if config.wandb.mode != "disabled":
             job.start_mirror()
         while plan.step != config.train.steps:
             try:
-                plan._attempt(config, deadline)
+                plan._attempt(config, nodes, deadline)
                 break
             except Crash as crash:
                 started_from, plan = plan.step, self.of(config)
@@ -83,8 +92,8 @@ class TrainingPlan:
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
-    def _attempt(self, config: Config, deadline: float | None) -> None:
-        run = RunFolder.of(config)
+    def _attempt(self, config: Config, nodes: Nodes, deadline: float | None) -> None:
+        run, machines = RunFolder.of(config), nodes.machines()
         for damaged in set_aside_after(run, self.step):
             say(f"The damaged checkpoint is now {damaged}, which you may remove.")
         remove_unfinished(run)
@@ -93,15 +102,17 @@ class TrainingPlan:
             say("An attempt with other settings was rolled back here. This one leaves out none of its batches.")
             Rollbacks.path(run).unlink()
         write_text(run.config, as_yaml(config))  # The processes read it, and it may have been edited since.
+        start = self.checkpoint.folder if self.checkpoint else None
+        shards = [run.shards / file.path for file in islice(Manifest.of(run).files(), _SHARDS_TO_COMPARE)]
+        nodes.check([*map(str, [run.config, run.manifest, *shards, *([start / MARKER_NAME] if start else [])])])
         try:
-            start = self.checkpoint.folder if self.checkpoint else None
-            train_locally(run, self.layouts, start, deadline, config.launch.hang_timeout)
+            train_on(nodes, machines, config, self.layouts(config, machines), start, deadline)
         finally:
             remove_unfinished(run)
 
-    def _announce_start(self, config: Config) -> str:
+    def _announce_start(self, config: Config, machines: Sequence[Machine]) -> str:
         """Returns the gist of it."""
-        layout = self.layouts[self.checkpoint.marker.progress.phase if self.checkpoint else 0]
+        layout = self.layouts(config, machines)[self.checkpoint.marker.progress.phase if self.checkpoint else 0]
         gist = f"{'Resuming' if self.checkpoint else 'Training'} from step {self.step:,} of {config.train.steps:,}."
         if self.checkpoint:
             say(gist)

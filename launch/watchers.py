@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from launch.display import say
-from launch.supervisor import Child, Event, Process
+from launch.processes import Child, Event, Group
 from pipeline.errors import STOP_SIGNALS, Crash, Stopped
 
 _SECONDS_TO_START = 300  # Importing torch from a busy network disk can take minutes.
@@ -38,14 +38,13 @@ class StopRelay:
         if self._received:
             raise Stopped.by_signal(self._received[0])
 
-    def __call__(self, processes: Sequence[Process], events: Sequence[Event]) -> None:
+    def __call__(self, group: Group, events: Sequence[Event]) -> None:
         # Only Ctrl-C: a scheduler may well send its signal twice.
         if self._received.count(signal.SIGINT) > 1:
             raise Stopped("Stopped without saving. The same command continues from the last checkpoint.")
         if self._received and not self._is_passed_on:
             self._is_passed_on = True
-            for process in processes:
-                process.send_signal(self._received[0])
+            group.send_signal(self._received[0])
             say("Saving, then stopping." + " Press Ctrl-C again to stop at once." * (signal.SIGINT in self._received))
 
 
@@ -59,7 +58,7 @@ class HangWatch:
         self._clock = self._moved_at = 0.0
         self._ticked_at = time.monotonic()
 
-    def __call__(self, processes: Sequence[Process], events: Sequence[Event]) -> None:
+    def __call__(self, group: Group, events: Sequence[Event]) -> None:
         # Time in which the launcher itself was suspended does not count.
         now = time.monotonic()
         self._clock, self._ticked_at = self._clock + min(now - self._ticked_at, _LONGEST_TICK), now

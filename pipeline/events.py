@@ -14,6 +14,7 @@ from typing import Any
 from pipeline.errors import Crash, Failure, Stopped, as_failure
 
 EVENTS_VARIABLE = "MASKWRIGHT_EVENTS"
+TITLE_VARIABLE = "MASKWRIGHT_TITLE"  # What the launcher calls this process.
 
 
 def _emit(kind: str, **fields: Any) -> None:
@@ -49,10 +50,12 @@ def beat(rank: int, passes: int, collectives: int, place: str) -> None:
 def fail(error: BaseException, who: str) -> None:
     error = error if isinstance(error, Failure) else as_failure(error) or error
     if isinstance(error, Failure | Stopped):
-        _emit("failure", message=str(error), exit_status=None if isinstance(error, Crash) else error.exit_status)
+        _emit(
+            "failure", message=str(error), exit_status=None if isinstance(error, Crash) else error.exit_status, who=who
+        )
     else:
         cause = "".join(traceback.format_exception_only(error)).strip()
-        _emit("failure", message=f"{who} failed: {cause[:2000]}", exit_status=None)
+        _emit("failure", message=f"{who} failed: {cause[:2000]}", exit_status=None, who=who)
 
 
 @contextmanager

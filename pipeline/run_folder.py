@@ -63,6 +63,10 @@ class RunFolder:
         return self.logs / "progress.json"
 
     @property
+    def job_log(self) -> Path:
+        return self.logs / "job.log"
+
+    @property
     def export(self) -> Path:
         return self.root / "export"
 

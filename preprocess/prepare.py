@@ -8,21 +8,20 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from pipeline import events
-from pipeline.config.compatibility import check_vocabulary
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
-from pipeline.places import files_under, is_remote, remove
+from pipeline.places import is_remote, remove
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
-from pipeline.tokenizer.pretrained import load_pretrained
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
 from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
+from preprocess.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
 from preprocess.groups import Corpus
 from preprocess.job import Job, Stage
 from preprocess.runners import run_beam
@@ -78,21 +77,13 @@ def _remove_temporary_files(config: Config) -> None:
 def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
     """Puts the tokenizer into the run folder, or returns the stages that will."""
     run = RunFolder.of(config)
-    if (
-        config.fork_from
-        or run.manifest.is_file()
-        or any(name.startswith("step-") for name in files_under(run.checkpoints))
-    ):
+    if has_fixed_tokenizer(config):
         return []
-    name = config.tokenizer.pretrained
-    given = load_pretrained(name, config.tokenizer.lowercase) if name else None
-    if given:
-        check_vocabulary(config, given.vocab_size)
-    # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
-    remove(run.tokenizer)
-    if given:
-        save_tokenizer(given, run.tokenizer)
+    if config.tokenizer.pretrained:
+        if not (run.tokenizer / MARKER_NAME).is_file():  # The launcher brings it, as a node may have no internet.
+            copy_given_tokenizer(config)
         return []
+    remove(run.tokenizer)  # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
     shared = shared_tokenizer(config)
     if config.data.dir is None:
         # The run's own folder shares with nobody yet, so its tokenizer must come from the corpus as it is now.
@@ -166,8 +157,15 @@ def _report_remark(manifest: Manifest, run: RunFolder) -> None:
         events.notice(remark)
 
 
-if __name__ == "__main__":
+def main(root: str, address: str = "", workers: str = "") -> None:
+    """The last two are of a Dask cluster that was started for this job."""
     events.end_with_launcher()
-    with events.reporting_failure("Preprocessing"):
-        prepare(open_run(sys.argv[1])[0])
+    with events.reporting_failure(os.environ[events.TITLE_VARIABLE]):
+        config = open_run(root)[0]
+        own = {"runner": "dask", "address": address, "timeout": config.launch.start_timeout}
+        prepare(config.updated("preprocess", **own, workers=int(workers)) if address else config)
     os._exit(0)  # All is on disk. Unloading Beam would take longer than a small corpus does.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

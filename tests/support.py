@@ -19,7 +19,7 @@ from pipeline.config.load import load_config
 from pipeline.marks import SENTENCE, WORD
 from pipeline.metrics import read_metrics
 from pipeline.ragged import Ragged, offsets_of
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import Strings
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Specials
@@ -78,7 +78,7 @@ def preprocessing_in_process():
             for task in stage.plan(job):
                 stage.work(job, task)
 
-    return mock.patch("launch.data_stage.preprocess_locally", lambda run: prepare(open_run(run.root)[0], run_in_turn))
+    return mock.patch("launch.data_stage.preprocess_on", lambda _, config: prepare(config, run_in_turn))
 
 
 def make_texts(count, seed=0):

@@ -1,32 +1,37 @@
 """Choosing a layout for the devices at hand."""
 
 import os
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from training.layout import MICRO_BATCH_TOKENS, Layout, Precision
+from training.layout import MICRO_BATCH_TOKENS, Layout, Machine, Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def choose_layout(config: Config, earlier: Layout | None = None) -> Layout:
-    """Settles each `auto`, and checks that the batch divides. `earlier` is the layout of the last checkpoint."""
-    train = config.train
+def this_machine() -> Machine:
     gpus = torch.cuda.device_count()
-    device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
-    processes = max(1, gpus) if config.launch.processes == "auto" else config.launch.processes
-    if gpus and processes > gpus:
-        raise InputError(f"launch.processes={processes}, but {gpus} GPUs are visible. Each process needs its own.")
+    return Machine(gpus=gpus, precision=fastest_precision("cuda" if gpus else "cpu"))
+
+
+def choose_layout(config: Config, earlier: Layout | None = None, machines: Sequence[Machine] = ()) -> Layout:
+    """Settles each `auto`, and checks that the batch divides. `earlier` is the layout of the last checkpoint."""
+    train, machines = config.train, machines or [this_machine()]
+    device: Literal["cpu", "cuda"] = "cuda" if any(machine.gpus for machine in machines) else "cpu"
+    if device == "cuda" and (bare := [machine.name for machine in machines if not machine.gpus]):
+        raise InputError(f"No GPU is visible on {', '.join(bare)}, as on the other nodes. Mend it, or leave it out.")
+    processes = sum(machine.processes(config.launch.processes) for machine in machines)
     micro = train.micro_batch_size
     divisor = processes * (1 if micro == "auto" else micro)
     if train.batch_size % divisor:
         parts = f"{processes} processes" + ("" if micro == "auto" else f" × train.micro_batch_size={micro}")
         raise InputError(
             f"train.batch_size={train.batch_size} does not divide over {parts}. Make it a multiple of {divisor}, "
-            "or change launch.processes or train.micro_batch_size."
+            f"or change {'launch.nodes, ' * (len(machines) > 1)}launch.processes or train.micro_batch_size."
         )
     if micro == "auto":
         share = train.batch_size // processes
@@ -34,7 +39,8 @@ def choose_layout(config: Config, earlier: Layout | None = None) -> Layout:
         kept = earlier and earlier.device == device and earlier.micro_batch_size
         most = kept or max(1, MICRO_BATCH_TOKENS[device] // config.data.seq_len)
         micro = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
-    precision = fastest_precision(device) if train.precision == "auto" else train.precision
+    slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
+    precision = slowest if train.precision == "auto" else train.precision
     return Layout(device=device, processes=processes, zero=train.zero, precision=precision, micro_batch_size=micro)
 
 

@@ -4,9 +4,30 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from pipeline.errors import InputError
+
 Precision = Literal["bf16", "fp16", "fp32"]
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+
+
+class Machine(BaseModel):
+    name: str = ""  # empty for the command's own
+    gpus: int = 0
+    precision: Precision = "fp32"  # the fastest
+    slots: int | None = None  # from a hostfile
+
+    def processes(self, wanted: int | Literal["auto"]) -> int:
+        count = (self.slots or max(1, self.gpus)) if wanted == "auto" else wanted
+        asked, where = (
+            f"{'slots' if wanted == 'auto' else 'launch.processes'}={count}",
+            self.name and f" on {self.name}",
+        )
+        if self.gpus and count > self.gpus:
+            raise InputError(f"{asked}, but {self.gpus} GPUs are visible{where}. Each process needs its own.")
+        if self.slots and count > self.slots:
+            raise InputError(f"{asked}, but the hostfile gives slots={self.slots}{where}. Lower it, or add slots.")
+        return count
 
 
 class Layout(BaseModel):

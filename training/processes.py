@@ -1,6 +1,7 @@
 """The groups in which the training processes talk."""
 
 import gc
+import os
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -14,13 +15,15 @@ import torch.distributed as dist
 _PATIENCE = timedelta(days=7)
 
 
-def join_processes(device: str, init_method: str, rank: int, processes: int) -> None:
+def join_processes(device: str, meeting: str | dist.Store, rank: int, processes: int) -> None:
+    """`meeting` is a store that all share, or the URL of one."""
     # Otherwise start-up compiles a shared-memory op, and fails where there is no compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     backend = "nccl" if device == "cuda" else "gloo"
     if device == "cuda":
-        torch.cuda.set_device(rank)
-    dist.init_process_group(backend, init_method, _PATIENCE, processes, rank)
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    url, store = (meeting, None) if isinstance(meeting, str) else (None, meeting)
+    dist.init_process_group(backend, url, _PATIENCE, processes, rank, store)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=_PATIENCE)  # Its own would time out.
     gc.freeze()  # DeepSpeed collects often, and would walk all that was imported each time.

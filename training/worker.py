@@ -26,6 +26,7 @@ from training.callbacks.validation import Validation
 from training.checkpoints.carried import regroup_rows
 from training.checkpoints.folder import Checkpoint, step_folder
 from training.checkpoints.saver import Saver
+from training.collective_test import meet_and_test
 from training.data.loader import Loader, count_tokens
 from training.devices import DTYPES
 from training.engine import Engine
@@ -138,20 +139,23 @@ def _describe(engine: Engine) -> None:
     )
 
 
-def main(root: str, rendezvous: str, layouts_json: str, checkpoint: str, deadline: str) -> None:
-    """The last two may be empty."""
+def main(root: str, rendezvous: str, layouts_json: str, nodes_json: str, checkpoint: str, deadline: str) -> None:
+    """`nodes_json` has each node's name and processes, unless all run here. The last two may be empty."""
     rank = int(os.environ["RANK"])
     events.end_with_launcher()
     listen_for_stop_signals()
     start_heartbeat(rank)
-    who = f"Training process {rank}"
+    who = os.environ[events.TITLE_VARIABLE]
     try:
         with events.reporting_failure(who):
+            config, nodes = open_run(root)[0], json.loads(nodes_json)
             layouts = [Layout(**layout) for layout in json.loads(layouts_json)]
-            join_processes(layouts[0].device, rendezvous, rank, layouts[0].processes)
+            device, timeout = layouts[0].device, config.launch.node_timeout
+            meeting = meet_and_test(rendezvous, rank, nodes, device, timeout) if nodes else rendezvous
+            join_processes(device, meeting, rank, layouts[0].processes)
             # The launcher has checked the checkpoint's hashes.
             start = Checkpoint.open(place(checkpoint), verify=False) if checkpoint else None
-            run_training(open_run(root)[0], layouts, start, float(deadline) if deadline else None)
+            run_training(config, layouts, start, float(deadline) if deadline else None)
             dist.barrier()
     except Stopped as stop:
         events.fail(stop, who)

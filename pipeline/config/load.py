@@ -16,14 +16,25 @@ from pipeline.config.compatibility import check_compatibility
 from pipeline.config.objectives import Objective
 from pipeline.config.schema import Config
 from pipeline.config.source import as_sources
-from pipeline.config.tree import SOURCE_KEYS, Settings, flatten, nest, schema_fields, sections_in, settings_of
+from pipeline.config.tree import (
+    MAPPING_KEYS,
+    SOURCE_KEYS,
+    Settings,
+    flatten,
+    nest,
+    schema_fields,
+    sections_in,
+    settings_of,
+)
 from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-_LOCAL_KEYS = ("data.dictionary", "objective.units")
+_LOCAL_KEYS = ("data.dictionary", "objective.units", "launch.hostfile")
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
+
+_SITE_KEYS = ("launch.", "preprocess.", "wandb.", "data.dir")
 
 # Where the user sets a key on the left, the recipe's values on the right give way.
 _DISPLACES: dict[str, Settings] = {
@@ -41,12 +52,12 @@ DISPLACED_KEYS = {key for displaced in _DISPLACES.values() for key in displaced}
 def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     """`name` is a recipe or a YAML file."""
     written = {"recipe": name} if name in recipes.names() else _read_file(place(name))
-    given = dict(map(_parse_override, overrides))
+    given = _parse_overrides(overrides)
     _check_keys(given, "")
     is_resolved = written.pop("format_version", None) is not None
     if is_resolved and place(name).name == "config.yaml" and place(name).with_name("logs").is_dir():
         written["output"] = str(place(name).parent)  # A run's own config means that run, wherever it is now.
-    chosen = _override(written, given)
+    chosen = _override(_with_profile(written), _with_profile(given))
     if not chosen.get("recipe"):
         raise InputError(f"{name} names no recipe. Begin it with `recipe: NAME`, one of {', '.join(recipes.names())}.")
     recipe = recipes.load(str(chosen["recipe"]))
@@ -67,8 +78,23 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def _with_profile(layer: Settings) -> Settings:
+    """A profile lies just beneath the layer that names it. Its values are copied, so a job needs no such file."""
+    if not (name := layer.get("launch.profile")):
+        return layer
+    if not (path := place(os.path.expanduser(str(name)))).is_file():
+        raise InputError(f"launch.profile={name} is not a file. Give the path of a YAML file.")
+    profile = _read_file(path)
+    for key in profile:
+        if not key.startswith(_SITE_KEYS) or key == "launch.profile":
+            raise InputError(f"{path} is a profile, and cannot set `{key}`. Move that into the run's config.")
+    return _override(profile, layer) | {"launch.profile": None}
+
+
 def _override(base: Settings, changes: Settings) -> Settings:
     settings = dict(base)
+    both = [key for key in MAPPING_KEYS if isinstance(base.get(key), dict) and isinstance(changes.get(key), dict)]
+    changes = changes | {key: base[key] | changes[key] for key in both}
     for key, displaced in _DISPLACES.items():
         if changes.get(key):
             settings |= {name: value for name, value in displaced.items() if name in settings or value is not None}
@@ -139,6 +165,17 @@ def _read_file(path: Path) -> Settings:
     settings = {key: value for key, value in flatten(tree).items() if value is not None or key not in sections}
     _check_keys(settings.keys() - {"format_version"}, f" in {path}")
     return settings
+
+
+def _parse_overrides(arguments: Sequence[str]) -> Settings:
+    given: Settings = {}
+    for key, value in map(_parse_override, arguments):
+        mapping = next((name for name in MAPPING_KEYS if key.startswith(f"{name}.")), None)
+        if mapping and isinstance(given.setdefault(mapping, {}), dict):
+            given[mapping][key.removeprefix(f"{mapping}.")] = value
+        else:
+            given[key] = value
+    return given
 
 
 def _parse_override(argument: str) -> tuple[str, Any]:

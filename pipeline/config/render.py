@@ -100,7 +100,7 @@ def _table_head(*titles: str) -> list[str]:
 
 def _default(field: FieldInfo) -> str:
     value = None if field.is_required() else field.get_default(call_default_factory=True)
-    return "" if value in (None, []) else f"`{_inline(to_jsonable_python(value))}`"
+    return "" if value in (None, [], {}) else f"`{_inline(to_jsonable_python(value))}`"
 
 
 if __name__ == "__main__":

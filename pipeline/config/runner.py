@@ -11,7 +11,7 @@ from pipeline.config.section import Auto, Count, Seconds, Section, Text
 # In an option's value, it stands for an environment variable, which is read as the job is submitted.
 VARIABLE = r"\$\{(\w+)\}"
 
-_SECRET_NAME = r"secret(?!s?_?manager)|passw|token(?!i)|(?:access|account|api|private).?key|connection.?string"
+SECRET_NAME = r"secret(?!s?_?manager)|passw|token(?!i)|(?:access|account|api|private).?key|connection.?string"
 _NAMED_VALUE = r"""([\w.-]+)["']?\s*[=:]\s*["']?(?=([^\s"',]+))"""
 _LOGIN_IN_URL = r"(?:^|//)[^/@\s:]+:([^/@\s]+)@"
 
@@ -24,7 +24,7 @@ _RUNNERS_THAT_HONOUR = {
 }
 
 
-def _as_list(value: Any) -> Any:
+def as_words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else [] if value is None else value
 
 
@@ -32,7 +32,7 @@ def _check_option(option: str) -> str:
     """No message repeats a value, which may be a secret."""
     if not re.fullmatch(r"--\w[\w.-]*(=.*)?", option, re.DOTALL):
         raise ValueError("write each option as --name=value or --flag.")
-    values = [value for name, value in re.findall(_NAMED_VALUE, option) if re.search(_SECRET_NAME, name.lower())]
+    values = [value for name, value in re.findall(_NAMED_VALUE, option) if re.search(SECRET_NAME, name.lower())]
     if not all(re.match(VARIABLE, value) for value in values + re.findall(_LOGIN_IN_URL, option)):
         raise ValueError(
             f"{option.partition('=')[0]} seems to hold a secret, which would be saved in config.yaml. "
@@ -59,7 +59,7 @@ class PreprocessConfig(Section):
     """How long to wait for Dask's scheduler to answer, and for workers when it has none."""
     image: Text | None = None
     """For Dataflow, Flink and Spark: a Beam SDK image that has Maskwright. Without one, workers are sent a wheel."""
-    options: Annotated[list[Annotated[str, AfterValidator(_check_option)]], BeforeValidator(_as_list)] = []  # noqa: RUF012
+    options: Annotated[list[Annotated[str, AfterValidator(_check_option)]], BeforeValidator(as_words)] = []  # noqa: RUF012
     """Further Beam options for Dataflow, Flink and Spark, such as `--region=us-east1`. `${NAME}` stands for an
     environment variable, which keeps a secret out of config.yaml."""
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from pipeline.config.curation import CurateConfig
+from pipeline.config.launch import LaunchConfig
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import MaskedObjective, Objective
 from pipeline.config.runner import PreprocessConfig
@@ -148,17 +149,6 @@ class TrainConfig(Section):
         if self.steps and self.warmup > self.steps:
             raise ValueError(f"train.warmup={self.warmup:.0f} outlasts train.steps={self.steps}. Shorten it.")
         return self
-
-
-class LaunchConfig(Section):
-    backend: Literal["local"] = "local"
-    """Where training runs."""
-    processes: Count | Auto = "auto"
-    """Training processes; `auto` is one per GPU, or one on a CPU."""
-    max_restarts: Annotated[int, Field(ge=0)] = 3
-    """Most restarts in a row that reach no new checkpoint, after a process crashes or hangs; 0 for no restart."""
-    hang_timeout: Seconds = 1200
-    """The job has hung once no process has moved on for this long, such as `20m`, or seconds."""
 
 
 class WandbConfig(Section):

@@ -12,13 +12,17 @@ Settings = dict[str, Any]
 
 # A source may be written as a mapping, but it is one value and not a section.
 SOURCE_KEYS = ("corpus", "data.valid", "curate.exclude")
+# Their names are the user's own. A later layer adds to them, and does not replace them.
+MAPPING_KEYS = tuple(
+    f"launch.{name}" for name in ("env", "volumes", "pod_patch", "node_selector", "preprocess.node_selector")
+)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and key not in SOURCE_KEYS:
+        if isinstance(value, dict) and key not in SOURCE_KEYS + MAPPING_KEYS:
             settings |= flatten(value, f"{key}.")
         else:
             settings[key] = value

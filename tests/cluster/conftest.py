@@ -7,6 +7,8 @@ from tests.cluster.kubernetes import Kubernetes
 from tests.cluster.network import Network
 from tests.cluster.slurm import Slurm
 from tests.cluster.sshd import Sshd
+from tests.cluster.user import arguments
+from tests.support import maskwright
 
 
 def running(rig):
@@ -39,3 +41,10 @@ def sshd(network, tmp_path_factory):
 @pytest.fixture(scope="session")
 def kubernetes(network, tmp_path_factory):
     yield from running(Kubernetes(tmp_path_factory.mktemp("kubernetes"), network))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(corpus, once):
+    """The run on this machine alone, with as many processes as the two nodes have together."""
+    changes = {"corpus": corpus, "launch__processes": 2}
+    return once("undisturbed", lambda folder: maskwright("run", *arguments(folder / "run", **changes))) / "run"

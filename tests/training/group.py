@@ -11,7 +11,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from launch.local import rank_environment
+from launch.stage_processes import ALLOCATOR_SETTINGS, rank_environment
 from pipeline.errors import Stopped
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
@@ -27,7 +27,7 @@ def run_in_group(processes, cases, folder):
     try:
         for rank, path in enumerate(logs):
             with path.open("w") as log:
-                environment = os.environ | rank_environment("cpu", rank, processes) | {"OMP_NUM_THREADS": "1"}
+                environment = os.environ | ALLOCATOR_SETTINGS | rank_environment("cpu", rank, processes)
                 ranks.append(
                     subprocess.Popen(
                         [sys.executable, "-m", "pipeline.start", "tests.training.group", job],

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from pipeline import events
 from pipeline.config.changes import training_identity
+from pipeline.config.launch import LaunchConfig
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
@@ -72,7 +73,13 @@ def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
 def _without_paths(config: Config) -> Config:
     """An export gets shared, and where its corpus lay is nobody else's business."""
     config = config.model_copy(
-        update={"corpus": [], "output": None, "fork_from": None, "preprocess": PreprocessConfig()}
+        update={
+            "corpus": [],
+            "output": None,
+            "fork_from": None,
+            "preprocess": PreprocessConfig(),
+            "launch": LaunchConfig(),
+        }
     ).updated("data", dir=None, valid=[])
     config = config.updated("curate", exclude=[], exclude_words=None)
     for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):

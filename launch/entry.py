@@ -1,0 +1,53 @@
+"""What every program of ours that a person or a scheduler starts has in common: signals, streams and exit statuses."""
+
+import atexit
+import gc
+import io
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from pipeline.errors import STOP_SIGNALS, Failure, Stopped, as_failure
+from pipeline.start import collect_seldom
+
+_received: list[int] = []
+
+
+def _stop(number: int, _: object) -> None:
+    """A scheduler's signal also comes by way of the other nodes, and must not break into the tidying up."""
+    _received.append(number)
+    if number == signal.SIGINT or len(_received) == 1:
+        raise Stopped.by_signal(number)
+
+
+class _ErrorStream(io.FileIO):
+    """Ctrl-C also ends a `tee` that reads us, and a hang-up takes the terminal. The job must live on to save."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def run_as_program(main: Callable[[], object]) -> None:
+    stream = io.BufferedWriter(_ErrorStream(2, "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, "backslashreplace", line_buffering=True)
+    collect_seldom()
+    atexit.register(gc.freeze)  # Or exiting would walk them once more.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its effect.
+            signal.signal(number, _stop)
+    try:
+        main()
+    except (Failure, Stopped) as failure:
+        print(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", file=sys.stderr)
+        sys.exit(failure.exit_status)
+    except Exception as error:
+        if not (as_failure(error) or isinstance(error, OSError)):
+            raise
+        print(f"Error: {as_failure(error) or error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,53 @@
+"""`python -m launch.node STAGES RUN` is what a submitted job runs on each of its nodes.
+
+The first node is the launcher, as in `maskwright run`. The others join it, and end with its exit status.
+"""
+
+import os
+import sys
+from dataclasses import replace
+
+from launch.backends.base import Submission
+from launch.backends.kubernetes import wake_next_job
+from launch.backends.manifests import NODES_VARIABLE
+from launch.entry import run_as_program
+from launch.nodes.agent import Agent, node_index
+from launch.nodes.cluster import Cluster
+from launch.nodes.meeting import join, unseen
+from launch.nodes.starter import Starter
+from launch.placement import Placement, dismissing, numbered_seats, place_command
+from launch.processes import PYTHON_FLAGS
+from launch.stages import run_placed
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.places import place
+from pipeline.run_folder import RunFolder, open_run
+
+
+def main(job: str, root: str) -> None:
+    if not (place(root) / "config.yaml").is_file():
+        raise InputError(unseen(root))
+    config, run = open_run(root)
+    launch, stages = config.launch, job.split(",")
+    is_scheduled = launch.backend in ("slurm", "kubernetes")
+    if is_scheduled and node_index():
+        sys.exit(Agent(join(root, job, launch.start_timeout, is_expected=False), launch.node_timeout).serve())
+    if (submission := Submission.of(run)) and submission.is_cancelled:
+        raise InputError(f"{root} was cancelled. Submit it again.")
+    placement = _scheduled(config, job) if is_scheduled else place_command(config, stages)
+    with dismissing(placement.nodes):
+        run_placed(config, [*stages, *["export"] * ("train" in stages)], replace(placement, is_submitted=True))
+        wake_next_job()
+
+
+def _scheduled(config: Config, job: str) -> Placement:
+    run, launch = RunFolder.of(config), config.launch
+    count = int(os.environ[NODES_VARIABLE if launch.backend == "kubernetes" else "SLURM_STEP_NUM_TASKS"])
+    if count == 1:
+        return Placement()
+    agent = [sys.executable, *PYTHON_FLAGS, "launch.nodes.agent", str(run.root), job, str(launch.node_timeout)]
+    return Placement(Cluster(run, launch, job, numbered_seats(count), [Starter("node 0", agent)], is_scheduled=True))
+
+
+if __name__ == "__main__":
+    run_as_program(lambda: main(*sys.argv[1:]))

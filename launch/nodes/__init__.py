@@ -1,0 +1,1 @@
+"""The machines of a running job, and how the launcher starts processes on them."""

@@ -1,0 +1,50 @@
+"""A command by which the launcher starts the agents of some nodes: ssh, srun, or a shell on its own machine."""
+
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launch.display import last_lines
+from launch.processes import Process, end_processes
+from pipeline.errors import Failure, InputError
+
+
+@dataclass
+class Starter:
+    where: str
+    command: list[str]
+    script: str = ""  # for its standard input
+    _process: Process | None = field(default=None, init=False)
+    _log: Path = field(default=Path(), init=False)
+    _log_start: int = field(default=0, init=False)
+
+    def start(self, log: Path) -> None:
+        with log.open("ab") as file:
+            self._log, self._log_start = log, file.tell()
+            try:
+                process = subprocess.Popen(
+                    self.command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
+                )
+            except FileNotFoundError:
+                raise InputError(f"`{self.command[0]}` is not on the PATH. Install it.") from None
+        self._process = process
+        assert process.stdin
+        with suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(self.script.encode())
+
+    def raise_if_ended(self) -> None:
+        if self._process and (status := self._process.poll()) is not None:
+            words = last_lines(self._log, self._log_start) or f"`{self.command[0]}` exited with status {status}."
+            kind = InputError if status == InputError.exit_status else Failure
+            raise kind(f"Could not start on {self.where}: {words.removeprefix('Error: ')}")
+
+    def wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            if self._process:
+                self._process.wait(max(0, seconds))
+
+    def end(self) -> None:
+        if self._process:
+            end_processes([self._process])
+        self._process = None

@@ -1,0 +1,72 @@
+"""Someone who types commands on the first node."""
+
+import json
+import os
+import subprocess
+import time
+
+import psutil
+
+from pipeline.metrics import read_metrics
+from tests.support import COMMAND, settings, steady, wait_until
+
+STEPS = 240
+AWKWARD = """it's a "$HOME" $(id) 100%j #1"""
+
+
+def arguments(output, **changes):
+    run = {"train__steps": STEPS, "train__zero": 3, "train__checkpoint_every": 40, "train__eval_every": 80}
+    return ["bert", *settings("bert", output=output, train__micro_batch_size=4, **(run | changes))]
+
+
+class User:
+    def __init__(self, network, environment=None):
+        self.network, self.environment = network, os.environ | (environment or {})
+
+    def start(self, *words):
+        command = self.network.command("n1", [COMMAND, *map(str, words)])
+        return psutil.Popen(command, env=self.environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    def __call__(self, *words, status=0):
+        """Returns all that the command printed."""
+        process = self.start(*words)
+        try:
+            output, errors = process.communicate(timeout=400)
+        finally:
+            if process.poll() is None:
+                process.kill()
+        assert process.returncode == status and "Traceback" not in errors, output + errors
+        return output + errors
+
+    def status(self, run):
+        return json.loads(self("status", run, "--json"))
+
+    def wait_for_step(self, run, step):
+        asked_at = time.monotonic()
+
+        def is_reached():
+            nonlocal asked_at
+            if time.monotonic() - asked_at > 15:
+                assert (state := self.status(run))["state"] in ("running", "queued"), state
+                asked_at = time.monotonic()
+            time.sleep(0.1)
+            return any(row["step"] >= step for row in read_metrics(run / "metrics.jsonl"))
+
+        wait_until(is_reached, seconds=300)
+
+    def workers(self, *nodes):
+        """Our processes on those nodes."""
+        found = []
+        for pid in (pid for node in nodes or ("n1", "n2") for pid in self.network.pids(node)):
+            try:
+                if {"pipeline.start", "launch.nodes.agent", "launch.node"} & set(psutil.Process(pid).cmdline()):
+                    found.append(psutil.Process(pid))
+            except psutil.NoSuchProcess:
+                pass
+        return found
+
+
+def assert_same_curve(run, undisturbed):
+    """To the last bit."""
+    assert len(steady(run)) == STEPS and steady(run) == steady(undisturbed)
+    assert (run / "export/model.safetensors").read_bytes() == (undisturbed / "export/model.safetensors").read_bytes()
