@@ -81,7 +81,9 @@ def _pod(launch: LaunchConfig, name: str, stage: str, root: str, variables: Obje
     command = python_command(launch, "launch.node", stage, root, in_image=True)
     if launch.setup:
         command = ["bash", "-c", "\n".join([*preparation(launch, exports=False), f"exec {shlex.join(command)}"])]
-    env = [{"name": key, "value": _literal(str(value))} for key, value in (variables | launch.env).items()]
+    env: list[Object] = [
+        {"name": key, "value": _literal(str(value))} for key, value in (variables | launch.env).items()
+    ]
     for secret in (secret for secret in launch.secrets if "=" in secret):
         if not (parts := re.fullmatch(r"(\w+)=([^/]+)/([^/]+)", secret)):
             raise InputError("launch.secrets takes names, as `NAME` or `VARIABLE=NAME/KEY`, and never a value.")
