@@ -26,7 +26,7 @@ def test_help_imports_nothing_slow():
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pydantic", "torch", "apache_beam", "pyarrow"} & set(loaded)
     listed = re.findall(r"^  ([a-z-]+) ", maskwright("--help").stdout.split("Commands:")[1], re.MULTILINE)
-    assert " ".join(listed[:9]) == "demo recipes run preprocess train fork status report sync"
+    assert " ".join(listed[:9]) == "demo recipes run preprocess train fork submit logs cancel"
     assert " ".join(listed[9:]) == "inspect verify export fill-mask generate evaluate"
 
 

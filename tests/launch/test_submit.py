@@ -1,0 +1,182 @@
+"""What `submit` does with no cluster. tests/cluster has the real ones."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from launch.backends.base import Submission
+from launch.backends.manifests import manifests
+from launch.backends.slurm_script import batch_script
+from launch.backends.ssh import read_hostfile, ssh_starters
+from launch.following import cancel, read_log
+from launch.job import working_on
+from launch.nodes.base import ThisMachine
+from launch.placement import place_command
+from launch.requeues import begin_submitted
+from launch.status import status_of
+from launch.submit import submit
+from pipeline import journal
+from pipeline.config.load import load_config
+from pipeline.errors import Failure, InputError
+from pipeline.run_folder import RunFolder, open_run
+from tests.support import settings
+from training.devices import choose_layout
+from training.layout import Machine
+
+DOCS = Path(__file__).parents[2] / "docs"
+AWKWARD = """a b'c"d$HOME$(id)`id`;#"""
+
+
+@pytest.fixture
+def configured(corpus, tmp_path):
+    def configure(*overrides, backend="slurm"):
+        given = settings("bert", corpus=corpus, output=tmp_path / "run", launch__backend=backend)
+        return load_config("bert", [*given, *overrides])
+
+    return configure
+
+
+def block(language, page):
+    return re.search(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize("backend", ["slurm", "kubernetes", "ssh"])
+def test_each_guides_config_is_bert_large_on_64_gpus(backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("hosts").write_text(block("text", "ssh.md"))
+    Path("config.yaml").write_text(block("yaml", f"{backend}.md"))
+    config = load_config("config.yaml")
+    assert (config.model.layers, config.launch.idle_keys(backend)) == (24, [])
+    if backend == "slurm":
+        script = batch_script(config, "train", "name", "/out", ["train"])
+        assert "#SBATCH --nodes=8\n" in script and "#SBATCH --gres=gpu:h100:8\n" in script
+        assert "#SBATCH --mem=524288M\n#SBATCH --time=1440\n" in script
+    elif backend == "kubernetes":
+        _, _, _, train, preprocess = yaml.safe_load_all(manifests(config, "name", ["preprocess", "train"]))
+        limits = train["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
+        assert (train["spec"]["completions"], preprocess["spec"]["completions"]) == (8, 4)
+        assert limits == {"memory": "524288Mi", "nvidia.com/gpu": 8, "rdma/ib": 1}
+    else:
+        assert len(ssh_starters(config.launch, RunFolder.of(config))) == 8
+    layout = choose_layout(config.in_phases[1], None, [Machine(gpus=8, precision="bf16")] * 8)
+    assert (layout.processes, layout.micro_batch_size, layout.precision) == (64, 4, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("launch.nodes=3", "batch_size=8 does not divide over 3 processes"),
+        ("launch.nodes=2 launch.gpus=8", "does not divide over 16 processes"),
+        ("launch.gpus=2 launch.processes=4", "2 GPUs are visible on each node"),
+        ("corpus=/no/such/text", "/no/such/text"),
+        ("launch.directives=--nodes=2", "--nodes is set by Maskwright"),
+        ("launch.directives=reservation", "as an option of sbatch"),
+        ("launch.partition=a\nb", "line break"),
+        ("output=/tmp/a\nb", "line break"),
+        ("output=/tmp/a:b launch.image=x.sif", "cannot be mounted"),
+        ("launch.env.WANDB_API_KEY=made-up", "seems to hold a secret"),
+        ("launch.env.A;B=1", "cannot be an environment variable"),
+        ("launch.time=5m launch.grace=5m", "launch.grace leaves nothing"),
+        ("launch.gpu_type=h100", "no effect without launch.gpus"),
+        ("launch.preprocess.nodes=2 preprocess.runner=dask preprocess.address=host:1", "workers are elsewhere"),
+        ("launch.backend=ssh", "needs launch.hostfile"),
+        ("launch.backend=kubernetes", "needs launch.image"),
+        ("launch.backend=kubernetes launch.image=x", "pods would not see output="),
+        ("launch.backend=kubernetes launch.image=x launch.secrets=KEY=made-up", "never a value"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(configured, tmp_path, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)) as refusal:
+        submit(configured(*overrides.split(" ")), None, False, None)
+    assert "made-up" not in str(refusal.value) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("image", [None, "image.sif", "registry#image"])
+def test_text_stays_text_in_a_batch_script(configured, corpus, tmp_path, image):
+    root = tmp_path / (AWKWARD.replace('"', "") if image else AWKWARD)
+    config = configured(f"output={root}", f"launch.env.NOTE={AWKWARD}\n", f"launch.image={image or 'null'}")
+    script = submit(config, "preprocess", True, None)
+    recorder = 'srun() { printf "%s\\0" "$NOTE" "$@"; }\n'
+    note, *words = subprocess.run(["bash", "-c", recorder + script], capture_output=True, text=True).stdout.split("\0")
+    assert note == f"{AWKWARD}\n" and words[-3:] == ["preprocess", str(root), ""]
+    wanted = {"image.sif": f"--bind={corpus}", "registry#image": "--container-image=registry#image"}
+    assert not image or wanted[image] in words
+
+
+def test_a_profile_lies_beneath_what_names_it(tmp_path):
+    site = {"launch": {"partition": "site", "qos": "site", "env": {"A": 1, "B": True}, "memory": "2Gi"}}
+    (tmp_path / "site.yaml").write_text(json.dumps(site))
+    own = {"recipe": "bert", "launch": {"partition": "own", "env": {"C": "own"}}}
+    (tmp_path / "plain.yaml").write_text(json.dumps(own))
+    (tmp_path / "naming.yaml").write_text(json.dumps(own | {"launch.profile": str(tmp_path / "site.yaml")}))
+    launch = load_config(str(tmp_path / "naming.yaml"), ["launch.env.A=null"]).launch
+    assert (launch.partition, launch.qos, launch.memory, launch.profile) == ("own", "site", 2**31, None)
+    assert launch.env == {"B": "true", "C": "own"}
+    assert (
+        load_config(str(tmp_path / "plain.yaml"), [f"launch.profile={tmp_path}/site.yaml"]).launch.partition == "site"
+    )
+    with pytest.raises(InputError, match="is a profile, and cannot set `recipe`"):
+        load_config("bert", [f"launch.profile={tmp_path}/plain.yaml"])
+
+
+def test_a_setting_of_another_backend_is_named(configured, capsys):
+    submit(configured("launch.namespace=a", "launch.preprocess.node_selector.b=c", "launch.qos=d"), None, True, None)
+    assert "no effect with slurm: launch.namespace, launch.preprocess.node_selector.\n" in capsys.readouterr().err
+    for overrides, backend in (([], "slurm"), ([], "kubernetes"), (["launch.nodes=2"], "auto")):
+        with pytest.raises(InputError, match="maskwright submit"):
+            place_command(configured(*overrides, backend=backend), ["train"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_hostfile_as_people_save_it(tmp_path, encoding):
+    (tmp_path / "hosts").write_text("# GPUs\r\n\r\nme@a.b\tslots=2 # old\r\n 10.0.0.2\r\n", encoding=encoding)
+    assert [(host.name, host.slots) for host in read_hostfile(tmp_path / "hosts")] == [
+        ("me@a.b", 2),
+        ("10.0.0.2", None),
+    ]
+
+
+@pytest.mark.parametrize("line", ["-oProxyCommand=x", "b slots=0", "b 8", "a", "b;c"])
+def test_a_bad_line_of_a_hostfile_is_named(tmp_path, line):
+    (tmp_path / "hosts").write_text(f"a slots=1\n{line}\n")
+    with pytest.raises(InputError, match="hosts, line 2"):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_a_job_that_gets_nowhere_is_not_started_for_ever(bert_run):
+    config, run = open_run(bert_run)
+
+    def start():
+        with working_on(run, None, {}) as job:
+            begin_submitted(config.updated("launch", max_requeues=2), ["train"], job, ThisMachine())
+
+    for step in (5, 6):
+        start(), start()
+        with pytest.raises(Failure, match="started 2 times in a row"):
+            start()
+        (run.checkpoints / f"step-{step:08d}").mkdir(parents=True)
+        (run.checkpoints / f"step-{step:08d}/part").touch()
+    start(), start()
+    journal.record(run, "submitted")
+    start()
+
+
+def test_a_submitted_job_needs_no_hub(configured, tmp_path):
+    hub = "tokenizer.pretrained=google-bert/bert-base-uncased"
+    config = configured(hub, "tokenizer.vocab_size=null", backend="local")
+    script = submit(config, "preprocess", True, None)
+    (tmp_path / "job.sh").write_text(f"export HF_HUB_OFFLINE=1 HF_HOME={tmp_path}/empty\n{script}")
+    submit(config, "preprocess", False, tmp_path / "job.sh")
+    run = tmp_path / "run"
+    with pytest.raises(InputError, match="already submitted"):
+        submit(config, None, False, None)
+    copy = shutil.copytree(run, tmp_path / "copy")
+    assert Submission.of(open_run(copy)[1]) is None
+    cancel(str(copy))
+    assert "".join(read_log(str(run), None, follows=True)).endswith("Finished.\n")
+    assert status_of(str(run))["state"] == "prepared"
