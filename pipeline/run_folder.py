@@ -39,6 +39,11 @@ class RunFolder:
         return self.root / "tokenizer"
 
     @property
+    def initial(self) -> Path:
+        """The run's own copy of `model.init_from`."""
+        return self.root / "initial"
+
+    @property
     def manifest(self) -> Path:
         return self.root / "data" / "manifest.json"
 

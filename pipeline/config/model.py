@@ -14,6 +14,9 @@ class TransformerConfig(Section):
     """The model family."""
     size: Text = "base"
     """`tiny`, `mini`, `small`, `base` or `large`. Brings a shape, vocabulary, batch, rate and schedule to suit."""
+    init_from: Text | None = None
+    """A run, an export, or a transformers checkpoint by folder or hub name, to start from. It fixes the shape and the
+    tokenizer."""
     layers: Count
     """Transformer blocks."""
     decoder_layers: Count | None = None

@@ -13,6 +13,7 @@ from pipeline.config.objectives import MaskedObjective, Objective
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.section import Auto, Count, NonNegative, Positive, Seconds, Section, Share, Text
 from pipeline.config.source import Source, Sources
+from pipeline.config.tasks import FinetuneConfig, Task
 
 
 class TokenizerConfig(Section):
@@ -179,6 +180,10 @@ class Config(Section):
     """Another run's checkpoint folder, from which this run goes on. `maskwright fork` sets it."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides cuts, masks, order, initial weights and dropout."""
+    tasks: list[Task] = Field(default_factory=list)
+    """What to fine-tune on, each a mapping with the keys under `tasks.`. One task's keys may be written without that
+    prefix, as in `task=classify columns.label=2`."""
+    finetune: FinetuneConfig = FinetuneConfig()
     curate: CurateConfig = CurateConfig()
     tokenizer: TokenizerConfig
     data: DataConfig = DataConfig()

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from pipeline.config.section import Auto, Chance, NonNegative, Section, Text
 
 
-def _codec_name(name: str) -> str:
+def codec_name(name: str) -> str:
     if name == "auto":
         return name
     try:
@@ -27,7 +27,7 @@ class Source(Section):
     """Its share of the training examples, relative to the other sources'. Unset for all: by their sizes."""
     format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "wet"] = "auto"
     """`auto` goes by each file's first bytes and name. Compression is always detected."""
-    encoding: Annotated[Text, AfterValidator(_codec_name)] = "auto"
+    encoding: Annotated[Text, AfterValidator(codec_name)] = "auto"
     """Such as `cp1252` or `gb18030`. A file that has a byte order mark, or is plainly UTF-8, is still read as that."""
     field: Text | None = None
     """The field or column that holds the text, if it is not detected: `body`, `meta.body`, or `2` with no header."""

@@ -55,7 +55,7 @@ def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator
     for name, field in section.model_fields.items():
         key = f"{prefix}{name}"
         children = sections_in(field.annotation)
-        if not children or key in SOURCE_KEYS:
+        if not children or key in (*SOURCE_KEYS, "tasks"):
             yield key, field
         for child in children:
             yield from schema_fields(child, f"{key}.")

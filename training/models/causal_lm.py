@@ -27,11 +27,15 @@ class CausalLM(LanguageModel):
         if self.adaptive is not None:
             self.adaptive.rank_by(count_tokens())
 
+    def states(self, batch: Batch, wanted: Tensor | None = None, layers: list[Tensor] | None = None) -> Tensor:
+        return super().states(self._ranked(batch), wanted, layers)
+
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
-        if self.adaptive is not None:
-            batch = replace(batch, input_ids=self.adaptive.ranks[batch.input_ids])
         wanted = None if len(batch.target_indices) == len(batch.input_ids) else batch.target_indices
-        return self.encoder(batch, wanted, memory=memory, cache=cache)
+        return self.encoder(self._ranked(batch), wanted, memory=memory, cache=cache)
+
+    def _ranked(self, batch: Batch) -> Batch:
+        return batch if self.adaptive is None else replace(batch, input_ids=self.adaptive.ranks[batch.input_ids])
 
     def token_loss(self, states: Tensor, targets: Tensor) -> Score:
         if self.adaptive is None:

@@ -30,6 +30,16 @@ class LanguageModel(Model):
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
         """[M, H]: the state from which each target is predicted."""
 
+    def states(self, batch: Batch, wanted: Tensor | None = None, layers: list[Tensor] | None = None) -> Tensor:
+        """The encoder's final states [T, H], or those of the tokens `wanted`. `layers` is as for the encoder."""
+        return self.encoder(batch, wanted, layers=layers)
+
+    def layer_states(self, batch: Batch) -> list[Tensor]:
+        """[T, H] each: the embeddings, and then each block's output, as transformers' `hidden_states`."""
+        layers: list[Tensor] = []
+        last = self.states(batch, layers=layers)
+        return [*layers, last]
+
     def counts(self, batch: Batch) -> dict[str, int]:
         return {self.TERM: len(batch.target_ids)}
 

@@ -50,10 +50,12 @@ class Transformer(nn.Module):
         queries: Tensor | None = None,
         vectors: Tensor | None = None,
         source: Source | None = None,
+        layers: list[Tensor] | None = None,
     ) -> Tensor:
         """Final states [T, H], or only those of the tokens `wanted`.
 
         `queries` [M, H] starts a query stream with a state for each target, and its final states are then the result.
+        `layers` is given each block's input.
         """
         states = self._embed(batch, self.tokens(batch.input_ids) if vectors is None else vectors)
         if queries is not None:
@@ -66,6 +68,8 @@ class Transformer(nn.Module):
             visibility, self._rotations(batch), self._distances(visibility), memory, cache, source, queries is not None
         )
         for block in self.blocks:
+            if layers is not None:
+                layers.append(states)
             states = block(states, context, wanted if block is self.blocks[-1] else None)
         return self.final_norm(states)
 

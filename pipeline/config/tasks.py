@@ -1,0 +1,85 @@
+"""The `tasks` and `finetune` sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from pipeline.config.section import Auto, Count, NonNegative, Section, Text
+from pipeline.config.source import codec_name
+
+Kind = Literal["classify", "regress", "rank", "choice", "tag", "span", "seq2seq"]
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+Names = Annotated[list[Text], BeforeValidator(as_list)]
+
+
+class Columns(Section):
+    """Each is a name in the header, or a number from 1."""
+
+    text: Text | None = None
+    """The text, prompt, query, words, question or source, if it is not detected: a name, or a number from 1."""
+    text_pair: Text | None = None
+    """The second text, the candidate or the passage; `none` to read one text alone."""
+    options: Names = Field(default_factory=list)
+    """A choice's endings: a column for each, or one that holds a list."""
+    label: Text | None = None
+    """The class, score, right option, relevance, tags, answers or target text."""
+    id: Text | None = None
+    """What `predict` calls the record. For `rank`, what groups a query's rows, if not its text."""
+
+
+class Task(Section):
+    task: Kind
+    """`classify`, `regress`, `rank`, `choice`, `tag`, `span` or `seq2seq`."""
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")] | None = None
+    """What the metrics call it, if not `task`, or among several, its folder's name."""
+    train_file: Annotated[Names, Field(max_length=2)] = Field(default_factory=list)
+    """The file to train on, or two aligned ones as `[train.en, train.de]`."""
+    valid_file: Annotated[Names, Field(max_length=2)] = Field(default_factory=list)
+    """The same, to validate and score on."""
+    columns: Columns = Columns()
+    format: Literal["auto", "tsv", "csv", "jsonl", "json", "parquet", "conll", "conllu", "squad", "text"] = "auto"
+    """`auto` goes by each file's first bytes and name."""
+    encoding: Annotated[Text, AfterValidator(codec_name)] = "auto"
+    """Such as `latin-1` or `gb18030`, if it is not detected."""
+    header: bool | Auto = "auto"
+    """Whether a table's first row names its columns."""
+    labels: Names = Field(default_factory=list)
+    """The classes or tags, in order. Unset: those of `train_file`, sorted."""
+    pairs: bool | Auto = "auto"
+    """Whether a record has two texts. It is found from `train_file`, and recorded."""
+    unanswerable: bool | Auto = "auto"
+    """`span`: whether "no answer" may be predicted, as in SQuAD 2. `auto`: if `train_file` has such questions."""
+    overlap: Annotated[int, Field(ge=0)] | None = None
+    """`span`: tokens that a passage's windows share; a third of `data.seq_len` if unset."""
+    both_orders: bool | Auto = "auto"
+    """Read a pair in both orders and add the states, as GPT does for similarity. `auto`: in a causal `regress`."""
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        for key, kinds in (
+            ("labels", ("classify", "tag")),
+            ("unanswerable", ("span",)),
+            ("overlap", ("span",)),
+            ("both_orders", ("classify", "regress")),
+            ("pairs", ("classify", "regress")),
+        ):
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if self.task not in kinds and getattr(self, key) != default:
+                raise ValueError(f"`{key}` has no effect with task={self.task}. Remove it.")
+        if len(set(self.labels)) < len(self.labels):
+            raise ValueError("`labels` lists one twice. Remove it.")
+        return self
+
+
+class FinetuneConfig(Section):
+    features: bool = False
+    """Freeze the model, and train only a mix of its layers under a small head."""
+    lm_weight: NonNegative = 0
+    """Weight of a causal model's own loss beside the task's; 0.5 is GPT's."""
+    answer_steps: Count | None = None
+    """Classify pairs by MT-DNN's answer network, with this many steps."""
