@@ -55,9 +55,8 @@ def detect_form(file: CorpusFile) -> Form:
     with open_bytes(file) as (stream, compression):
         raw = stream.read(BLOCK_SIZE)
     source, is_whole = file.source, len(raw) < BLOCK_SIZE
-    for pattern, kind, remedy in _NEVER_TEXT:
-        if pattern.match(raw):
-            raise InputError(f"{file.location} is {kind}, which Maskwright cannot read. {remedy}")
+    if found := never_text(raw):
+        raise InputError(f"{file.location} is {found[0]}, which Maskwright cannot read. {found[1]}")
     if (columnar := _COLUMNAR.match(raw)) and source.format not in ("auto", columnar.lastgroup):
         raise InputError(f"{file.location} is {columnar.lastgroup}, not {source.format}. Remove {file.key}.format.")
     if columnar or source.format in ("parquet", "arrow"):
@@ -88,6 +87,11 @@ def detect_form(file: CorpusFile) -> Form:
         layout = "file"
     wrapped = layout != "line" and (is_wrapped(lines) if source.wrapped == "auto" else source.wrapped)
     return replace(form, layout=layout, wrapped=wrapped)
+
+
+def never_text(raw: bytes) -> tuple[str, str] | None:
+    """What its first bytes show it to be, and the remedy."""
+    return next(((kind, remedy) for pattern, kind, remedy in _NEVER_TEXT if pattern.match(raw)), None)
 
 
 def _encoding_of(file: CorpusFile, raw: bytes) -> str:

@@ -53,7 +53,7 @@ def hidden_table(source: Source, lines: list[str]) -> Guess | None:
 
 def _guess(source: Source, lines: list[str], name: str) -> Guess:
     delimiter = DELIMITERS[name]
-    quoted = _is_quoted(lines, delimiter) if source.quoted == "auto" else source.quoted
+    quoted = is_quoted(lines, delimiter) if source.quoted == "auto" else source.quoted
     rows = [row for row in islice(split_rows(lines, delimiter, quoted), _ROWS) if not row.is_open]
     width = next((size for size, _ in Counter(len(row.cells) for row in rows[::-1] if row.cells).most_common(1)), 1)
     wanted = {plain_name(source.field)} if source.field and not source.field.isdigit() else set(USUAL_NAMES)
@@ -102,7 +102,7 @@ def _recurs(row: Row, cells: list[str], rows: list[Row]) -> bool:
     return any(count > 1 for count in repeats)
 
 
-def _is_quoted(lines: list[str], delimiter: str) -> bool | None:
+def is_quoted(lines: list[str], delimiter: str) -> bool | None:
     """Many TSV files quote nothing. In those, most rows that have a quotation mark break CSV's rules."""
     if delimiter in ",;":
         return True

@@ -1,0 +1,47 @@
+"""Telling from its values what a column holds."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+ENTITY_TAG = re.compile(r"O|[BIESLUM]([-_].+)?")
+# In scripts without spaces, two characters are about a word.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
+_SAMPLE = 500
+
+
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text[:400]))
+
+
+def _sample(values: Sequence[Any]) -> list[str]:
+    """From all over the file, as it may be sorted by class."""
+    spread = values[:: len(values) // _SAMPLE + 1]
+    return [text for value in spread if isinstance(value, str | int | float) and (text := str(value).strip())]
+
+
+def is_prose(values: Sequence[Any]) -> bool:
+    sample = _sample(values)
+    words = sum(map(count_words, sample)) / (len(sample) or 1)
+    # Classes may have names of a few words, but they recur. Dates and times have no letters.
+    has_letters = sum(any(map(str.isalpha, text)) for text in sample) > len(sample) / 2
+    return has_letters and (words > 3 or (words > 1.3 and len(set(sample)) > len(sample) / 2))
+
+
+def is_numeric(values: Sequence[Any]) -> bool:
+    """Mostly: the odd bad value is reported with its line."""
+    sample = _sample(values)
+    return sum(bool(NUMBER.fullmatch(text)) for text in sample) > len(sample) / 2
+
+
+def is_categorical(values: Sequence[Any]) -> bool:
+    sample = _sample(values)
+    return len(set(sample)) <= len(sample) / 2 and not is_prose(values)
+
+
+def is_counter(values: Sequence[Any]) -> bool:
+    first = str(values[0]).strip()
+    if len(values) < 5 or first not in ("0", "1"):
+        return False
+    return all(str(value).strip() == str(number) for number, value in enumerate(values, int(first)))
