@@ -36,6 +36,13 @@ class Specials:
         """The token between joined documents."""
         return self.sep if self.eod is None else self.eod
 
+    @property
+    def stand_ins(self) -> list[str]:
+        """The roles that borrow another's token. An imported GPT-2 has only its end of text, for all of them."""
+        ids = [self.eod, self.unk, self.sep, self.cls, self.mask, self.pad]
+        borrowed = {role for index, role in enumerate(("sep", "cls", "mask", "pad"), 2) if ids[index] in ids[:index]}
+        return [role for role in SPECIAL_NAMES if role in borrowed]
+
 
 @dataclass(frozen=True)
 class Encoded:

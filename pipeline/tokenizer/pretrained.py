@@ -11,6 +11,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from pipeline import events
 from pipeline.errors import InputError
+from pipeline.model_files import from_hub
 from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
@@ -27,13 +28,13 @@ def load_pretrained(name: str, lowercase: bool | None = None) -> Tokenizer:
         return load_tokenizer(path)
     file, settings = _locate(name)
     if file.suffix.lower() == ".txt":
-        tokenizer = _read_vocabulary(file, settings.get("do_lower_case") if lowercase is None else lowercase)
-        return _adopt_huggingface(tokenizer, settings)
+        tokenizer = read_vocabulary(file, settings.get("do_lower_case") if lowercase is None else lowercase)
+        return adopt_huggingface(tokenizer, settings)
     if lowercase is not None:
         raise InputError(f"tokenizer.lowercase has no effect on {name}, which fixes its own casing. Remove it.")
     if file.suffix.lower() == ".json":
-        return _adopt_huggingface(_read_json(file, settings), settings)
-    return _adopt_sentencepiece(file, settings)
+        return adopt_huggingface(read_json(file, settings), settings)
+    return adopt_sentencepiece(file, settings)
 
 
 def _locate(name: str) -> tuple[Path, dict[str, Any]]:
@@ -56,24 +57,16 @@ def _locate(name: str) -> tuple[Path, dict[str, Any]]:
 
 
 def _hub_fetcher(repository: str) -> Callable[[str], Path | None]:
-    from huggingface_hub import errors, hf_hub_download
-
     def fetch(file: str) -> Path | None:
         try:
-            return Path(hf_hub_download(repository, file))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # Their types depend on which HTTP library this version of the client uses.
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"tokenizer.pretrained: {repository} is not a local path, and the hub did not give it ({reason}). "
-                "Check the name, or download the tokenizer and give its folder."
-            ) from None
+            return from_hub(repository, file)
+        except InputError as error:
+            raise InputError(f"tokenizer.pretrained: {error}") from None
 
     return fetch
 
 
-def _read_vocabulary(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer:
+def read_vocabulary(file: Path, lowercase: bool | None, is_quiet: bool = False) -> tokenizers.Tokenizer:
     try:
         lines = file.read_text(encoding="utf-8-sig").rstrip(" \t\n").split("\n")
     except UnicodeDecodeError:
@@ -87,7 +80,8 @@ def _read_vocabulary(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer
     if lowercase is None:
         lowercase = not any(piece.isalpha() and piece.isascii() and not piece.islower() for piece in pieces)
         casing = "no capital letters, so text is lower-cased" if lowercase else "capital letters, so case is kept"
-        events.notice(f"{file} has {casing}. Set tokenizer.lowercase to choose.")
+        if not is_quiet:
+            events.notice(f"{file} has {casing}. Set tokenizer.lowercase to choose.")
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
@@ -96,7 +90,7 @@ def _read_vocabulary(file: Path, lowercase: bool | None) -> tokenizers.Tokenizer
     return tokenizer
 
 
-def _read_json(file: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+def read_json(file: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     try:
         tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
@@ -107,8 +101,8 @@ def _read_json(file: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _name_specials(vocabulary: Collection[str], settings: dict[str, Any]) -> dict[str, str]:
-    """The spelling for each role. One that is not in `vocabulary` has to be added to it."""
+def _name_specials(vocabulary: Collection[str], settings: dict[str, Any], may_grow: bool = True) -> dict[str, str]:
+    """The spelling for each role. One that is not in `vocabulary` has to be added to it, or else gets a stand-in."""
     names: dict[str, str] = {}
     for role, usual in SPECIAL_NAMES.items():
         candidates = [_declared(settings, role), *usual]
@@ -118,8 +112,15 @@ def _name_specials(vocabulary: Collection[str], settings: dict[str, Any]) -> dic
         fallback = None if role in ("unk", "eod") else usual[0]
         if found := next((name for name in candidates if name in vocabulary), fallback):
             names[role] = found
-    if added := [name for name in names.values() if name not in vocabulary]:
-        events.notice(f"The tokenizer lacks {', '.join(added)}. They get new ids at the end of its vocabulary.")
+    lacking = {role: name for role, name in names.items() if name not in vocabulary}
+    if lacking and not may_grow:
+        stand_in = next((names[role] for role in ("eod", "sep", "unk") if role in names.keys() - lacking.keys()), None)
+        if stand_in is None:
+            raise InputError("The tokenizer has no end-of-text or unknown token. Name its eos_token in its config.")
+        return names | dict.fromkeys(lacking, stand_in)
+    if lacking:
+        added = ", ".join(lacking.values())
+        events.notice(f"The tokenizer lacks {added}. They get new ids at the end of its vocabulary.")
     return names
 
 
@@ -128,7 +129,7 @@ def _declared(settings: dict[str, Any], role: str) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-def _adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]) -> Tokenizer:
+def adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any], may_grow: bool = True) -> Tokenizer:
     # Saved with a tokenizer, these would silently cut, pad or randomise every document.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -138,14 +139,14 @@ def _adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any]
     if added := {token.content for token in tokenizer.get_added_tokens_decoder().values()}:
         # RoBERTa's vocabulary keeps GPT-2's <|endoftext|>, but as a piece that it never uses.
         vocabulary -= set(SPECIAL_NAMES["eod"]) - added - {_declared(settings, "eos")}
-    names = _name_specials(vocabulary, settings)
+    names = _name_specials(vocabulary, settings, may_grow)
     tokenizer.add_special_tokens(list(names.values()))
     specials = Specials(**{role: tokenizer.get_vocab()[name] for role, name in names.items()})
     spec = json.loads(tokenizer.to_str()) | {"post_processor": None}
     return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), specials)
 
 
-def _adopt_sentencepiece(file: Path, settings: dict[str, Any]) -> Tokenizer:
+def adopt_sentencepiece(file: Path, settings: dict[str, Any]) -> Tokenizer:
     try:
         model = ModelProto.FromString(file.read_bytes())
     except DecodeError:

@@ -12,6 +12,8 @@ from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu"}
+# An imported RoBERTa's rows for the positions before its first. No text reads them, but its export gives them back.
+UNREAD_POSITIONS = "unread_positions"
 
 # Takes one of their names, the tensor, and their settings.
 Reshape = Callable[[str, Tensor, dict[str, Any]], Tensor]
@@ -51,9 +53,11 @@ class Architecture:
     def convert(self, weights: dict[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
         converted = {}
         for ours, weight in weights.items():
-            names = self.names_for(ours)
+            names = [] if ours == UNREAD_POSITIONS else self.names_for(ours)
             for name, part in zip(names, weight.chunk(len(names) or 1), strict=False):
                 converted[name] = self.to_theirs(name, part, settings).clone(memory_format=torch.contiguous_format)
+        if (unread := weights.get(UNREAD_POSITIONS)) is not None:
+            converted[self.names_for(UNREAD_POSITIONS)[0]][: len(unread)] = unread
         return converted
 
     def restore(self, ours: str, weights: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:

@@ -9,6 +9,15 @@ from training.export.masked import BERT, ERNIE, MODERNBERT, ROBERTA
 # Of two that fit, the earlier is taken.
 _ARCHITECTURES = (ERNIE, BERT, ROBERTA, MODERNBERT, GPT, GPT2, XLNET)
 _FEW_MISMATCHES = 2
+BY_MODEL_TYPE = {
+    "bert": BERT,
+    "roberta": ROBERTA,
+    "ernie": ERNIE,
+    "modernbert": MODERNBERT,
+    "openai-gpt": GPT,
+    "gpt2": GPT2,
+    "xlnet": XLNET,
+}
 
 
 def architecture_of(config: Config) -> Architecture:

@@ -8,7 +8,7 @@ from torch import Tensor
 from pipeline.config.objectives import KnowledgeObjective, MaskedObjective, PairedObjective
 from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
-from training.export.architecture import ACTIVATIONS, Architecture, shared_settings
+from training.export.architecture import ACTIVATIONS, UNREAD_POSITIONS, Architecture, shared_settings
 
 _ENCODER = {"embedding_norm": True, "scale_embeddings": False, "attention_bias": True, "output_bias": True}
 _LIKE_BERT = _ENCODER | {"norm": "post", "positions": "learned", "gated": False, "bias": True, "local_window": None}
@@ -129,6 +129,7 @@ ROBERTA = Architecture(
     MaskedObjective,
     _LIKE_BERT | {"segments": 1},
     _body("roberta")
+    | {UNREAD_POSITIONS: ["roberta.embeddings.position_embeddings.weight"]}
     | {"head_dense": ["lm_head.dense"], "head_norm": ["lm_head.layer_norm"], "vocabulary_bias": ["lm_head.bias"]},
     _roberta_settings,
     _shift_positions,

@@ -1,0 +1,149 @@
+"""What `model.init_from` does to a config: what it fixes, and the defaults for going on with a trained model."""
+
+import json
+from typing import Any, get_args
+
+from pydantic import TypeAdapter, ValidationError
+
+from pipeline import recipes
+from pipeline.config import phases
+from pipeline.config.compatibility import _SEGMENTS
+from pipeline.config.model import TransformerConfig
+from pipeline.config.objectives import (
+    FragmentObjective,
+    MaskedObjective,
+    NextTokenObjective,
+    Objective,
+    PermutationObjective,
+    StreamObjective,
+)
+from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.config.tree import Settings, sections_in
+from pipeline.errors import InputError
+from pipeline.places import place
+from pipeline.storage import Marker, StoredFile
+
+INITIAL_MARKER = "marker.json"
+
+# They neither shape the weights nor change what they mean.
+_FREE = {f"model.{name}" for name in ("dropout", "attention_dropout", "init_std", "position_init_std", "memory")}
+# Weights carry over among the methods of one family.
+_FAMILIES: dict[type, str] = {
+    MaskedObjective: "fills in masked tokens",
+    NextTokenObjective: "predicts the next token",
+    PermutationObjective: "predicts tokens in a random order",
+    FragmentObjective: "has an encoder and a decoder",
+}
+_SHARE_OF_STEPS, _FEWEST_STEPS, _MOST_STEPS = 0.1, 500, 10_000
+_SHARE_OF_RATE, _HIGHEST_RATE = 0.2, 1e-4
+_MOST_TOKENS_IN_A_BATCH = 32_768
+
+
+class InitialMarker(Marker):
+    """Of a run's own copy of `model.init_from`."""
+
+    name: str
+    config: Config  # the origin's
+    weights: StoredFile
+
+
+def origin_of(name: str, output: str | None) -> Config:
+    """From the run's own copy if it has one, so that it resumes with neither the hub nor the original."""
+    # Both read configs, and so import this module.
+    from pipeline.given_model import config_of
+    from pipeline.run_folder import RunFolder
+
+    if output:
+        root = place(output)
+        path = RunFolder(root, root, root).initial / INITIAL_MARKER
+        if path.is_file() and (marker := InitialMarker.load(path)).name == name:
+            return marker.config
+    return config_of(name)
+
+
+def inherited(origin: Config, name: str, chosen: Settings) -> Settings:
+    """The `model.` and `tokenizer.` settings that come with `origin`. `chosen` are the user's own."""
+    settings: Settings = {f"model.{key}": value for key, value in origin.model.model_dump().items()}
+    settings |= {f"tokenizer.{key}": None for key in TokenizerConfig.model_fields}
+    settings |= {"model.init_from": name, "tokenizer.pretrained": name, "model.attention_dropout": 0.0}
+    if origin.model.positions == "learned":
+        settings["model.max_positions"] = origin.context
+    for key in sorted((settings.keys() & chosen.keys()) - _FREE - {"model.init_from"}):
+        if not _agrees(key, chosen[key], settings[key], origin.model):
+            fixed = "brings its own tokenizer" if key.startswith("tokenizer.") else f"has {key}={_show(settings[key])}"
+            raise InputError(f"{key}={_show(chosen[key])} conflicts with {name}, which {fixed}. Remove it.")
+    return settings
+
+
+def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: Settings) -> Settings:
+    """`defaults` are a pretraining recipe's, at the origin's size."""
+    kind = chosen.get("objective.kind", defaults["objective.kind"])
+    objective = _objective_of(kind) or type(origin.objective)  # The schema refuses an unknown kind.
+    _check_method(origin, name, objective, f"`{chosen['recipe']}`" if "recipe" in chosen else "this recipe", kind)
+    settings = defaults | inherited(origin, name, chosen)
+    if origin.model.segments:
+        settings["model.segments"] = max(origin.model.segments, _SEGMENTS.get(kind, 1))
+    if not issubclass(objective, StreamObjective):
+        settings["model.memory"] = 0
+    length = min(defaults["data.seq_len"], settings["model.max_positions"] or defaults["data.seq_len"])
+    listed = defaults.get("phases") or []
+    return settings | {
+        # Phases that change the objective are the method itself, as ERNIE's are. The others only save time.
+        "phases": phases.without(listed, [key for key in phases.keys_of(listed) if not key.startswith("objective.")]),
+        "data.seq_len": length,
+        "train.steps": min(max(round(_SHARE_OF_STEPS * defaults["train.steps"]), _FEWEST_STEPS), _MOST_STEPS),
+        "train.batch_size": min(defaults["train.batch_size"], _batch_that_fits(length)),
+        "train.lr": min(float(f"{_SHARE_OF_RATE * defaults['train.lr']:.3g}"), _HIGHEST_RATE),
+        "train.warmup": 0.1,
+        "train.schedule": "linear",
+        # Without it Adam's first steps are several times the rate, which a trained model can only lose by.
+        "train.optimizer.bias_correction": True,
+    }
+
+
+def _batch_that_fits(length: int) -> int:
+    """A power of two, which divides among any usual number of processes."""
+    return 1 << max(0, (_MOST_TOKENS_IN_A_BATCH // length).bit_length() - 1)
+
+
+def _objective_of(kind: Any) -> type | None:
+    sections = sections_in(Objective)
+    return next((one for one in sections if kind in get_args(one.model_fields["kind"].annotation)), None)
+
+
+def _check_method(origin: Config, name: str, objective: type, method: str, kind: str) -> None:
+    family = next(family for family in _FAMILIES if isinstance(origin.objective, family))
+
+    def suits(other: type | None) -> bool:
+        if other is None or not issubclass(other, family):
+            return False
+        return origin.model.positions == "relative" or not issubclass(other, StreamObjective)
+
+    if suits(objective):
+        return
+    if issubclass(objective, family):
+        problem = f"has {origin.model.positions} positions, and {method} ({kind}) needs relative ones for its memory"
+    else:
+        wanted = next(does for other, does in _FAMILIES.items() if issubclass(objective, other))
+        problem = f"{_FAMILIES[family]}, and {method} ({kind}) trains a model that {wanted}"
+    kinds = {one: recipes.load(one).settings["objective.kind"] for one in recipes.names()}
+    suited = [one for one, its_kind in kinds.items() if suits(_objective_of(its_kind))]
+    raise InputError(f"model.init_from: {name} {problem}. Continue it with one of {', '.join(suited)}.")
+
+
+def _agrees(key: str, written: Any, fixed: Any, model: TransformerConfig) -> bool:
+    section, _, field = key.partition(".")
+    fields = (TransformerConfig if section == "model" else TokenizerConfig).model_fields
+    try:
+        value = TypeAdapter(fields[field].annotation).validate_python(written)  # Arguments arrive as text.
+    except ValidationError:
+        return False
+    if key == "model.ffn_width":
+        return (value or 4 * model.width) == model.inner_width
+    if key == "model.segments" and fixed:
+        return value >= fixed  # The table may grow.
+    return value == fixed
+
+
+def _show(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

@@ -1,0 +1,51 @@
+"""What a MODEL is, and its config: a run folder, an export, or a transformers checkpoint by folder or hub name."""
+
+import os
+from pathlib import Path
+
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.model_files import ModelFiles, is_hub_name
+from pipeline.places import place
+from pipeline.run_folder import open_run
+from pipeline.storage import Marker
+from pipeline.transformers_config import CONFIG_FILE, as_ours, read_their_config
+
+EXPORT_MARKER = "maskwright.json"
+_RUN_CONFIG = "config.yaml"
+
+
+class _Exported(Marker):
+    """The part of an export's marker that needs no torch."""
+
+    config: Config
+
+
+def is_transformers_checkpoint(name: str) -> bool:
+    """Without asking the hub. False for our own runs and exports, and for a path that holds no model."""
+    folder = _folder(name)
+    is_ours = (folder / EXPORT_MARKER).is_file() or (folder / _RUN_CONFIG).is_file()
+    return is_hub_name(name) or ((folder / CONFIG_FILE).is_file() and not is_ours)
+
+
+def config_of(name: str) -> Config:
+    if is_transformers_checkpoint(name):
+        return as_ours(read_their_config(ModelFiles(name)), name)
+    folder = _folder(name)
+    if (folder / EXPORT_MARKER).is_file():
+        return _Exported.load(folder / EXPORT_MARKER).config
+    if (folder / _RUN_CONFIG).is_file():
+        return open_run(folder)[0]
+    raise no_model_at(name)
+
+
+def no_model_at(name: str) -> InputError:
+    folder = _folder(name)
+    if folder.is_file():
+        return InputError(f"{name} is a file. Give the model's folder, {folder.parent}.")
+    problem = f"has no {_RUN_CONFIG}, {EXPORT_MARKER} or {CONFIG_FILE}" if folder.is_dir() else "does not exist"
+    return InputError(f"{name} {problem}. Give a run folder, an export, a transformers checkpoint or a hub name.")
+
+
+def _folder(name: str) -> Path:
+    return place(os.path.expanduser(name))
