@@ -1,4 +1,20 @@
-"""Maskwright: pretrain language models from raw text. docs/commands.md lists the public interface."""
+"""Maskwright: pretrain language models from raw text. docs/python.md describes this module."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launch.api import Model, Shards, finetune, load, run
+    from pipeline.errors import Failure, InputError
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Failure", "InputError", "Model", "Shards", "__version__", "finetune", "load", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, as torch takes seconds to import."""
+    if name not in __all__:
+        raise AttributeError(f"module 'maskwright' has no attribute '{name}'")
+    return getattr(
+        importlib.import_module("pipeline.errors" if name in ("Failure", "InputError") else "launch.api"), name
+    )

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -26,7 +27,9 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as train.lr=1e-3.")
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder or an export.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, an export, or a transformers folder or hub name.")
+]
 Step = Annotated[int | None, typer.Option(help="The checkpoint to use, if not the newest.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -63,7 +66,7 @@ def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
     if name:
         print(describe_recipe(name, overrides or []), end="")
     else:
-        for known in recipes.names():
+        for known in recipes.names() + recipes.finetuning_names():
             print(f"{known:16}{recipes.load(known).summary}")
 
 
@@ -238,6 +241,8 @@ def export(
         raise InputError("--data reads no checkpoint, so --step has no effect. Remove it.")
     if passes and not data:
         raise InputError("--passes has no effect without --data. Add it.")
+    if not output and not (place(model) / "config.yaml").is_file() and not (place(model) / "maskwright.json").is_file():
+        raise InputError(f"{model} is not a run folder, so there is no place for its export. Add output=FOLDER.")
     folder = _output_path(output, "FOLDER") or place(model) / ("export-data" if data else "export")
     if data:
         from launch.data_export.folder import export_data
@@ -308,22 +313,71 @@ def generate(
 
 
 @app.command()
+def finetune(
+    model: Model,
+    overrides: Overrides = None,
+    submits: Annotated[bool, typer.Option("--submit", help="Queue it as `submit` does, and do not wait.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Teach a model a task: task=classify train_file=… valid_file=… output=…"""
+    from launch.display import show_figures
+    from launch.finetuning import finetune, finetuning_configs
+    from launch.submit import submit
+
+    if submits and as_json:
+        raise InputError("--json has no effect with --submit. The scores will be in scores.json in the run folder.")
+    configs = finetuning_configs(model, overrides or [])
+    if not submits:
+        show_figures(finetune(configs), as_json)
+    for config in configs if submits else ():
+        print(submit(config, None, False, None), end="")
+
+
+@app.command()
 def evaluate(
     model: Model,
-    settings: Annotated[
-        list[str] | None, typer.Argument(metavar="[corpus=PATH]...", help="Held-out text, if not the run's own.")
-    ] = None,
+    settings: Overrides = None,
     memory: Annotated[int | None, typer.Option(min=0, help="Tokens of memory, if not as in training.")] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Most examples to read.")] = None,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure loss, perplexity and bits per byte on held-out text."""
+    """Score a model on a task's valid_file=PATH, or by its loss on held-out corpus=PATH."""
+    from launch.display import show_figures
     from launch.evaluation import evaluate_model
 
-    report = evaluate_model(model, settings or [], step, memory, rows)
-    shown = {name: f"{value:,.4f}" if isinstance(value, float) else value for name, value in report.items() if value}
-    print(json.dumps(report) if as_json else "\n".join(f"{name:16}{value}" for name, value in shown.items()))
+    show_figures(evaluate_model(model, settings or [], step, memory, rows), as_json)
+
+
+@app.command()
+def predict(
+    model: Model,
+    settings: Annotated[list[str], typer.Argument(metavar="FILE [KEY=VALUE]...", help="Such as output=FILE.jsonl.")],
+    step: Step = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, as it always does.")] = False,
+) -> None:
+    """Answer each record of a file, as a line of JSON."""
+    from launch.answering import write_predictions
+    from training.trained import load_trained
+
+    for line in write_predictions(load_trained(model, step).on_best_device(), settings):
+        print(line)
+
+
+@app.command()
+def embed(
+    model: Model,
+    settings: Annotated[list[str], typer.Argument(metavar="corpus=PATH output=FILE", help="To .parquet or .npy.")],
+    layers: Annotated[str, typer.Option(help="Such as -1,-2: side by side. 0 is the embeddings.")] = "-1",
+    pool: Annotated[Literal["mean", "max", "cls", "none"], typer.Option(help="`none`: a vector per token.")] = "mean",
+    step: Step = None,
+) -> None:
+    """Write a vector for each document, or for each token."""
+    if not re.fullmatch(r"-?\d+(, ?-?\d+)*", layers):
+        raise InputError(f"--layers {layers} is not valid. Give numbers, such as -1 or 4,8,12.")
+    from launch.embedding import embed_corpus
+
+    print(embed_corpus(model, settings, list(map(int, layers.split(","))), pool, step))
 
 
 def main() -> None:

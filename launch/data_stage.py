@@ -14,6 +14,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
 from pipeline.shards.manifest import Manifest
 from preprocess.groups import Corpus
+from preprocess.task_stage import as_pinned, prepare_tasks
 
 _NOTABLE_SHARE = 0.3
 _NOTABLE_UNKNOWN = 0.03
@@ -21,6 +22,7 @@ _NOTABLE_UNKNOWN = 0.03
 
 def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Config:
     """Fills in what the data settled, and refuses settings that it was not made with. `inputs` is as in a manifest."""
+    config = as_pinned(config, pinned)
     if config.data.passes == "auto":
         config = config.updated("data", passes=pinned.data.passes)
     if not config.corpus:
@@ -47,9 +49,10 @@ def provide_data(config: Config, manifest: Manifest | None, job: Job, nodes: Nod
     run = RunFolder.of(config)
     if manifest is None or not manifest.is_present(run.shards):
         job.begin("preprocess", "Preprocessing.")
-        preprocess_on(nodes, config)
+        prepare_tasks(config) if config.tasks else preprocess_on(nodes, config)
         manifest = Manifest.of(run)
-    _summarise(manifest)
+    if not config.tasks:
+        _summarise(manifest)
     return manifest
 
 

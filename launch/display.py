@@ -48,6 +48,16 @@ def last_lines(log: Path, start: int = 0) -> str:
     return ""
 
 
+def show_figures(figures: dict[str, Any], as_json: bool) -> None:
+    plain = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+    width = max([15, *map(len, plain)]) + 1
+    lines = [
+        f"{name:{width}}{value:,.4f}" if isinstance(value, float) else f"{name:{width}}{value}"
+        for name, value in plain.items()
+    ]
+    print(json.dumps(figures) if as_json else "\n".join(lines))
+
+
 def show_filled(result: dict[str, Any]) -> None:
     print(printable(result["text"]))
     for candidates in result["masks"]:

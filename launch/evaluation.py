@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from launch.answering import score_tasks
 from launch.display import say
 from launch.stages import run_stages
 from pipeline.config.curation import CurateConfig
@@ -14,6 +15,7 @@ from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.render import as_yaml
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.config.tasks import FinetuneConfig
 from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.run_folder import RunFolder, open_run
@@ -22,7 +24,7 @@ from pipeline.shards.manifest import Manifest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import save_tokenizer
 from training.evaluation import evaluate
-from training.trained import EXPORT_MARKER, Trained, load_trained
+from training.trained import Trained, load_trained
 
 # What `evaluate` takes besides the keys of a corpus. An export does not record where these files are.
 _FILE_KEYS = ("data.dictionary", "objective.units")
@@ -31,12 +33,18 @@ _FILE_KEYS = ("data.dictionary", "objective.units")
 def evaluate_model(
     location: str, settings: Sequence[str], step: int | None, memory: int | None, rows: int | None
 ) -> dict[str, Any]:
-    for key in (setting.partition("=")[0] for setting in settings):
+    keys = [setting.partition("=")[0] for setting in settings]
+    trained = load_trained(location, step).on_best_device()
+    if not any(key.partition(".")[0] == "corpus" for key in keys) and (trained.config.tasks or {*keys} - {*_FILE_KEYS}):
+        if memory is not None or rows:
+            raise InputError("--memory and --rows have no effect on a task. Remove them.")
+        return score_tasks(trained, settings)
+    for key in keys:
         if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
             raise InputError(
                 f"`evaluate` takes corpus=PATH, the keys under it, {' and '.join(_FILE_KEYS)}; not `{key}`."
             )
-    trained = load_trained(location, step).on_best_device()
+    trained.require_vocabulary_head()
     if isinstance(trained.config.objective, NextTokenObjective) and not _is_lossless(trained.tokenizer):
         say("The tokenizer folds case or whitespace, which then cost no bits: bits_per_byte is too low by those.")
     if memory is not None:
@@ -48,8 +56,8 @@ def evaluate_model(
             run = _prepare(trained, settings, Path(folder))
             say("Evaluating.")
             return evaluate(trained.model, Manifest.of(run), run, TRAIN, rows)
-    if (place(location) / EXPORT_MARKER).is_file():
-        raise InputError(f"{location} is an export, which holds no text. Add corpus=PATH, or give the run folder.")
+    if not (place(location) / "config.yaml").is_file():
+        raise InputError(f"{location} is a model alone, which holds no text. Add corpus=PATH, or give the run folder.")
     _, run = open_run(location)
     manifest, dataset = Manifest.of(run), Dataset("valid", trained.phase)
     if not manifest.totals(dataset)["examples"]:
@@ -73,12 +81,15 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
         "corpus": [],
         "curate": CurateConfig(repair_unicode=used.curate.repair_unicode),  # All of the text is scored.
         "phases": [],
+        "tasks": [],
+        "finetune": FinetuneConfig(),
         "preprocess": PreprocessConfig(),
         "launch": LaunchConfig(backend="local"),
         "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
         "objective": used.objective.for_validation(),
     }
     config: Config = used.model_copy(update=ours).updated("data", dir=None, valid=[], valid_fraction=0, passes=1)
+    config = config.updated("model", init_from=None).updated("train", early_stopping=None)
     (folder / "model.yaml").write_text(as_yaml(config))
     config = load_config(str(folder / "model.yaml"), settings)
     run_stages(config, ["preprocess"])

@@ -20,15 +20,18 @@ class Piece(NamedTuple):
 SECOND = [Piece("second", ("second",))]
 _MASK_LEGEND = [Piece("[masked]", ("masked",)), Piece("[replaced→shown]", ("replaced",)), Piece("[=kept]", ("kept",))]
 _ORDER_LEGEND = [Piece("[turn:predicted]", ("masked",))]
+_TASK_LEGEND = [Piece("[read here→answer]", ("masked",))]
 _NEXT_LEGEND = [Piece("each token predicts the next")]
 
 
 class ExampleView:
     def __init__(self, manifest: Manifest, run: RunFolder) -> None:
-        self._tokenizer, objective = manifest.load_tokenizer(run), manifest.config.objective
+        self._tokenizer, self._tasks = manifest.load_tokenizer(run), manifest.config.tasks
+        objective = None if self._tasks and not manifest.config.writes_translations else manifest.config.objective
         self._is_causal = isinstance(objective, NextTokenObjective)
         self._is_permuted = isinstance(objective, PermutationObjective)
         self.legend = _NEXT_LEGEND if self._is_causal else _ORDER_LEGEND if self._is_permuted else _MASK_LEGEND
+        self.legend = self.legend if objective else _TASK_LEGEND
 
     def heading(self, example: Example, further: dict[str, int]) -> str:
         sizes = f"{len(example.tokens)} tokens, {len(example.target_positions)} targets"
@@ -43,6 +46,7 @@ class ExampleView:
         return {
             "tokens": example.tokens.tolist(),
             "input_ids": example.input_ids.tolist(),
+            **({} if example.target_values is None else {"target_values": example.target_values.tolist()}),
             "pieces": list(map(self._tokenizer.piece, example.tokens.tolist())),
             **units,
             "segment_ids": example.segment_ids.tolist(),
@@ -59,12 +63,16 @@ class ExampleView:
         tokenizer, targets = self._tokenizer, set() if self._is_causal else set(example.target_positions)
         revealed = filter(targets.__contains__, _order_of(example) if self._is_permuted else [])
         turns = {position: turn for turn, position in enumerate(revealed, 1)}
-        pieces = []
+        pieces, answers = [], self._answers(example)
         for position, (token, shown) in enumerate(
             zip(example.tokens.tolist(), example.input_ids.tolist(), strict=True)
         ):
             text, roles = tokenizer.piece(token), ["second"] * int(example.segment_ids[position] % 2)
-            if position in turns:
+            if example.target_values is not None and position in answers:
+                text, roles = f"[{text}→{answers[position]}]", ["masked"]
+            elif example.target_values is not None:
+                roles += ["special"] * bool(example.marks[position] & SPECIAL)
+            elif position in turns:
                 text, roles = f"[{turns[position]}:{text}]", ["masked"]
             elif position in targets and shown == tokenizer.specials.mask:
                 text, roles = f"[{text}]", ["masked"]
@@ -76,6 +84,15 @@ class ExampleView:
                 roles.append("special")
             pieces.append(Piece(printable(text), tuple(roles)))
         return pieces
+
+    def _answers(self, example: Example) -> dict[int, str]:
+        """A task's, by position."""
+        if example.target_values is None:
+            return {}
+        task = self._tasks[example.task]
+        names = ["", "start", "end", "start+end"] if task.task == "span" else task.labels
+        shown = (names[int(value)] if names else f"{value:g}" for value in example.target_values)
+        return {position: one for position, one in zip(example.target_positions.tolist(), shown, strict=True) if one}
 
     def _facts(self, example: Example) -> dict[str, int]:
         labels = {name: value for name, value in example.labels.items() if value != NO_LABEL}

@@ -17,7 +17,7 @@ from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from training.checkpoints.folder import listed_checkpoints, step_of
-from training.data.order import order_of
+from training.data.order import training_order
 from training.phase import in_steps, phases_of
 from training.progress import Progress
 from training.rollbacks import Rollbacks
@@ -75,7 +75,7 @@ def show_step(root: str, step: int, before_rollback: int | None, limit: int | No
         raise InputError(f"--step {step} is beyond this run, which has {config.train.steps}.")
     dataset, size = Dataset("train", phase.index), phase.config.train.batch_size
     batch = rollbacks.batch_of(phase.index, step - 1 - phase.steps.start)
-    addresses = order_of(manifest, dataset, size).locate(batch, range(size)[:limit])
+    addresses = training_order(manifest, phase.index, size).locate(batch, range(size)[:limit])
     reader = ExampleReader(manifest, run, dataset)
     rows = (
         (reader.read(*one), {"step": step, "row": row, "pass": one.pass_number}) for row, one in enumerate(addresses)

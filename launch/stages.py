@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from launch.backends.base import Submission
 from launch.claim import claim
 from launch.data_stage import match_pinned_data, provide_data
+from launch.display import say
 from launch.following import refuse_if_submitted
 from launch.forking import Origin
 from launch.job import working_on
@@ -23,8 +24,10 @@ from preprocess.curation.curator import Curator
 from preprocess.given_tokenizer import copy_given_tokenizer
 from preprocess.groups import Corpus
 from preprocess.runners import check_runner
+from preprocess.task_stage import changed_files, settle_tasks
 from preprocess.units import check_units
 from training.checkpoints.folder import saved_folders
+from training.task_metrics import check_installed
 
 if TYPE_CHECKING:
     from launch.training_stage import TrainingPlan
@@ -40,18 +43,32 @@ def run_stages(config: Config, stages: Collection[str]) -> Path:
         return run_placed(config, stages, placement)
 
 
-def check_inputs(config: Config, stages: Collection[str]) -> Origin | None:
-    """Before the run's folder is made. Returns where a new fork comes from."""
+def copy_inputs(config: Config) -> None:
+    """What may come from the hub, so that the run needs no internet from here on."""
+    if config.model.init_from:
+        from training.initial import bring_initial
+
+        bring_initial(config)
+    else:
+        copy_given_tokenizer(config)
+
+
+def check_inputs(config: Config, stages: Collection[str]) -> tuple[Config, Origin | None]:
+    """Before the run's folder is made. Returns the config with its tasks settled, and where a new fork comes from."""
     run = RunFolder.of(config)
     origin = Origin(config) if config.fork_from and not saved_folders(run) else None
     if "preprocess" not in stages:
         Manifest.of(run)
+    elif config.tasks:
+        for task in (task for task in config.tasks if task.valid_file):
+            check_installed(task)
+        config = config if run.manifest.is_file() or origin else settle_tasks(config)
     elif not (run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
         check_runner(config)
         Corpus.of(config).probe()
         Curator(config.curate).check()
         check_units(config)
-    return origin
+    return config, origin
 
 
 def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifest | None, TrainingPlan | None]":
@@ -60,6 +77,8 @@ def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifes
     manifest = Manifest.of(run) if run.manifest.is_file() else None
     if manifest:
         config = match_pinned_data(config, manifest.config, manifest.inputs)
+        for path in changed_files(config, manifest):
+            say(f"{path} has changed. This run keeps the data that it was pinned to; a new output reads the file.")
     if "train" in stages or run.checkpoints.is_dir():
         from launch.training_stage import TrainingPlan  # Imports torch, which preprocessing alone can do without.
 
@@ -74,22 +93,23 @@ def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifes
 def run_placed(config: Config, stages: Collection[str], placement: Placement) -> Path:
     run, limit, nodes = RunFolder.of(config), config.train.time_limit, placement.nodes
     deadline = min(filter(None, (limit and time.time() + limit, placement.ends_at)), default=None)
-    origin = check_inputs(config, stages)
+    config, origin = check_inputs(config, stages)
     patience = {"patience": _SECONDS_TO_HAND_OVER} if placement.is_submitted else {}
     with claim(run, **patience), working_on(run, deadline, config.launch.env) as job:
         if placement.is_submitted:
             begin_submitted(config, stages, job, nodes)
         config, manifest, plan = reconcile(config, stages)
         if plan and "train" in stages:
-            from launch import training_stage
-
             plan.layouts(config, nodes.machines())
-        exporting = "export" in stages and training_stage.can_export(config)
+        if "export" in stages:
+            from launch import export_stage
+
+        exporting = "export" in stages and export_stage.can_export(config)
 
         write_text(run.config, as_yaml(config))
         if not placement.is_submitted:
             remove(Submission.path(run))  # This command takes its place.
-            copy_given_tokenizer(config)
+            copy_inputs(config)
         if origin and not manifest:
             manifest = origin.lend_data(config)
         manifest = provide_data(config, manifest, job, nodes)
@@ -101,6 +121,6 @@ def run_placed(config: Config, stages: Collection[str], placement: Placement) ->
                 origin.copy_to(config, manifest)
                 plan = plan.of(config)
             plan.carry_out(config, job, nodes, deadline)
-        if exporting:
-            training_stage.provide_export(run, job)
+        if "export" in stages:
+            export_stage.finish(config, job, exporting)
     return run.export if exporting else run.root

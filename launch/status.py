@@ -40,7 +40,7 @@ def status_of(root: str) -> dict[str, Any]:
         state, message = "running" if is_live else "queued", None
     elif ending.get("kind") == "failed" and not (submission and submission.is_cancelled):
         state = "failed"
-    elif ending.get("kind") != "stopped" and last and last.step == config.train.steps:
+    elif ending.get("kind") != "stopped" and last and last.marker.progress.is_done(config.train.steps):
         state, message = "finished", None
     elif submission and submission.is_cancelled:
         state, message = "cancelled", None

@@ -11,7 +11,7 @@ from launch.claim import claim
 from launch.display import say, write_to_log
 from launch.following import refuse_if_submitted
 from launch.placement import say_idle_keys
-from launch.stages import check_inputs, reconcile
+from launch.stages import check_inputs, copy_inputs, reconcile
 from pipeline import journal
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
@@ -19,7 +19,6 @@ from pipeline.errors import InputError
 from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
 from pipeline.storage import write_text
-from preprocess.given_tokenizer import copy_given_tokenizer
 
 
 def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) -> str:
@@ -46,7 +45,7 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
     with claim(run):
         refuse_if_submitted(run, is_certain=True)
         write_text(run.config, as_yaml(config))
-        copy_given_tokenizer(config)
+        copy_inputs(config)
         write_text(run.published().logs / "submitted.txt", text)
         submission.address["output_start"] = str(output.stat().st_size if output.is_file() else 0)
         submission.save(Submission.path(run))
@@ -69,10 +68,10 @@ def _with_backend(config: Config) -> Config:
 
 def _remaining(config: Config, wanted: list[str]) -> tuple[Config, list[str]]:
     run = RunFolder.of(config)
-    check_inputs(config, wanted)
+    config, _ = check_inputs(config, wanted)
     config, manifest, plan = reconcile(config, wanted)
     has_data = bool(manifest and manifest.is_present(run.shards))
-    is_trained = bool(plan and manifest and plan.step == plan.settle(config, manifest).train.steps)
+    is_trained = bool(plan and manifest and plan.is_done(plan.settle(config, manifest)))
     done = {"preprocess": has_data or (is_trained and "train" in wanted), "train": is_trained}
     return config, [stage for stage in wanted if not done[stage]]
 

@@ -7,7 +7,7 @@ from pipeline import journal
 from pipeline.errors import Failure, InputError
 from pipeline.places import place
 from pipeline.run_folder import open_run
-from training.checkpoints.folder import saved_folders, step_folder
+from training.checkpoints.folder import listed_checkpoints
 from training.monitoring.weights_and_biases import describe_error, open_feed
 
 _SECONDS_BETWEEN_POLLS = 2
@@ -46,4 +46,4 @@ def _has_begun(root: str) -> bool:
 
 def _is_trained(root: str) -> bool:
     config, run = open_run(root)
-    return step_folder(run, config.train.steps or 0) in saved_folders(run)
+    return any(one.marker.progress.is_done(config.train.steps) for one in listed_checkpoints(run)[-1:])

@@ -15,16 +15,14 @@ from pipeline.config.schema import Config
 from pipeline.errors import Crash, InputError
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
+from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
 from training.checkpoints.folder import MARKER_NAME, Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
 from training.devices import choose_layout, fastest_precision
-from training.export.architectures import architecture_of
-from training.export.folder import export_model, holds_export
 from training.layout import Layout, Machine
 from training.phase import in_steps
 from training.rollbacks import Rollbacks
-from training.trained import load_trained
 
 _SHARDS_TO_COMPARE = 4
 
@@ -48,6 +46,11 @@ class TrainingPlan:
         """One for each phase."""
         marker = self.checkpoint.marker if self.checkpoint else None
         earlier = {marker.progress.phase: marker.layout} if marker else {}
+        if config.tasks and (run := RunFolder.of(config)).manifest.is_file():  # Most of its rows are far shorter.
+            parts = [part for _, part in Manifest.of(run).dataset(TRAIN)]
+            config = config.updated(
+                "data", seq_len=max((part.example_tokens or 0) // part.file.rows[0] for part in parts)
+            )
         return [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
 
     def settle(self, config: Config, manifest: Manifest) -> Config:
@@ -65,13 +68,14 @@ class TrainingPlan:
     def carry_out(self, config: Config, job: Job, nodes: Nodes, deadline: float | None) -> None:
         """Starts again after a crash, for as long as that gets anywhere."""
         run, plan, restarts = RunFolder.of(config), self, 0
-        if self.step == config.train.steps:
-            say(f"Training is done, at step {self.step:,}. Raise train.steps to extend it.")
+        if self.is_done(config):
+            advice = "Raise train.steps to extend it." if self.step == config.train.steps else "It stopped early."
+            say(f"Training is done, at step {self.step:,}. {advice}")
             return
         job.begin("train", self._announce_start(config, nodes.machines()))
         if config.wandb.mode != "disabled":
             job.start_mirror()
-        while plan.step != config.train.steps:
+        while not plan.is_done(config):
             try:
                 plan._attempt(config, nodes, deadline)
                 break
@@ -87,6 +91,9 @@ class TrainingPlan:
         for last in read_metrics(run.metrics)[-1:]:
             losses = [f"{name} {last[name]:.3f}" for name in ("loss", "valid_loss") if last.get(name) is not None]
             say(f"Trained to step {last['step']:,}: {', '.join(losses)}.")
+
+    def is_done(self, config: Config) -> bool:
+        return bool(self.checkpoint and self.checkpoint.marker.progress.is_done(config.train.steps))
 
     @property
     def step(self) -> int:
@@ -124,19 +131,3 @@ class TrainingPlan:
         if layout.device == "cpu" and layout.precision not in ("fp32", fastest_precision("cpu")):
             say(f"This CPU emulates {layout.precision}, which is far slower than train.precision=auto.")
         return f"{gist} {layout.processes} × {layout.device}, ZeRO {layout.zero}, {layout.precision}."
-
-
-def can_export(config: Config) -> bool:
-    try:
-        architecture_of(config)
-    except InputError as error:
-        say(str(error))
-        return False
-    return True
-
-
-def provide_export(run: RunFolder, job: Job) -> None:
-    trained = load_trained(str(run.root))
-    if not holds_export(run.export, trained):
-        job.begin("export", f"Exporting step {trained.step:,}.")
-        export_model(trained, run.export)

@@ -23,8 +23,12 @@ def verify_run(root: str) -> dict[str, Any]:
     """Damage raises. What is whole but wrong is listed under `problems`."""
     _, run = open_run(root)
     manifest = Manifest.of(run)
-    report = audit(manifest, run.shards, manifest.load_tokenizer(run).vocab_size)
-    report["checkpoints"] = [Checkpoint.open(folder).step for folder in saved_folders(run)]
+    checkpoints = {"checkpoints": [Checkpoint.open(folder).step for folder in saved_folders(run)]}
+    if manifest.config.tasks:  # No recipe says what its examples should be like.
+        for file in manifest.files():
+            file.read(run.shards)
+        return manifest.statistics() | checkpoints | {"audit": [], "problems": []}
+    report = audit(manifest, run.shards, manifest.load_tokenizer(run).vocab_size) | checkpoints
     report["audit"] = list(_figures(manifest, run))
     return report | {"problems": list(_problems(report))}
 
@@ -61,7 +65,9 @@ def show_verification(root: str, as_json: bool) -> None:
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    plain = report | {"overlap": f"{report['overlap']['documents']} validation documents are also in training"}
+    plain = dict(report)
+    if "overlap" in report:
+        plain["overlap"] = f"{report['overlap']['documents']} validation documents are also in training"
     yield from (f"{name:16}{value}" for name, value in plain.items() if name not in ("audit", "problems"))
     row, dataset = "{:24}{:>10}{:>10}  {:20}{:>11}  {}".format, None
     for figure in report["audit"]:

@@ -72,6 +72,10 @@ class RunFolder:
         return self.logs / "job.log"
 
     @property
+    def scores(self) -> Path:
+        return self.root / "scores.json"
+
+    @property
     def export(self) -> Path:
         return self.root / "export"
 

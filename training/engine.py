@@ -20,11 +20,11 @@ from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 from training.layout import Layout
 from training.models.base import Model
-from training.optimizer import build_optimizer
+from training.optimizer import MOMENTS, build_optimizer
 from training.phase import Phase
 from training.progress import Progress
+from training.schedule import layer_share
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 # From a step count this high, Adam's bias corrections are exactly 1.
 _UNCORRECTED_STEP = 1e12
 _STEPS_BEFORE_SCALE_GROWS = 1000
@@ -55,8 +55,11 @@ class Engine:
             torch.device("cuda", torch.cuda.current_device()) if layout.device == "cuda" else torch.device("cpu")
         )
         model.to(self.device)
-        self._parameters = dict(model.named_parameters())
-        self._optimizer = build_optimizer(list(self._parameters.values()), config.train, self._is_outlier)
+        self._parameters = {name: one for name, one in model.named_parameters() if one.requires_grad}
+        depths, self._moments = model.depths(), MOMENTS[config.train.optimizer.kind]
+        self._deepest = max(depths.values())
+        trained = {parameter: depths[name] for name, parameter in self._parameters.items()}
+        self._optimizer = build_optimizer(trained, config.train, self._is_outlier)
         self._norm_limit = self._norm = math.inf
         if layout.precision == "fp16":
             for parameter in self._parameters.values():
@@ -77,7 +80,8 @@ class Engine:
         """
         progress, self._norm_limit = self.progress, norm_limit
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            share = layer_share(self.config.train, progress.horizons, progress.step + 1, group["depth"], self._deepest)
+            group["lr"] = lr * share
         counts = self._sum_over_processes(self._count(batches.values()))
         tokens = counts.pop("tokens")
         # DeepSpeed averages gradients over the processes, where we want their sum.
@@ -115,16 +119,19 @@ class Engine:
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
         """Whole weights and optimizer state, one tensor at a time. All processes must iterate together."""
         yield from ((f"weight/{name}", buffer) for name, buffer in self.model.named_buffers())
+        for name, frozen in (item for item in self.model.named_parameters() if item[0] not in self._parameters):
+            with deepspeed.zero.GatheredParameters([frozen]):
+                yield f"weight/{name}", frozen
         for name, parameter in self._parameters.items():
             sharded = self.layout.zero > 0
             yield f"weight/{name}", zero.safe_get_full_fp32_param(parameter) if sharded else parameter
-            for key in _MOMENTS:
+            for key in self._moments:
                 moment = zero.safe_get_full_optimizer_state(parameter, key) if sharded else None
                 yield f"{key}/{name}", self._optimizer.state[parameter][key] if moment is None else moment
 
     def restore_optimizer(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
         for name, parameter in self._parameters.items():
-            for key in _MOMENTS:
+            for key in self._moments:
                 value = readers[f"{key}/{name}"]().to(self.device)
                 if self.layout.zero == 0:
                     self._optimizer.state[parameter][key].copy_(value)
@@ -148,7 +155,7 @@ class Engine:
         else:
             tensors = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
         for tensor in tensors:
-            moments = {key: torch.zeros_like(tensor) for key in _MOMENTS}
+            moments = {key: torch.zeros_like(tensor) for key in self._moments}
             self._optimizer.state[tensor] = {"step": torch.tensor(float(step), device=tensor.device), **moments}
         if self.layout.zero in (1, 2):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
@@ -205,6 +212,7 @@ def _means(sums: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, floa
     means = {name: (total / counts[name]).tolist() for name, total in sums.items() if counts[name]}
     losses = {name: loss for name, (loss, _) in means.items()}
     accuracies = {f"{name.removesuffix('loss')}accuracy": accuracy for name, (_, accuracy) in means.items()}
+    accuracies = {name: accuracy for name, accuracy in accuracies.items() if not math.isnan(accuracy)}
     return {"loss": sum(losses.values(), 0.0), **losses, **accuracies}
 
 
@@ -214,7 +222,7 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
     return {
         "train_batch_size": train.batch_size,
         "train_micro_batch_size_per_gpu": layout.micro_batch_size,
-        "zero_allow_untested_optimizer": True,  # It is AdamW, under another name.
+        "zero_allow_untested_optimizer": True,  # It is torch's, under another name.
         "gradient_clipping": train.clip if layout.zero else 0.0,  # Left out, it would be 1.
         "zero_optimization": {
             "stage": layout.zero,

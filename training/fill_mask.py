@@ -19,6 +19,7 @@ def fill_masks(trained: Trained, texts: list[str], top_k: int) -> list[dict[str,
     config = trained.config
     if not isinstance(config.objective, MaskedObjective | PermutationObjective):
         raise InputError(f"A `{config.recipe}` model writes from left to right. Use `maskwright generate`.")
+    trained.require_vocabulary_head()
     results = []
     for text in texts:
         prompt = trained.read_prompt(text)

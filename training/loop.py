@@ -16,7 +16,7 @@ Callback = Callable[[Row], None]
 
 
 def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None:
-    """To the end of the engine's phase, unless a callback raises."""
+    """To the end of the engine's phase, unless a callback ends it sooner."""
     progress, phase, settings = engine.progress, engine.phase, engine.config.train
     with closing(loader.prefetch(range(progress.step - phase.steps.start, len(phase.steps)))) as steps:
         started = time.perf_counter()
@@ -33,6 +33,8 @@ def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None
             row |= {"step_seconds": seconds, "data_wait_seconds": waited}
             for callback in callbacks:
                 callback(row)
+            if progress.has_stopped_early:
+                return
             started = time.perf_counter()
 
 

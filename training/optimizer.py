@@ -1,5 +1,6 @@
 """The optimizer. It is torch's own: DeepSpeed's would be compiled at start-up."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import nn
 
 from pipeline.config.schema import TrainConfig
 
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "adamax": ("exp_avg", "exp_inf")}
 
-class _SkippingAdamW(torch.optim.AdamW):
+
+class _Skipping(torch.optim.Optimizer):
     """Under ZeRO the gradient's norm is known only inside the engine's step, so the choice to skip falls here."""
 
     skips: Callable[[], bool]
@@ -18,12 +21,27 @@ class _SkippingAdamW(torch.optim.AdamW):
         return None if self.skips() else super().step(closure)
 
 
-def build_optimizer(parameters: list[nn.Parameter], train: TrainConfig, skips: Callable[[], bool]) -> torch.optim.AdamW:
-    settings = train.optimizer
+class _AdamW(_Skipping, torch.optim.AdamW):
+    pass
+
+
+class _Adamax(_Skipping, torch.optim.Adamax):
+    pass
+
+
+def build_optimizer(
+    depths: dict[nn.Parameter, int], train: TrainConfig, skips: Callable[[], bool]
+) -> torch.optim.Optimizer:
+    """`depths` count layers from the top. Each group has its `depth`, where that matters."""
+    settings, by_depth = train.optimizer, train.layer_decay < 1 or train.unfreeze_over
+    members: dict[tuple[int, bool], list[nn.Parameter]] = defaultdict(list)
+    for parameter, depth in depths.items():
+        members[depth if by_depth else 0, parameter.ndim <= 1].append(parameter)
     groups: list[dict[str, Any]] = [
-        {"params": [matrix for matrix in parameters if matrix.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [vector for vector in parameters if vector.ndim <= 1], "weight_decay": 0.0},
+        {"params": parameters, "depth": depth, "weight_decay": 0.0 if is_vector else settings.weight_decay}
+        for (depth, is_vector), parameters in sorted(members.items())
     ]
-    optimizer = _SkippingAdamW(groups, train.lr, settings.betas, settings.eps, fused=True)
+    arguments = groups, train.lr, settings.betas, settings.eps
+    optimizer = _AdamW(*arguments, fused=True) if settings.kind == "adamw" else _Adamax(*arguments)
     optimizer.skips = skips
     return optimizer

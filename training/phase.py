@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from pipeline.config.schema import Config
-from pipeline.shards.dataset import Dataset
+from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from training.schedule import Horizon
 
@@ -20,14 +20,21 @@ class Phase:
 
 
 def in_steps(config: Config, manifest: Manifest) -> Config:
-    """Turns `train.epochs` into `train.steps`."""
-    if not config.train.epochs:
+    """Turns epochs into steps."""
+    if not (config.train.epochs or config.train.eval_every == "epoch"):
         return config
-    passes_per_step = sum(
-        share * phase.train.batch_size / manifest.totals(Dataset("train", index))["examples"]
-        for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True))
-    )
-    return config.updated("train", steps=math.ceil(round(config.train.epochs / passes_per_step, 6)), epochs=None)
+    if config.tasks:  # No batch holds two tasks.
+        per_epoch: float = sum(-(-part.file.rows[0] // config.train.batch_size) for _, part in manifest.dataset(TRAIN))
+    else:
+        per_epoch = 1 / sum(
+            share * phase.train.batch_size / manifest.totals(Dataset("train", index))["examples"]
+            for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True))
+        )
+    if config.train.eval_every == "epoch":
+        config = config.updated("train", eval_every=math.ceil(per_epoch))
+    if config.train.epochs:
+        config = config.updated("train", steps=math.ceil(round(config.train.epochs * per_epoch, 6)), epochs=None)
+    return config
 
 
 def phases_of(config: Config, horizons: Sequence[Horizon]) -> list[Phase]:

@@ -30,6 +30,10 @@ class Progress(BaseModel):
     loss_scale: float = 2.0**16  # Used in fp16 only.
     steps_since_overflow: int = 0
     health: Health = Field(default_factory=Health)
+    best_step: int | None = None  # These four are kept only for `train.early_stopping`.
+    best_score: float | None = None
+    stale_validations: int = 0
+    has_stopped_early: bool = False
     rows_go_on: bool = True  # False where a fork reads other rows, to which the carried state does not belong.
 
     def aimed_at(self, steps: int | None) -> Self:
@@ -39,6 +43,9 @@ class Progress(BaseModel):
         if not progress.horizons or progress.horizons[-1].steps != steps:
             progress.horizons.append(Horizon(progress.step, steps))
         return progress
+
+    def is_done(self, steps: int | None) -> bool:
+        return self.step == steps or self.has_stopped_early
 
     def safe_step(self, patience: int) -> int:
         """The last step that is clear of trouble, also of any yet to show: harm comes before its signs."""

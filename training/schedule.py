@@ -7,14 +7,20 @@ from typing import NamedTuple
 from pipeline.config.schema import TrainConfig
 
 _WSD_DECAY = 0.2
+_SLANTED_RATIO = 32
 
 # From the share of the steps after warm-up that are done, to a share of the peak rate.
 _SHAPES: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,
     "linear": lambda progress: 1 - progress,
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "slanted": lambda progress: _slanted(1 - progress),
     "wsd": lambda progress: 1 - math.sqrt(max(0.0, 1 - (1 - progress) / _WSD_DECAY)),
 }
+
+
+def _slanted(height: float) -> float:
+    return (1 + height * (_SLANTED_RATIO - 1)) / _SLANTED_RATIO
 
 
 class Horizon(NamedTuple):
@@ -34,7 +40,7 @@ def learning_rate(train: TrainConfig, horizons: Sequence[Horizon], step: int) ->
         return learning_rate(train, horizons[:-1], step)
     warmup = round(train.warmup * horizons[0].steps if train.warmup < 1 else train.warmup)
     if step <= warmup:
-        return train.lr * step / warmup
+        return train.lr * _slanted(step / warmup) if train.schedule == "slanted" else train.lr * step / warmup
     if train.schedule == "inverse_sqrt":
         return train.lr * math.sqrt(max(1, warmup) / step)
     rate = train.lr * _SHAPES[train.schedule]((step - 1 - warmup) / (steps - warmup))
@@ -43,3 +49,9 @@ def learning_rate(train: TrainConfig, horizons: Sequence[Horizon], step: int) ->
         reached = learning_rate(train, horizons[:-1], since)
         return reached + (rate - reached) * (step - since) / ramp
     return rate
+
+
+def layer_share(train: TrainConfig, horizons: Sequence[Horizon], step: int, depth: int, deepest: int) -> float:
+    """Of the rate, for the layer that lies `depth` below the heads. A frozen one has none."""
+    is_frozen = step <= train.unfreeze_over * horizons[0].steps * depth / max(1, deepest)
+    return 0.0 if is_frozen else train.layer_decay**depth

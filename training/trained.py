@@ -1,6 +1,6 @@
-"""A trained model with its tokenizer, from a run folder or an export."""
+"""A trained model with its tokenizer, from a run folder, an export or a transformers checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -13,15 +13,19 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.run_folder import open_run
+from pipeline.shards.manifest import Manifest, TaskFile
 from pipeline.storage import Marker, StoredFile
 from pipeline.tokenizer.base import Specials, Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.framing import framing_tokenizer, special_names
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.checkpoints.folder import chosen_checkpoint
-from training.export.architectures import architecture_of
-from training.models import build_model
+from training.export.task_classes import class_of
+from training.importing import load_transformers
+from training.models import build_model, with_task_heads
+from training.models.base import Model
 from training.models.language_model import LanguageModel
+from training.models.task_model import TaskModel
 
 EXPORT_MARKER = "maskwright.json"
 EXPORT_WEIGHTS = "model.safetensors"
@@ -35,6 +39,14 @@ class ExportMarker(Marker):
     data: str  # the manifest's fingerprint
     specials: Specials
     files: list[StoredFile]
+    task_files: list[TaskFile] = []  # noqa: RUF012
+    scores: dict[str, int | float] = {}  # noqa: RUF012
+    missing: list[str] = []  # noqa: RUF012
+
+
+class Scores(Marker):
+    step: int
+    metrics: dict[str, int | float]
 
 
 @dataclass(frozen=True)
@@ -45,10 +57,30 @@ class Trained:
     tokenizer: Tokenizer
     data: str = ""  # the manifest's fingerprint
     phase: int = 0  # of its last step
+    with_heads: TaskModel | None = None  # `model` under its tasks' heads, if it is fine-tuned
+    task_files: list[TaskFile] = field(default_factory=list)
+    scores: dict[str, int | float] = field(default_factory=dict)
+    missing: set[str] = field(default_factory=set)  # parameters that a transformers checkpoint did not have
+
+    @property
+    def whole(self) -> Model:
+        return self.with_heads or self.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.embeddings.device
+
+    def flat_state(self) -> dict[str, torch.Tensor]:
+        """The body's weights have the same names with heads as without."""
+        return {name.removeprefix("lm."): weight for name, weight in self.whole.state_dict().items()}
 
     def on_best_device(self) -> Self:
-        self.model.to("cuda" if torch.cuda.is_available() else "cpu")
+        self.whole.to("cuda" if torch.cuda.is_available() else "cpu")
         return self
+
+    def require_vocabulary_head(self) -> None:
+        if self.missing & {"head_dense.weight", "first_query"}:
+            raise InputError("This checkpoint has no head that predicts tokens. Use the model that it was made from.")
 
     def read_prompt(self, text: str) -> tokenizers.Encoding:
         if text.encode(errors="replace").decode() != text:
@@ -68,14 +100,22 @@ def load_trained(location: str, step: int | None = None) -> Trained:
             raise InputError(f"{path} is an export of step {trained.step}. For another step, give the run folder.")
         return trained
     if not (path / "config.yaml").is_file():
-        raise InputError(f"{location} is neither a run folder nor a Maskwright export. Give the `output` of a run.")
+        return _from_transformers(location, step)
     _, run = open_run(path)
     checkpoint = chosen_checkpoint(run, step)
     marker = checkpoint.marker
     tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
-    model = build_model(marker.config.in_phases[marker.progress.phase], tokenizer.vocab_size)
-    checkpoint.load_weights(model)
-    return Trained(marker.config, marker.progress.step, model.eval(), tokenizer, marker.data, marker.progress.phase)
+    trained = _untrained(marker.config, checkpoint.step, tokenizer, marker.data, marker.progress.phase)
+    checkpoint.load_weights(trained.whole)
+    scores = Scores.load(run.scores) if run.scores.is_file() else None
+    files = Manifest.of(run).task_files if marker.config.tasks and run.manifest.is_file() else []
+    return replace(trained, task_files=files, scores=scores.metrics if scores and scores.step == trained.step else {})
+
+
+def _untrained(config: Config, step: int, tokenizer: Tokenizer, data: str, phase: int) -> Trained:
+    model = build_model(config.in_phases[phase], tokenizer.vocab_size)
+    whole = with_task_heads(config, model).eval()
+    return Trained(config, step, model, tokenizer, data, phase, whole if isinstance(whole, TaskModel) else None)
 
 
 def _from_export(folder: Path) -> Trained:
@@ -84,10 +124,20 @@ def _from_export(folder: Path) -> Trained:
     tokenizer = HuggingFaceTokenizer(
         files[HuggingFaceTokenizer.FILE_NAME].checked(folder).read_bytes(), marker.specials
     )
-    architecture, weights = architecture_of(marker.config), load_file(files[EXPORT_WEIGHTS].checked(folder))
-    model = build_model(marker.config.in_phases[marker.phase], tokenizer.vocab_size)
+    architecture, weights = class_of(marker.config), load_file(files[EXPORT_WEIGHTS].checked(folder))
+    trained = _untrained(marker.config, marker.step, tokenizer, marker.data, marker.phase)
     settings = architecture.settings(marker.config, tokenizer)
-    state = model.state_dict() | (load_file(files[EXPORT_HEADS].checked(folder)) if EXPORT_HEADS in files else {})
-    restored = {name: architecture.restore(name, weights, settings) for name in state if architecture.names_for(name)}
-    model.load_state_dict(state | restored)
-    return Trained(marker.config, marker.step, model.eval(), tokenizer, marker.data, marker.phase)
+    beside = load_file(files[EXPORT_HEADS].checked(folder)) if EXPORT_HEADS in files else {}
+    for name, weight in trained.flat_state().items():
+        if name in beside:
+            weight.copy_(beside[name])
+        elif name not in marker.missing:
+            weight.copy_(architecture.restore(name, weights, settings))
+    return replace(trained, task_files=marker.task_files, scores=marker.scores, missing=set(marker.missing))
+
+
+def _from_transformers(location: str, step: int | None) -> Trained:
+    config, model, tokenizer, missing = load_transformers(location)
+    if step is not None:
+        raise InputError(f"{location} is a transformers checkpoint, which has no steps. Remove --step.")
+    return Trained(config, 0, model.eval(), tokenizer, missing=missing)

@@ -18,6 +18,7 @@ from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from training.callbacks.checkpointing import Checkpointing
 from training.callbacks.control import Control, listen_for_stop_signals
+from training.callbacks.early_stopping import EarlyStopping
 from training.callbacks.guarding import Diverged, Guarding
 from training.callbacks.metrics import MetricsLog
 from training.callbacks.progress import ProgressReport
@@ -30,11 +31,12 @@ from training.collective_test import meet_and_test
 from training.data.loader import Loader, count_tokens
 from training.devices import DTYPES
 from training.engine import Engine
+from training.initial import load_initial
 from training.layers.attention import choose_kernel
 from training.layers.block import PlainBlock
 from training.layout import Layout
 from training.loop import Callback, train
-from training.models import build_model
+from training.models import build_model, with_task_heads
 from training.models.transformer import block_type
 from training.monitoring.heartbeat import count_pass, start_heartbeat
 from training.monitoring.utilisation import peak_tokens_per_second
@@ -52,7 +54,7 @@ def run_training(
     run = RunFolder.of(config)
     saver = Saver(run)
     # A new engine starts from a checkpoint: the one that ends the phase before, or the one rolled back to.
-    while (progress := _progress_at(checkpoint, config)).step < progress.horizons[-1].steps:
+    while not (progress := _progress_at(checkpoint, config)).is_done(config.train.steps):
         phases = phases_of(config, progress.horizons)
         phase = next(phase for phase in phases if progress.step in phase.steps)
         for empty in phases if progress.step == 0 and dist.get_rank() == 0 else ():
@@ -91,7 +93,7 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
     control = Control(engine, saver, deadline, steps_to_validate=len(validation.batches) / len(first_batches) / 2)
     callbacks: list[Callback] = [validation]
     callbacks += [Samples(engine, run, manifest.load_tokenizer(run), batch) for batch in validation.batches[:1]]
-    callbacks.append(control)
+    callbacks += [control, EarlyStopping(engine, run, control)]
     if dist.get_rank() == 0:
         _describe(engine)
         callbacks += [MetricsLog(engine, run, peak), ProgressReport(engine)]
@@ -106,11 +108,14 @@ def start_engine(
     run = RunFolder.of(config)
     manifest = Manifest.of(run)
     vocab_size = manifest.load_tokenizer(run).vocab_size
-    model = build_model(phase.config, vocab_size)
+    body = build_model(phase.config, vocab_size)
+    if not checkpoint and config.model.init_from:
+        load_initial(body, run)
+    elif not checkpoint:
+        body.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
+    model = with_task_heads(phase.config, body)
     if checkpoint:
         checkpoint.load_weights(model)
-    else:
-        model.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
     model.register_forward_hook(count_pass)
     engine = Engine(model, phase, layout, progress)
     if checkpoint:

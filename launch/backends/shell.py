@@ -34,4 +34,5 @@ def local_paths(config: Config, stage: str) -> dict[str, str]:
     found = {values[key]: key for key in keys if values.get(key)}
     for key in ("corpus", "data.valid", "curate.exclude") * (stage == "preprocess"):
         found |= {source["path"]: key for source in values[key]}
+    found |= {path: key for key in ("train_file", "valid_file") for task in values["tasks"] for path in task[key]}
     return {path: key for path, key in found.items() if "://" not in path}

@@ -36,6 +36,10 @@ def export_data(root: str, folder: Path, passes: int | None = None) -> None:
     _, run = open_run(root)
     manifest = Manifest.of(run)
     config, stored = manifest.config, int(manifest.config.data.passes)
+    if config.tasks:
+        raise InputError(
+            f"{root} is a fine-tuning, whose data is its own files. `maskwright.Shards` reads its examples."
+        )
     if passes and passes > stored:
         raise InputError(
             f"--passes {passes} is beyond the {stored} that {root} stores. Lower it, or preprocess with "

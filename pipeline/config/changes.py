@@ -7,8 +7,8 @@ from pipeline.config.schema import Config
 from pipeline.config.tree import Settings, settings_of
 from pipeline.errors import InputError
 
-_SHAPE_THE_DATA = ("corpus", "seed", "curate.", "tokenizer.", "data.", "objective.", "phases")
-_SHAPE_THE_TRAINING = ("model.", "train.")
+_SHAPE_THE_DATA = ("corpus", "seed", "curate.", "tokenizer.", "data.", "objective.", "phases", "tasks")
+_SHAPE_THE_TRAINING = ("model.", "train.", "finetune.")
 
 # These say where and how the work is done, or how it is watched. A new key is fixed until it is listed here.
 _FREE = {

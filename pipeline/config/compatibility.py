@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pipeline.config.finetuning import finetuning_problems
 from pipeline.config.objectives import (
     MASKING_KEYS,
     CausalObjective,
@@ -19,10 +20,16 @@ _SEGMENTS = {"mlm_nsp": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutat
 
 
 def check_compatibility(config: Config) -> None:
+    for problem in (*finetuning_problems(config), *_stopping_problems(config)):
+        raise InputError(problem)
+    if config.tasks:  # The objective then only says what kind of model it is.
+        for problem in _position_problems(config):
+            raise InputError(problem)
+        return
     for problem in _idle_masking_settings(config):
         raise InputError(problem)
     for phase in config.in_phases:
-        for problem in (*_model_problems(phase), *_length_problems(phase)):
+        for problem in (*_model_problems(phase), *_position_problems(phase), *_length_problems(phase)):
             raise InputError(problem)
     if config.tokenizer.vocab_size:
         check_vocabulary(config, config.tokenizer.vocab_size)
@@ -78,10 +85,23 @@ def _model_problems(config: Config) -> Iterator[str]:
         yield f"objective.span_boundary would show {kind} the tokens that its attention masks hide. Set it to false."
 
 
+def _stopping_problems(config: Config) -> Iterator[str]:
+    is_validated = config.data.valid or config.data.valid_fraction or any(task.valid_file for task in config.tasks)
+    if config.train.early_stopping and not is_validated:
+        yield "train.early_stopping needs something to validate on. Add valid_file=, or for pretraining data.valid=."
+    if config.train.early_stopping and config.phases:
+        yield "train.early_stopping cannot compare across phases. Remove it, or set phases=[]."
+
+
+def _position_problems(config: Config) -> Iterator[str]:
+    seq_len, positions = config.data.seq_len, config.model.max_positions
+    if (positions or seq_len) < seq_len:
+        remedy = "Lower data.seq_len" if config.model.init_from else "Raise it"
+        yield f"model.max_positions={positions} is below data.seq_len={seq_len}. {remedy}."
+
+
 def _length_problems(config: Config) -> Iterator[str]:
     seq_len, objective = config.data.seq_len, config.objective
-    if (config.model.max_positions or seq_len) < seq_len:
-        yield f"model.max_positions={config.model.max_positions} is below data.seq_len={seq_len}. Raise it."
     if isinstance(objective, PermutationObjective) and seq_len - objective.reused(seq_len) < 5:
         yield (
             f"data.seq_len={seq_len} leaves no room for two segments after the {objective.reused(seq_len)} reused "

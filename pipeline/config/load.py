@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
+from pipeline.config.finetuning import finetuning_defaults, gather_tasks, with_task_prefixes
 from pipeline.config.objectives import Objective
 from pipeline.config.schema import Config
 from pipeline.config.source import as_sources
@@ -42,6 +43,7 @@ _DISPLACES: dict[str, Settings] = {
         ["tokenizer.vocab_size", "tokenizer.algorithm", "tokenizer.lowercase", "tokenizer.sample_size"]
     ),
     "train.epochs": {"train.steps": None},
+    "train.steps": {"train.epochs": None},
     "objective.masking": {"objective.valid_masking": None},
     "objective.fragment_tokens": {"objective.fragment_rate": None},
     "data.valid": {"data.valid_fraction": 0},
@@ -49,33 +51,69 @@ _DISPLACES: dict[str, Settings] = {
 DISPLACED_KEYS = {key for displaced in _DISPLACES.values() for key in displaced}
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
-    """`name` is a recipe or a YAML file."""
-    written = {"recipe": name} if name in recipes.names() else _read_file(place(name))
-    given = _parse_overrides(overrides)
-    _check_keys(given, "")
+def load_config(name: str | None, overrides: Sequence[str] = ()) -> Config:
+    """`name` is a recipe or a YAML file. Without one, `model.init_from` brings its own recipe."""
+    is_recipe = name in recipes.names() + recipes.finetuning_names()
+    written: Settings = {"recipe": name} if is_recipe or not name else _read_file(place(name))
+    given = parse_overrides(overrides)
+    check_keys(given, "")
     is_resolved = written.pop("format_version", None) is not None
-    if is_resolved and place(name).name == "config.yaml" and place(name).with_name("logs").is_dir():
+    if name and is_resolved and place(name).name == "config.yaml" and place(name).with_name("logs").is_dir():
         written["output"] = str(place(name).parent)  # A run's own config means that run, wherever it is now.
-    chosen = _override(_with_profile(written), _with_profile(given))
-    if not chosen.get("recipe"):
-        raise InputError(f"{name} names no recipe. Begin it with `recipe: NAME`, one of {', '.join(recipes.names())}.")
-    recipe = recipes.load(str(chosen["recipe"]))
-    size = chosen.get("model.size", recipe.settings["model.size"])
-    if written.get("model.size", size) != size and (fixed := sorted(recipe.sized_keys & (written.keys() - given))):
-        raise InputError(f"model.size={size} cannot take effect, as {name} sets {', '.join(fixed)}. Remove those.")
-    defaults = recipe.settings_at(str(size))
-    if chosen.get("objective.kind", defaults["objective.kind"]) != defaults["objective.kind"]:
-        defaults = _for_objective(defaults, chosen["objective.kind"])
+    chosen = gather_tasks(_override(_with_profile(written), _with_profile(given)), _absolute)
+    if chosen.get("model.init_from") and (not is_resolved or "model.init_from" in given):
+        defaults, chosen = _from_origin(chosen)
+    else:
+        defaults = _from_recipe(name or "The command", chosen, written, given)
     settings = _resolve_places(_override(defaults, chosen))
     config = _validate(settings)
     _check_phases(settings)
     _refuse_overruled(settings, defaults)
     check_compatibility(config)
     # A resolved config records the passes that `auto` chose, so there both keys stand.
-    if config.data.passes != "auto" and config.data.max_passes != defaults["data.max_passes"] and not is_resolved:
+    if (
+        config.data.passes != "auto"
+        and "data.max_passes" in chosen
+        and not is_resolved
+        and config.data.max_passes != defaults["data.max_passes"]
+    ):
         raise InputError("data.max_passes has no effect unless data.passes=auto. Remove one of them.")
     return config
+
+
+def _from_recipe(name: str, chosen: Settings, written: Settings, given: Settings) -> Settings:
+    is_finetuning = chosen["tasks"] or chosen.get("recipe") in recipes.finetuning_names()
+    if is_finetuning and not chosen.get("model.init_from"):
+        raise InputError("Fine-tuning needs a model. Use `maskwright finetune MODEL`, or add model.init_from=MODEL.")
+    if not chosen.get("recipe"):
+        raise InputError(f"{name} names no recipe. Begin it with `recipe: NAME`, one of {', '.join(recipes.names())}.")
+    recipe = recipes.load(str(chosen["recipe"]))
+    size = chosen.get("model.size", recipe.settings["model.size"])
+    if written.get("model.size", size) != size and (fixed := sorted(recipe.sized_keys & (written.keys() - given))):
+        raise InputError(f"model.size={size} cannot take effect, as {name} sets {', '.join(fixed)}. Remove those.")
+    return _for_objective(recipe.settings_at(str(size)), chosen)
+
+
+def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:
+    """The defaults for a run that starts from `model.init_from`, and the user's settings with its recipe."""
+    from pipeline.config.continuing import continuing_defaults, inherited, origin_of
+
+    name = str(chosen["model.init_from"])
+    name = _absolute("model.init_from", name) if "://" in name or os.path.exists(os.path.expanduser(name)) else name
+    origin = origin_of(name, chosen.get("output") and _absolute("output", chosen["output"]))
+    preset = chosen["recipe"] if chosen.get("recipe") in recipes.finetuning_names() else None
+    recipe = recipes.load(str((not preset and chosen.get("recipe")) or origin.recipe))
+    chosen = chosen | {"recipe": recipe.name, "model.init_from": name}
+    if preset and not chosen["tasks"]:
+        raise InputError("Say what to learn: task=… train_file=…, or for several, tasks=[{task: …, train_file: …}, …].")
+    if chosen["tasks"] and recipe.name == origin.recipe:
+        defaults = settings_of(origin) | inherited(origin, name, chosen)
+    else:
+        size = origin.model.size if origin.model.size in recipe.sizes else recipe.settings["model.size"]
+        defaults = continuing_defaults(_for_objective(recipe.settings_at(size), chosen), origin, name, chosen)
+    if chosen["tasks"]:
+        defaults = finetuning_defaults(defaults, preset or "finetune", origin.context, chosen)
+    return defaults, chosen
 
 
 def _with_profile(layer: Settings) -> Settings:
@@ -105,8 +143,10 @@ def _override(base: Settings, changes: Settings) -> Settings:
     return settings | changes
 
 
-def _for_objective(settings: Settings, kind: Any) -> Settings:
-    """Without the keys that only other kinds of objective have."""
+def _for_objective(settings: Settings, chosen: Settings) -> Settings:
+    """Without the keys that only other kinds of objective than the chosen one have."""
+    if (kind := chosen.get("objective.kind", settings["objective.kind"])) == settings["objective.kind"]:
+        return settings
     keys = {key for key, _ in schema_fields() if key.startswith("objective.")}
     for section in sections_in(Objective):
         if kind in get_args(section.model_fields["kind"].annotation):
@@ -117,7 +157,7 @@ def _for_objective(settings: Settings, kind: Any) -> Settings:
 
 def _check_phases(settings: Settings) -> None:
     for number, phase in enumerate(settings.get("phases", []), 1):
-        _check_keys(phases.keys_of([phase]), f" in phase {number}")
+        check_keys(phases.keys_of([phase]), f" in phase {number}")
         try:
             _validate(settings | {key: phase[key] for key in phases.keys_of([phase])})
         except InputError as error:
@@ -163,11 +203,12 @@ def _read_file(path: Path) -> Settings:
     # A section whose keys are all commented out reads as null.
     sections = {key.rpartition(".")[0] for key, _ in schema_fields()}
     settings = {key: value for key, value in flatten(tree).items() if value is not None or key not in sections}
-    _check_keys(settings.keys() - {"format_version"}, f" in {path}")
+    settings = with_task_prefixes(settings)
+    check_keys(settings.keys() - {"format_version"}, f" in {path}")
     return settings
 
 
-def _parse_overrides(arguments: Sequence[str]) -> Settings:
+def parse_overrides(arguments: Sequence[str]) -> Settings:
     given: Settings = {}
     for key, value in map(_parse_override, arguments):
         mapping = next((name for name in MAPPING_KEYS if key.startswith(f"{name}.")), None)
@@ -175,7 +216,7 @@ def _parse_overrides(arguments: Sequence[str]) -> Settings:
             given[mapping][key.removeprefix(f"{mapping}.")] = value
         else:
             given[key] = value
-    return given
+    return with_task_prefixes(given)
 
 
 def _parse_override(argument: str) -> tuple[str, Any]:
@@ -189,7 +230,7 @@ def _parse_override(argument: str) -> tuple[str, Any]:
     return key, None if text == "null" else text
 
 
-def _check_keys(keys: Iterable[str], where: str) -> None:
+def check_keys(keys: Iterable[str], where: str) -> None:
     known = list(dict(schema_fields()))
     for key in sorted(keys):
         if key in known:

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from pipeline import recipes
 from pipeline.config.load import DISPLACED_KEYS, FORMAT_VERSION, load_config
 from pipeline.config.schema import Config
-from pipeline.config.tree import schema_fields, settings_of
+from pipeline.config.tree import nest, schema_fields, settings_of
 
 
 def as_yaml(config: Config) -> str:
@@ -22,6 +22,10 @@ def as_yaml(config: Config) -> str:
 def describe_recipe(name: str, overrides: Sequence[str]) -> str:
     """Commented YAML that serves as a config file."""
     recipe = recipes.load(name)
+    if name in recipes.finetuning_names() and not overrides:
+        return f"# {recipe.summary}\n# Add model.init_from and the tasks.\n" + yaml.safe_dump(
+            {"recipe": name} | nest(recipe.settings), sort_keys=False
+        )
     config = load_config(name, overrides)
     # Left in force, these would keep an edit of `size` or `pretrained` from taking effect.
     commented_out = recipe.sized_keys | DISPLACED_KEYS | recipe.phased_keys

@@ -1,5 +1,6 @@
 """The tree of settings."""
 
+import re
 from functools import reduce
 from operator import getitem
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +12,7 @@ from pipeline.config.launch import LaunchConfig
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import MaskedObjective, Objective
 from pipeline.config.runner import PreprocessConfig
-from pipeline.config.section import Auto, Count, NonNegative, Positive, Seconds, Section, Share, Text
+from pipeline.config.section import Auto, Count, NonNegative, Positive, Rate, Seconds, Section, Share, Text
 from pipeline.config.source import Source, Sources
 from pipeline.config.tasks import FinetuneConfig, Task
 
@@ -70,8 +71,8 @@ class DataConfig(Section):
 
 
 class OptimizerConfig(Section):
-    kind: Literal["adamw"] = "adamw"
-    """Adam with decoupled weight decay."""
+    kind: Literal["adamw", "adamax"] = "adamw"
+    """Adam with decoupled weight decay, or Adamax, whose weight decay is part of the gradient."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """Decay rates of Adam's two averages."""
     eps: Positive = 1e-6
@@ -96,9 +97,13 @@ class TrainConfig(Section):
     """The peak learning rate."""
     warmup: NonNegative = 0.01
     """Linear warm-up: a share of the run if below 1, otherwise steps."""
-    schedule: Literal["linear", "cosine", "wsd", "inverse_sqrt", "constant"] = "linear"
+    schedule: Literal["linear", "cosine", "wsd", "inverse_sqrt", "constant", "slanted"] = "linear"
     """What follows the warm-up. `wsd` holds the peak, then falls over the last fifth by 1 − √progress.
-    `inverse_sqrt` falls as √(warm-up / step)."""
+    `inverse_sqrt` falls as √(warm-up / step). `slanted` is ULMFiT's triangle, from and to 1/32 of the peak."""
+    layer_decay: Rate = 1
+    """Each layer's rate is this times that of the one above it; ULMFiT has 0.385."""
+    unfreeze_over: Share = 0
+    """Gradual unfreezing: the heads train first, and the layers join from the top down over this share of the run."""
     clip: NonNegative = 1.0
     """Largest gradient norm; 0 for no clipping."""
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -108,8 +113,11 @@ class TrainConfig(Section):
     """Of the matrix products; weights and gradients stay fp32. `auto` picks what the hardware runs fast."""
     log_every: Count = 10
     """Steps between rows of `metrics.jsonl`."""
-    eval_every: Count = 1000
-    """Steps between validations. The last step is always validated."""
+    eval_every: Count | Literal["epoch"] = 1000
+    """Steps between validations, or `epoch`. The last step is always validated."""
+    early_stopping: Count | None = None
+    """End after this many validations in a row that are no better, and take the best step as the model. Better is a
+    higher accuracy where every task has one, and otherwise a lower loss."""
     eval_examples: Count = 2048
     """Most examples in a validation."""
     checkpoint_every: Count = 1000
@@ -137,6 +145,12 @@ class TrainConfig(Section):
     def _outliers_stand_out(self) -> Self:
         if 0 < self.outlier_factor <= 1:
             raise ValueError(f"train.outlier_factor={self.outlier_factor:g} would skip usual steps. Raise it above 1.")
+        return self
+
+    @model_validator(mode="after")
+    def _best_is_kept(self) -> Self:
+        if self.early_stopping and not self.keep_best:
+            raise ValueError("train.early_stopping goes back to the best step. Remove train.keep_best=false.")
         return self
 
     @model_validator(mode="after")
@@ -180,7 +194,7 @@ class Config(Section):
     """Another run's checkpoint folder, from which this run goes on. `maskwright fork` sets it."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides cuts, masks, order, initial weights and dropout."""
-    tasks: list[Task] = Field(default_factory=list)
+    tasks: list[Task] = Field(default_factory=list, max_length=32)
     """What to fine-tune on, each a mapping with the keys under `tasks.`. One task's keys may be written without that
     prefix, as in `task=classify columns.label=2`."""
     finetune: FinetuneConfig = FinetuneConfig()
@@ -214,7 +228,24 @@ class Config(Section):
         return [*self.corpus, *self.data.valid]
 
     @property
+    def writes_translations(self) -> bool:
+        return any(task.task == "seq2seq" for task in self.tasks)
+
+    @property
+    def task_names(self) -> list[str]:
+        folders = (
+            re.sub(r"[^\w-]", "", "".join(task.train_file[:1]).rpartition("/")[0].rpartition("/")[2])
+            for task in self.tasks
+        )
+        return [
+            task.name or (folder if self.tasks[1:] and folder else "task")
+            for task, folder in zip(self.tasks, folders, strict=True)
+        ]
+
+    @property
     def source_names(self) -> list[str]:
+        if self.tasks:
+            return self.task_names
         names = [source.name or _name_after(source.path) for source in self.sources]
         return [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
 

@@ -43,11 +43,16 @@ def names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.yaml"))
 
 
+def finetuning_names() -> list[str]:
+    """These have no model of their own, and lie over that of `model.init_from`."""
+    return sorted(path.stem for path in _FOLDER.glob("finetuning/*.yaml"))
+
+
 @cache
 def load(name: str) -> Recipe:
-    if name not in names():
+    if name not in names() + finetuning_names():
         raise InputError(f"There is no recipe `{name}`. Choose from {', '.join(names())}.")
-    tree = yaml.safe_load((_FOLDER / f"{name}.yaml").read_bytes())
+    tree = yaml.safe_load(next(_FOLDER.rglob(f"{name}.yaml")).read_bytes())
     summary, parent = tree.pop("summary"), tree.pop("extends", None)
     sizes = {size: flatten(changes) for size, changes in tree.pop("sizes", {}).items()}
     if parent is None:

@@ -1,13 +1,14 @@
 """Samplers turn stored documents into examples. A new objective adds a module and a line here."""
 
 from pipeline.config.schema import Config
-from pipeline.samplers.base import Sampler
+from pipeline.samplers.base import Filler, Sampler
 from pipeline.samplers.causal import CausalSampler, SummarySampler
 from pipeline.samplers.fragment import FragmentSampler
 from pipeline.samplers.knowledge import KnowledgeSampler
 from pipeline.samplers.packing import DocumentSentencesSampler, FullSentencesSampler, PackedSampler
 from pipeline.samplers.pairs import PairSampler
 from pipeline.samplers.permutation import PermutationSampler
+from pipeline.samplers.task import TaskFiller
 from pipeline.samplers.unified import UnifiedSampler
 from pipeline.shards.dataset import Dataset
 from pipeline.tokenizer.base import Tokenizer
@@ -25,6 +26,10 @@ _SAMPLERS: dict[str, type[Sampler]] = {
     "permutation": PermutationSampler,
     "fragment": FragmentSampler,
 }
+
+
+def build_filler(config: Config, tokenizer: Tokenizer, dataset: Dataset) -> Filler:
+    return TaskFiller(config, tokenizer, dataset) if config.tasks else build_sampler(config, tokenizer, dataset)
 
 
 def build_sampler(config: Config, tokenizer: Tokenizer, dataset: Dataset) -> Sampler:

@@ -27,7 +27,9 @@ class Cuts:
     labels: dict[str, np.ndarray] = field(default_factory=dict)  # [examples] each; names end in `_label`
 
 
-class Sampler(ABC, Generic[Settings]):
+class Filler(ABC, Generic[Settings]):
+    """The half of a sampler that reading stored examples takes."""
+
     # The layout flags that the first range of an example has, and that every range has, without their being stored.
     FIRST_RANGE: ClassVar[int] = 0
     EVERY_RANGE: ClassVar[int] = 0
@@ -44,13 +46,6 @@ class Sampler(ABC, Generic[Settings]):
         """`shard` is the hash of a store shard's content, so nothing depends on where or when it was written."""
         return derive_key(*self._stem, purpose, pass_number, shard)
 
-    def shuffled(self, documents: np.ndarray, pass_number: int, shard: str) -> np.ndarray:
-        return documents[permutation(self.key("cut", pass_number, shard), len(documents))]
-
-    @abstractmethod
-    def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
-        """One pass over `documents`, which are ascending rows of `store`. No other row is used."""
-
     def lay_out(self, store: Store, ranges: Ragged) -> Rows:
         return lay_out(store, ranges, self.tokenizer.specials, self.FIRST_RANGE, self.EVERY_RANGE)
 
@@ -61,6 +56,20 @@ class Sampler(ABC, Generic[Settings]):
     @abstractmethod
     def fill(self, row: Rows, plan: Plan) -> Example:
         """Applies one example's stored columns to its laid-out tokens."""
+
+    @property
+    def repeats_corruption(self) -> bool:
+        """Whether passes beyond the stored ones repeat them whole."""
+        return False
+
+
+class Sampler(Filler[Settings]):
+    def shuffled(self, documents: np.ndarray, pass_number: int, shard: str) -> np.ndarray:
+        return documents[permutation(self.key("cut", pass_number, shard), len(documents))]
+
+    @abstractmethod
+    def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
+        """One pass over `documents`, which are ascending rows of `store`. No other row is used."""
 
     def shortcoming(self, documents: int, sentences: int) -> str | None:
         """Why a corpus of this many training documents and sentences cannot serve, if it cannot."""
@@ -73,8 +82,3 @@ class Sampler(ABC, Generic[Settings]):
     def fewest_examples(self, tokens: int, sentences: int) -> float:
         """A pass over this much text gives about so many examples, or more."""
         return tokens / self.seq_len
-
-    @property
-    def repeats_corruption(self) -> bool:
-        """Whether passes beyond the stored ones repeat them whole."""
-        return False

@@ -24,6 +24,8 @@ class Example:
     boundaries: np.ndarray | None = None  # [n, 3]: a target's position, and those just before and after its span
     decoder_ids: np.ndarray | None = None  # [targets]: what a decoder reads in order to predict each
     is_reversed: bool = False
+    target_values: np.ndarray | None = None  # [targets] float32: a task's answers
+    task: int = 0  # an index into `Config.tasks`
 
     @classmethod
     def of(cls, ids: np.ndarray, targets: np.ndarray, mask_id: int | None = None) -> Self:
@@ -38,6 +40,7 @@ class Example:
             self,
             target_positions=self.target_positions[:0],
             target_ids=self.target_ids[:0],
+            target_values=None if self.target_values is None else self.target_values[:0],
             labels=dict.fromkeys(self.labels, NO_LABEL),
             boundaries=None if self.boundaries is None else self.boundaries[:0],
             decoder_ids=None if self.decoder_ids is None else self.decoder_ids[:0],

@@ -15,7 +15,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import Store
-from pipeline.storage import Marker, digest
+from pipeline.storage import Marker, StoredFile, digest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 
@@ -27,6 +27,7 @@ class ExampleSet(BaseModel):
     documents: int
     tokens: int
     cut_off: list[int]  # in each pass: tokens of those documents that reach no example
+    example_tokens: int | None = None  # of a task's examples, which may be far shorter than `data.seq_len`
 
 
 class Shard(BaseModel):
@@ -41,6 +42,14 @@ class Shard(BaseModel):
         return Store.open(root, self.store, self.units, self.removed)
 
 
+class TaskFile(StoredFile):
+    """What a fine-tuning read. `path` is the file's name alone."""
+
+    task: str
+    split: str
+    records: int
+
+
 class Manifest(Marker):
     config: Config  # with `data.passes` resolved
     inputs: str  # a hash of the corpus files' names, sizes and times
@@ -51,6 +60,7 @@ class Manifest(Marker):
     unknown_tokens: int
     dropped: dict[str, int]  # documents, by reason
     repaired: int = 0  # documents whose text Unicode repair changed
+    task_files: list[TaskFile] = []  # noqa: RUF012
 
     @classmethod
     def of(cls, run: RunFolder) -> "Manifest":

@@ -9,7 +9,7 @@ from typing import Any
 from pipeline.hardware import count_cores
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.run_folder import RunFolder
-from pipeline.samplers import build_sampler
+from pipeline.samplers import build_filler
 from pipeline.samplers.example import Example
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
@@ -22,7 +22,7 @@ class ExampleReader:
     def __init__(self, manifest: Manifest, run: RunFolder, dataset: Dataset, max_open: int = 16) -> None:
         self._root = run.shards
         self._shards = manifest.dataset(dataset)
-        self._sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
+        self._sampler = build_filler(manifest.config, manifest.load_tokenizer(run), dataset)
         self._open = lru_cache(max_open)(self._open_shard)
 
     def _open_shard(self, index: int) -> tuple[Store, list[dict[str, Any]]]:

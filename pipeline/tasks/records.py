@@ -1,7 +1,10 @@
 """One labelled item, whatever file it came from."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
+
+from pipeline.config.tasks import Task
+from pipeline.errors import InputError
 
 
 class Answer(NamedTuple):
@@ -27,3 +30,26 @@ class Record:
     texts: tuple[str, ...]
     options: tuple[str, ...] = ()
     label: Any = None
+
+    @classmethod
+    def of(cls, task: Task, number: int, given: Any) -> Self:
+        """From a program's own value, with no label."""
+        parts, options = [given] if isinstance(given, str) else list(given), list[Any]()
+        if task.task == "tag":
+            parts = given.split() if isinstance(given, str) else parts
+            shape, fits = "a list of words", bool(parts)
+        elif task.task in ("choice", "rank"):
+            shape, fits = "(text, [options])", len(parts) == 2 and not isinstance(parts[1], str) and bool(parts[1])
+            options = list(parts.pop()) if fits else []
+        else:
+            counts = (
+                (2,)
+                if task.task == "span" or task.pairs is True
+                else (1, 2)
+                if task.task == "classify" and task.pairs == "auto"
+                else (1,)
+            )
+            shape, fits = "a pair of texts" if counts == (2,) else "one text", len(parts) in counts
+        if not (fits and all(isinstance(text, str) for text in (*parts, *options))):
+            raise InputError(f"Input {number} is not {shape}, which this model's task={task.task} takes.")
+        return cls(f"input {number}", str(number), tuple(parts), tuple(options))

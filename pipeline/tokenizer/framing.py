@@ -15,6 +15,11 @@ def has_token_types(config: Config) -> bool:
     return config.model.segments > 1 or config.model.relative_segments
 
 
+def doubles_separator(config: Config) -> bool:
+    """RoBERTa's way, as it has no second segment to tell two texts apart by."""
+    return config.model.segments == 1 and isinstance(config.objective, MaskedObjective)
+
+
 def special_names(tokenizer: Tokenizer) -> dict[str, str]:
     return {role: tokenizer.piece(token) for role, token in vars(tokenizer.specials).items() if token is not None}
 
@@ -46,11 +51,16 @@ def framing_tokenizer(config: Config, tokenizer: Tokenizer) -> tokenizers.Tokeni
         [AddedToken(name, lstrip=role == "mask", normalized=False, special=True) for role, name in names.items()]
     )
     cls, sep, second = names["cls"], names["sep"], int(config.model.segments > 1)
-    single, pair = [cls, "$A", sep], [cls, "$A", sep, f"$B:{second}", f"{sep}:{second}"]
+    single, pair = (
+        [cls, "$A", sep],
+        [cls, "$A", *[sep] * (1 + doubles_separator(config)), f"$B:{second}", f"{sep}:{second}"],
+    )
     if isinstance(config.objective, PermutationObjective):
         single, pair = ["$A", sep, f"{cls}:2"], ["$A", sep, "$B:1", f"{sep}:1", f"{cls}:2"]
+    elif isinstance(config.objective, NextTokenObjective) and config.tasks and not config.writes_translations:
+        single, pair = [cls, "$A", names["mask"]], [cls, "$A", sep, f"$B:{second}", f"{names['mask']}:{second}"]
     elif isinstance(config.objective, NextTokenObjective):
         single, pair = ["$A"], ["$A", "$B:0"]
-    ids = [(cls, tokenizer.specials.cls), (sep, tokenizer.specials.sep)]
+    ids = [(names[role], getattr(tokenizer.specials, role)) for role in ("cls", "sep", "mask")]
     theirs.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
     return theirs

@@ -28,7 +28,7 @@ class Validation:
         self.batches = [batch for batches in self._batches.values() for batch, _ in batches]
 
     def __call__(self, row: Row) -> None:
-        if self.batches and is_due(self._engine, self._engine.config.train.eval_every):
+        if self.batches and is_due(self._engine, int(self._engine.config.train.eval_every)):
             row |= {f"valid_{name}": value for name, value in self.measure().items()}
 
     def measure(self) -> dict[str, float]:

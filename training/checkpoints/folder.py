@@ -97,14 +97,15 @@ def listed_checkpoints(run: RunFolder) -> list[Checkpoint]:
 
 
 def chosen_checkpoint(run: RunFolder, step: int | None) -> Checkpoint:
-    """The one of `step`, or the newest sound one."""
+    """The one of `step`, or the newest sound one, or with early stopping the best."""
     if step is not None and step_folder(run, step) not in saved_folders(run):
         kept = ", ".join(str(step_of(folder)) for folder in saved_folders(run)) or "none"
         raise InputError(f"{run.checkpoints} has no checkpoint of step {step}. Choose one that it keeps: {kept}.")
     checkpoint = latest_checkpoint(run) if step is None else Checkpoint.open(step_folder(run, step))
     if checkpoint is None:
         raise InputError(f"{run.root} has no checkpoint yet. Train it with `maskwright train {run.config}`.")
-    return checkpoint
+    best = checkpoint.marker.progress.best_step
+    return chosen_checkpoint(run, best) if step is None and best not in (None, checkpoint.step) else checkpoint
 
 
 def latest_checkpoint(run: RunFolder, at_most: float = float("inf")) -> Checkpoint | None:

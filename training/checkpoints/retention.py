@@ -9,6 +9,8 @@ from training.checkpoints.folder import Checkpoint, discard, listed_checkpoints
 
 def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     """Within the latest phase that has a validated one, as phases may validate differently."""
+    if checkpoints and (step := checkpoints[-1].marker.progress.best_step):
+        return next((checkpoint for checkpoint in checkpoints if checkpoint.step == step), None)
     validated = [checkpoint for checkpoint in checkpoints if checkpoint.marker.valid_loss is not None]
     return min(validated, key=lambda one: (-one.marker.progress.phase, one.marker.valid_loss), default=None)
 

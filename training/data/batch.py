@@ -32,6 +32,9 @@ class Batch:
     decoder_ids: Tensor | None = None  # [M]
     directions: Tensor | None = None  # [R]: -1 for a reversed row, else 1. None if no row is reversed.
     shown: Tensor | None = None  # [n] into M: the targets whose guesses are wanted
+    target_values: Tensor | None = None  # [M] float32: a task's answers
+    task: int = 0  # All rows have the same.
+    longest_sequence: int = 0
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
 
     @classmethod
@@ -39,12 +42,12 @@ class Batch:
         row_offsets = offsets_of([len(example.tokens) for example in examples])
         target_offsets = offsets_of([len(example.target_positions) for example in examples])
 
-        def joined(name: str, shifted: bool = False) -> Any:
+        def joined(name: str, shifted: bool = False, dtype: type = np.int64) -> Any:
             parts = [getattr(example, name) for example in examples]
             if parts[0] is None:
                 return None
             parts = [part + start for part, start in zip(parts, row_offsets, strict=False)] if shifted else parts
-            return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+            return torch.from_numpy(np.concatenate(parts, dtype=dtype))
 
         marks = joined("marks")
         sequence_offsets = np.append(np.flatnonzero(marks.numpy() & SEQUENCE), row_offsets[-1])
@@ -67,6 +70,9 @@ class Batch:
             boundaries=joined("boundaries", shifted=True),
             decoder_ids=joined("decoder_ids"),
             directions=torch.tensor(directions) if -1 in directions else None,
+            target_values=joined("target_values", dtype=np.float32),
+            task=examples[0].task,
+            longest_sequence=int(np.diff(sequence_offsets).max()),
             continues=continues,
         )
 
@@ -103,6 +109,19 @@ class Batch:
             longest_row=self.most_targets,
             target_indices=torch.arange(len(self.decoder_ids), device=self.decoder_ids.device),
         )
+
+    def by_sequence(self) -> Self:
+        """With each sequence as a row of its own, for the encoder: `target_offsets` still go by the old rows."""
+        return replace(self, row_offsets=self.sequence_offsets.long(), longest_row=self.longest_sequence)
+
+    def sequence_of(self, indices: Tensor) -> Tensor:
+        return torch.bucketize(indices, self.sequence_offsets, right=True) - 1
+
+    def sequence_means(self, states: Tensor) -> Tensor:
+        """[T, H] to [N, H]."""
+        owners = self.sequence_of(torch.arange(len(states), device=states.device))
+        sums = states.new_zeros(len(self.sequence_offsets) - 1, states.shape[1]).index_add(0, owners, states)
+        return sums / self.sequence_offsets.diff()[:, None]
 
     def to(self, device: torch.device) -> Self:
         if device.type == "cpu":

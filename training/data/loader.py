@@ -14,7 +14,7 @@ from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.store import Store
 from training.data.batch import Batch
-from training.data.order import WINDOW, order_of
+from training.data.order import WINDOW, order_of, training_order
 from training.layout import Layout
 from training.rollbacks import Rollbacks
 
@@ -27,7 +27,7 @@ class Loader:
         self, manifest: Manifest, run: RunFolder, batch_size: int, layout: Layout, rank: int, phase: int = 0
     ) -> None:
         dataset = Dataset("train", phase)
-        self._order = order_of(manifest, dataset, batch_size)
+        self._order = training_order(manifest, phase, batch_size)
         self._rollbacks, self._phase = Rollbacks.of(run), phase
         share = batch_size // layout.processes
         self._rows = range(rank * share, (rank + 1) * share)

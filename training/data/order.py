@@ -8,7 +8,6 @@ are mixed by weight each go through their own passes.
 
 import heapq
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +16,14 @@ from pipeline.draws import derive_key, permutation, permute
 from pipeline.ragged import offsets_of
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from training.data.address import Address
 from training.data.mixer import Mixer
+from training.data.task_order import TaskOrder
 
 WINDOW = 16  # shards
 _MOST_LANES = 64
 
 Mix = list[tuple[float, np.ndarray]]  # each source's weight and shards
-
-
-class Address(NamedTuple):
-    pass_number: int
-    shard: int
-    row: int
 
 
 class Order:
@@ -80,6 +75,13 @@ class Order:
         return self._parts[part][lane // sharing], drawn * sharing + lane % sharing
 
 
+def training_order(manifest: Manifest, phase: int, batch_size: int) -> Order | TaskOrder:
+    dataset = Dataset("train", phase)
+    if manifest.config.tasks:
+        return TaskOrder([part.file.rows[0] for _, part in manifest.dataset(dataset)], batch_size, manifest.config.seed)
+    return order_of(manifest, dataset, batch_size)
+
+
 def order_of(manifest: Manifest, dataset: Dataset, batch_size: int, source: int | None = None) -> Order:
     """Of all sources, or of one."""
     config = manifest.config.in_phases[dataset.phase]
@@ -87,7 +89,8 @@ def order_of(manifest: Manifest, dataset: Dataset, batch_size: int, source: int 
     counts, sources = np.array([part.file.rows for _, part in shards]), np.array([shard.source for shard, _ in shards])
     is_later_phase = dataset.split == "train" and dataset.phase
     seed = derive_key(config.seed, str(dataset)) if is_later_phase else config.seed
-    strand_length = config.objective.strand_length if isinstance(config.objective, StreamObjective) else 1
+    objective = None if config.tasks else config.objective
+    strand_length = objective.strand_length if isinstance(objective, StreamObjective) else 1
     weights = config.source_weights if dataset.split == "train" else []
     mix = [(weight, np.flatnonzero(sources == index)) for index, weight in enumerate(weights)]
     if source is not None:

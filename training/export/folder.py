@@ -17,21 +17,26 @@ from pipeline.errors import InputError
 from pipeline.places import files_under, is_remote
 from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.framing import tokenizer_files
-from training.export.architectures import architecture_of
+from training.export.card import model_card
+from training.export.task_classes import class_of
 from training.trained import EXPORT_HEADS, EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
 
 
 def export_model(trained: Trained, folder: Path) -> None:
     """Replaces the files of the same run's earlier export in `folder`, and nothing else."""
-    architecture = architecture_of(trained.config)
-    weights = trained.model.state_dict()
+    architecture = class_of(trained.config)
+    weights = {name: weight for name, weight in trained.flat_state().items() if name not in trained.missing}
     settings = architecture.settings(trained.config, trained.tokenizer)
     tensors = {EXPORT_WEIGHTS: architecture.convert(weights, settings)}
     if heads := {name: weight for name, weight in weights.items() if not architecture.names_for(name)}:
         tensors[EXPORT_HEADS] = heads
-        names = ", ".join(sorted({name.partition(".")[0].replace("_", " ") for name in heads}))
+    # A task's class has no use for the heads of pretraining, which is no news.
+    if news := {name.partition(".")[0] for name in heads if not trained.config.tasks or name.startswith("heads.")}:
+        names = ", ".join(sorted(news)).replace("_", " ").replace("heads", "place for such a task's head")
         events.notice(f"transformers' {architecture.name} has no {names}. Ours is in {EXPORT_HEADS}, which it ignores.")
     documents = {"config.json": _as_json(settings), **tokenizer_files(trained.config, trained.tokenizer)}
+    if trained.config.tasks:
+        documents["README.md"] = model_card(trained, _without_paths(trained.config), settings["architectures"][0])
     is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     # In object storage, the files of an export that was cut short are there without their marker.
     is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= {*documents, *tensors})
@@ -54,6 +59,9 @@ def export_model(trained: Trained, folder: Path) -> None:
             data=trained.data,
             specials=trained.tokenizer.specials,
             files=files,
+            task_files=trained.task_files,
+            scores=trained.scores,
+            missing=sorted(trained.missing),
         ).save(target / EXPORT_MARKER)
 
 
@@ -66,7 +74,9 @@ def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
     if not (folder / EXPORT_MARKER).is_file():
         return None
     marker = ExportMarker.load(folder / EXPORT_MARKER)
-    same = marker.data == trained.data and training_identity(marker.config) == training_identity(trained.config)
+    same = marker.data == trained.data and training_identity(marker.config) == training_identity(
+        _without_paths(trained.config)
+    )
     return marker if same else None
 
 
@@ -82,6 +92,16 @@ def _without_paths(config: Config) -> Config:
         }
     ).updated("data", dir=None, valid=[])
     config = config.updated("curate", exclude=[], exclude_words=None)
+    files = (
+        {key: list(map(os.path.basename, getattr(task, key))) for key in ("train_file", "valid_file")}
+        for task in config.tasks
+    )
+    tasks = zip(config.tasks, files, config.task_names, strict=True)
+    config = config.model_copy(
+        update={"tasks": [task.model_copy(update=own | {"name": name}) for task, own, name in tasks]}
+    )
+    if (origin := config.model.init_from) and (origin.startswith("/") or "://" in origin):  # A hub name is no secret.
+        config = config.updated("model", init_from=os.path.basename(origin))
     for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):
         if path := getattr(getattr(config, section), key, None):
             config = config.updated(section, **{key: os.path.basename(path.rstrip("/")) or "given"})

@@ -14,7 +14,7 @@ from training.trained import Trained
 
 @torch.no_grad()
 def generate_texts(
-    trained: Trained, prompts: Sequence[str], max_tokens: int, search: Sampling | Beams | None = None
+    trained: Trained, prompts: Sequence[str | list[int]], max_tokens: int, search: Sampling | Beams | None = None
 ) -> Iterator[dict[str, Any]]:
     """`text` is what the model wrote, and `whole` is that in its place in the prompt, if it has one."""
     tokenizer = trained.tokenizer

@@ -64,11 +64,11 @@ class Writer(ABC):
 
 
 class CausalWriter(Writer):
-    """Continues the prompt. A model of summaries takes it as the source."""
+    """Continues the prompt. A model of summaries or translations takes it as the source."""
 
     def _open(self, prompt: list[int]) -> list[int]:
         self.stop = self.specials.separator
-        is_summary = isinstance(self.config.objective, SummaryObjective)
+        is_summary = isinstance(self.config.objective, SummaryObjective) or self.config.writes_translations
         opening = [self.specials.cls, *prompt, self.specials.sep] if is_summary else prompt or [self.stop]
         self._summary_from = len(opening) if is_summary else None
         self.before = [] if is_summary else prompt
@@ -141,8 +141,9 @@ class DecoderWriter(Writer):
         return self.model.token_logits(self.model.decode(Batch.of_grid(ids, self.position), self._source, self.cache))
 
 
-def start_writing(trained: Trained, text: str) -> Writer:
-    objective, prompt = trained.config.objective, trained.read_prompt(text).ids
+def start_writing(trained: Trained, text: str | list[int]) -> Writer:
+    """From a prompt, or its ids as the tokenizer frames them."""
+    objective, prompt = trained.config.objective, trained.read_prompt(text).ids if isinstance(text, str) else text
     if isinstance(trained.model, EncoderDecoder):
         return DecoderWriter(trained, prompt)
     if isinstance(objective, UnifiedObjective):

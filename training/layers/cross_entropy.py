@@ -14,7 +14,7 @@ _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}
 
 class Score(NamedTuple):
     loss: Tensor  # summed over the predictions
-    hits: Tensor  # [M]: whether nothing was thought likelier than the answer
+    hits: Tensor  # [M]: whether nothing was thought likelier than the answer; NaN where that means nothing
     guesses: Tensor | None = None  # the likeliest answers, where the batch asks for them
 
 

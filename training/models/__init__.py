@@ -5,13 +5,16 @@ import torch
 from pipeline.config.objectives import FragmentObjective, MaskedObjective, NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key
+from training.models.base import Model
 from training.models.causal_lm import CausalLM
 from training.models.encoder_decoder import EncoderDecoder
 from training.models.language_model import LanguageModel
 from training.models.masked_lm import MaskedLM
 from training.models.permutation_lm import PermutationLM
+from training.models.task_model import TaskModel
 from training.models.transformer import initialise
 
+_HEAD_STD = 0.02
 _MODELS: dict[type, type[LanguageModel]] = {
     MaskedObjective: MaskedLM,
     NextTokenObjective: CausalLM,
@@ -26,3 +29,14 @@ def build_model(config: Config, vocab_size: int) -> LanguageModel:
     model = next(model for kind, model in _MODELS.items() if isinstance(config.objective, kind))(config, vocab_size)
     initialise(model, config.model)
     return model
+
+
+def with_task_heads(config: Config, model: LanguageModel) -> Model:
+    """`model` itself, unless the config has tasks."""
+    if not config.tasks:
+        return model
+    torch.manual_seed(derive_key(config.seed, "heads"))
+    whole = TaskModel(config, model)
+    initialise(whole.heads, config.model.model_copy(update={"init_std": _HEAD_STD}))
+    whole.reuse_pretrained_heads()
+    return whole

@@ -1,5 +1,6 @@
 """What the loop asks of a model."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 
+_LAYER = r"(.*\.blocks\.\d+)\.|.*encoder\.(?:tokens|positions|segments|embedding_norm)\."
+
 
 class Model(nn.Module, ABC):
     @abstractmethod
@@ -19,6 +22,15 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
         """The same terms, each summed over its predictions. A model of streams reads and renews `carried`."""
+
+    def depths(self) -> dict[str, int]:
+        """Each parameter's layer, from the top: 0 for the heads, then the blocks, and last the embeddings."""
+        layers = {name: re.match(_LAYER, name) for name, _ in self.named_parameters()}
+        blocks = list(dict.fromkeys(found[1] for found in layers.values() if found and found[1]))[::-1]
+        return {
+            name: 1 + (blocks.index(found[1]) if found[1] else len(blocks)) if found else 0
+            for name, found in layers.items()
+        }
 
     def fit_to_corpus(self, count_tokens: Callable[[], np.ndarray]) -> None:
         """Called once, before the first step."""

@@ -1,0 +1,118 @@
+"""The Python API, which `import maskwright` offers."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from launch.answering import Questions, score_tasks
+from launch.finetuning import finetune as finetune_configs
+from launch.finetuning import finetuning_configs
+from launch.stages import run_stages
+from pipeline.config.load import load_config
+from pipeline.config.tree import flatten
+from pipeline.errors import InputError
+from pipeline.ragged import offsets_of
+from pipeline.run_folder import open_run
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.reader import ExampleReader
+from pipeline.tasks.records import Record
+from training.embedding import Embedder
+from training.trained import load_trained
+
+Location = str | PathLike[str]
+_TEXTS_AT_ONCE = 256
+
+
+def _arguments(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> list[str]:
+    """As they would be typed."""
+    return [
+        f"{key}={value if isinstance(value, str | PathLike) else json.dumps(value, default=str, ensure_ascii=False)}"
+        for key, value in (flatten(dict(settings or {})) | flatten(dict(more))).items()
+    ]
+
+
+def run(config: Location, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Path:
+    """As `maskwright run`. Returns the export's folder, or the run's if it has none."""
+    return run_stages(load_config(str(config), _arguments(settings, more)), ("preprocess", "train", "export"))
+
+
+def finetune(model: Location, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, Any]:
+    """As `maskwright finetune --json`."""
+    return finetune_configs(finetuning_configs(str(model), _arguments(settings, more)))
+
+
+class Model:
+    """A run, an export, or a transformers checkpoint by folder or hub name."""
+
+    def __init__(self, location: Location, step: int | None = None) -> None:
+        self._trained = load_trained(str(location), step).on_best_device()
+
+    def embed(self, texts: Iterable[str], layers: int | Sequence[int] = -1, pool: str = "mean") -> Any:
+        """A float32 array [texts, width × layers]; or with pool="none", a list of [tokens, width × layers]."""
+        embedder = Embedder(self._trained, [layers] if isinstance(layers, int) else layers, pool)
+        left, vectors = iter(_several(texts)), list[np.ndarray]()
+        while chunk := [text.encode(errors="replace") for text in islice(left, _TEXTS_AT_ONCE)]:
+            vectors += [result.vectors for result in embedder.embed(chunk)]
+        return vectors if pool == "none" else np.array(vectors, np.float32).reshape(-1, embedder.width)
+
+    def predict(self, inputs: Iterable[Any], /, **settings: Any) -> list[dict[str, Any]]:
+        """Each input is a text, a pair, a list of words, or a prompt with its list of options, as the task has it."""
+        questions, *others = Questions.of(self._trained, _arguments(None, settings), "evaluate")
+        if others:
+            raise InputError(f"This model's tasks are {', '.join(self._trained.config.task_names)}. Choose by name=.")
+        task = questions.with_classes()
+        records = [Record.of(task, number, one) for number, one in enumerate(_several(inputs), 1)]
+        return [{"prediction": answer.value, **answer.details} for answer in questions.answer(task, records)]
+
+    def evaluate(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, float]:
+        """As `maskwright evaluate --json` on a task."""
+        return score_tasks(self._trained, _arguments(settings, more))
+
+
+def load(model: Location, step: int | None = None) -> Model:
+    return Model(model, step)
+
+
+def _several(items: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(items, str):
+        raise InputError("Give a list of texts, not one string.")
+    return items
+
+
+class Shards(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+    """A run's examples in one pass, in stored order. Passes beyond the stored ones have fresh masks."""
+
+    def __init__(self, run: Location, split: str = "train", pass_number: int = 0, phase: int = 1) -> None:
+        _, self._run = open_run(str(run))
+        self._manifest, self._dataset, self._pass = Manifest.of(self._run), Dataset(split, phase - 1), pass_number
+        parts = [part.file.rows for _, part in self._manifest.dataset(self._dataset)]
+        if not parts or pass_number < 0:
+            raise InputError(
+                f"{run} has no split `{split}` in phase {phase} and pass {pass_number}. Try train or valid."
+            )
+        self._firsts = offsets_of([rows[pass_number % len(rows)] for rows in parts])
+        self._reader: ExampleReader | None = None
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        index = range(len(self))[index]
+        self._reader = self._reader or ExampleReader(self._manifest, self._run, self._dataset, max_open=1024)
+        shard = int(self._firsts.searchsorted(index, side="right")) - 1
+        example = self._reader.read(self._pass, shard, index - int(self._firsts[shard]))
+        names = ("input_ids", "segment_ids", "target_positions", "target_ids", "levels", "decoder_ids")
+        arrays = {name: getattr(example, name) for name in names} | example.labels
+        values = {} if example.target_values is None else {"target_values": torch.tensor(example.target_values)}
+        return {name: torch.tensor(np.int64(one)) for name, one in arrays.items() if one is not None} | values
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's worker opens the files for itself."""
+        return vars(self) | {"_reader": None}

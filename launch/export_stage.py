@@ -1,0 +1,51 @@
+"""The end of a run: a fine-tuned model's scores, and the export."""
+
+from dataclasses import replace
+
+from launch.display import say
+from launch.job import Job
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.places import place
+from pipeline.run_folder import RunFolder
+from training.export.architectures import architecture_of
+from training.export.folder import export_model, holds_export
+from training.trained import Scores, Trained, load_trained
+
+
+def can_export(config: Config) -> bool:
+    try:
+        architecture_of(config)
+    except InputError as error:
+        say(str(error))
+        return False
+    return True
+
+
+def finish(config: Config, job: Job, exporting: bool) -> None:
+    if not (exporting or config.tasks):
+        return
+    run = RunFolder.of(config)
+    trained = _scored(load_trained(str(run.root)), run, job)
+    if exporting and not holds_export(run.export, trained):
+        job.begin("export", f"Exporting step {trained.step:,}.")
+        export_model(trained, run.export)
+
+
+def _scored(trained: Trained, run: RunFolder, job: Job) -> Trained:
+    files = [path for task in trained.config.tasks for path in task.valid_file]
+    if not files or trained.scores:
+        return trained
+    if gone := [path for path in files if not place(path).is_file()]:
+        say(f"{gone[0]} is gone, so the model is not scored. `maskwright evaluate` takes another valid_file.")
+        return trained
+    from launch.answering import score_tasks
+
+    job.begin("score", f"Scoring step {trained.step:,}.")
+    metrics = score_tasks(trained.on_best_device())
+    trained.whole.cpu()
+    Scores(step=trained.step, metrics=metrics).save(run.scores)
+    shown = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if not name.endswith("records"))
+    job.note("scores", message=f"Scores: {shown}.", step=trained.step, metrics=metrics)
+    say(f"Scores: {shown}.")
+    return replace(trained, scores=metrics)

@@ -1,0 +1,173 @@
+"""A fine-tuning's data, in the same shards as pretraining's. Labelled sets are small, so it needs no Beam."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+
+from pipeline import events
+from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.schema import Config
+from pipeline.config.tasks import Task
+from pipeline.errors import InputError
+from pipeline.places import place
+from pipeline.ragged import Columns
+from pipeline.run_folder import RunFolder
+from pipeline.shards.arrow_file import ArrowFile, content_hash
+from pipeline.shards.manifest import ExampleSet, Manifest, Shard, TaskFile
+from pipeline.storage import digest
+from pipeline.tasks.examples import TaskExamples
+from pipeline.tasks.records import Record
+from pipeline.tokenizer.folder import load_tokenizer, tokenizer_digest
+from preprocess.task_files import read_task
+
+_NOTABLE_UNKNOWN = 0.03
+
+
+def settle_tasks(config: Config) -> Config:
+    """Reads every file, so that a mistake shows at once, and fills in what the training files decide."""
+    tasks = [_settled(config, task) for task in config.tasks]
+    for task in (task for task in tasks if task.valid_file):
+        _records(task, task.valid_file)
+    if config.finetune.answer_steps and not any(task.task == "classify" and task.pairs for task in tasks):
+        events.notice("No task classifies pairs, so finetune.answer_steps has nothing to do.")
+    return config.model_copy(update={"tasks": tasks})
+
+
+def _settled(config: Config, task: Task) -> Task:
+    records, found = _records(task, task.train_file), dict[str, object]()
+    if task.task in ("classify", "tag") and not task.labels:
+        seen = {label for record in records for label in (record.label if task.task == "tag" else [record.label])}
+        if len(seen) < 2:
+            raise InputError(f"Every label in {task.train_file[0]} is `{min(seen)}`. Check columns.label.")
+        if task.task == "classify" and len(seen) > max(20, len(records) // 2):
+            raise InputError(
+                f"{task.train_file[0]} has {len(seen):,} classes in {len(records):,} records. "
+                "Check columns.label, or use task=regress. If they are right, list them in labels=[…]."
+            )
+        is_numbered = all(label.removeprefix("-").isdecimal() for label in seen)
+        found["labels"] = sorted(seen, key=(lambda label: (int(label), label)) if is_numbered else None)
+    if task.task in ("classify", "regress"):
+        found["pairs"] = pairs = len(records[0].texts) > 1
+        if task.both_orders is True and not pairs:
+            raise InputError(f"both_orders has no effect, as {task.train_file[0]} has no pairs. Remove it.")
+        if task.both_orders == "auto":
+            found["both_orders"] = pairs and task.task == "regress" and isinstance(config.objective, NextTokenObjective)
+    if task.task == "span" and task.unanswerable == "auto":
+        found["unanswerable"] = not all(record.label for record in records)
+    return task.model_copy(update=found)
+
+
+def as_pinned(config: Config, pinned: Config) -> Config:
+    """What `settle_tasks` found when the data was made, as its files may be gone."""
+
+    def filled(task: Task, before: Task) -> Task:
+        open_keys = [
+            key for key in ("labels", "pairs", "both_orders", "unanswerable") if getattr(task, key) in ([], "auto")
+        ]
+        return task.model_copy(update={key: getattr(before, key) for key in open_keys})
+
+    tasks = [filled(*both) for both in zip(config.tasks, pinned.tasks, strict=False)]
+    return config.model_copy(update={"tasks": tasks + config.tasks[len(tasks) :]})
+
+
+def _records(task: Task, files: Sequence[str]) -> list[Record]:
+    """A command reads each file once, though the task has been settled in between."""
+    settled = {"pairs": "auto", "both_orders": "auto", "unanswerable": "auto", "labels": []}
+    unsettled = task.model_copy(update=settled).model_dump_json()
+    records = _read(unsettled, tuple(files), tuple(_describe(file)[1] for file in files))
+    is_foreign = task.labels and {
+        label for one in records for label in (one.label if task.task == "tag" else [one.label])
+    } - {*task.labels}
+    if is_foreign or task.pairs not in ("auto", len(records[0].texts) > 1):
+        return read_task(files, task).records  # It says where.
+    return records
+
+
+@lru_cache(maxsize=64)
+def _read(task_json: str, files: tuple[str, ...], hashes: tuple[str, ...]) -> list[Record]:
+    read = read_task(files, Task.model_validate_json(task_json))
+    events.notice(read.description)
+    return read.records
+
+
+def _describe(file: str) -> tuple[int, str]:
+    """Its size and hash. The readers explain a file that cannot be read."""
+    try:
+        content = place(file).read_bytes()
+    except OSError:
+        return 0, ""
+    return len(content), hashlib.sha256(content).hexdigest()
+
+
+def changed_files(config: Config, manifest: Manifest) -> list[str]:
+    paths = [path for task in config.tasks for path in (*task.train_file, *task.valid_file)]
+    return [
+        path for path, was in zip(paths, manifest.task_files, strict=True) if _describe(path)[1] not in ("", was.sha256)
+    ]
+
+
+def prepare_tasks(config: Config) -> None:
+    """`config` is settled. With a manifest already in place, this rebuilds its shards."""
+    run, shards, files, dropped, unknown = RunFolder.of(config), [], [], 0, 0
+    tokenizer = load_tokenizer(run.tokenizer)
+    for index, (name, task) in enumerate(zip(config.task_names, config.tasks, strict=True)):
+        for split, paths in filter(lambda both: both[1], (("train", task.train_file), ("valid", task.valid_file))):
+            records = _records(task, paths)
+            for path in paths:
+                size, sha256 = _describe(path)
+                where = {"task": name, "split": split, "path": path.rpartition("/")[2]}
+                files.append(TaskFile(**where, size=size, sha256=sha256, records=len(records)))
+            usable = [record for record in records if task.task != "rank" or max(record.label) > 0]
+            if not usable:
+                raise InputError(f"No query in {paths[0]} has a relevant candidate. Check columns.label.")
+            examples = TaskExamples(config, index, usable, tokenizer)
+            dropped += len(records) - len(usable)
+            unknown += int((examples.texts.store.tokens.values == tokenizer.specials.unk).sum())
+            shards.append(_write(run, examples, split, index))
+            _report(f"{name}, {split}", examples, len(records) - len(usable), config)
+    parts = [part for shard in shards for part in shard.examples.values()]
+    manifest = Manifest(
+        config=config,
+        inputs=digest([file.sha256 for file in files]),
+        tokenizer=tokenizer_digest(run.tokenizer),
+        shards=shards,
+        documents=sum(part.documents for part in parts),
+        tokens=sum(part.tokens for part in parts),
+        unknown_tokens=unknown,
+        dropped={"nothing_relevant": dropped} if dropped else {},
+        task_files=files,
+    )
+    if unknown > _NOTABLE_UNKNOWN * manifest.tokens:
+        events.notice(
+            f"The tokenizer does not know {unknown / manifest.tokens:.0%} of this text. Does the model suit it?"
+        )
+    if run.manifest.is_file() and Manifest.of(run).fingerprint != manifest.fingerprint:
+        raise InputError(f"Shards of {run.root} are missing, and its files have changed. Choose a new output.")
+    manifest.save(run.manifest)
+
+
+def _write(run: RunFolder, examples: TaskExamples, split: str, source: int) -> Shard:
+    def written(folder: str, columns: Columns) -> ArrowFile:
+        return ArrowFile.write(run.shards, f"{folder}/{content_hash([columns])}.arrow", [columns])
+
+    store = examples.texts.store
+    part = ExampleSet(
+        file=written("examples", examples.columns()),
+        documents=len(store),
+        tokens=len(store.tokens.values),
+        cut_off=[examples.cut_off],
+        example_tokens=sum(draft.length for draft in examples.drafts),
+    )
+    held_out_below = 2 * (split == "valid")  # Every `text_hash` is 1.
+    return Shard(
+        store=written("store", store.columns), held_out_below=held_out_below, examples={split: part}, source=source
+    )
+
+
+def _report(name: str, examples: TaskExamples, dropped: int, config: Config) -> None:
+    notes = [f"{len(examples.drafts):,} examples"]
+    notes += [f"{examples.shortened:,} records are cut to data.seq_len={config.data.seq_len}"] * bool(
+        examples.shortened
+    )
+    notes += [f"{dropped:,} queries with no relevant candidate are left out"] * bool(dropped)
+    events.notice(f"Data for {name}: {'; '.join(notes)}.")

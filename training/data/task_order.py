@@ -1,0 +1,33 @@
+"""The order of fine-tuning. An epoch shuffles each task into batches, and then all tasks' batches together."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from pipeline.draws import derive_key, permutation, permute
+from pipeline.ragged import offsets_of
+from training.data.address import Address
+
+
+class TaskOrder:
+    strand_length = 1
+
+    def __init__(self, sizes: list[int], batch_size: int, seed: int) -> None:
+        """`sizes` are each task's examples. Its last batch is filled up with rows that count for nothing."""
+        self._sizes, self._seed, self.rows_per_lane = sizes, seed, batch_size
+        self._firsts = offsets_of([-(-size // batch_size) for size in sizes])
+        self.steps_per_epoch = int(self._firsts[-1])
+        self._batches = lru_cache(2)(
+            lambda epoch: permutation(derive_key(seed, "batches", epoch), self.steps_per_epoch)
+        )
+
+    def locate(self, step: int, rows: range) -> list[Address]:
+        epoch, turn = divmod(step, self.steps_per_epoch)
+        batch = int(self._batches(epoch)[turn])
+        task = int(self._firsts.searchsorted(batch, side="right")) - 1
+        places, size = (batch - self._firsts[task]) * self.rows_per_lane + np.array(rows), self._sizes[task]
+        shuffled = permute(derive_key(self._seed, "rows", epoch, task), size, places[places < size])
+        return [Address(epoch, task, row) for row in (*shuffled.tolist(), *places[places >= size].tolist())]
+
+    def shards_ahead(self, step: int, rows: range) -> list[int]:
+        return list(range(len(self._sizes)))

@@ -1,0 +1,85 @@
+"""Texts as vectors. D = the chosen layers' widths, side by side."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.config.objectives import NextTokenObjective, PermutationObjective
+from pipeline.errors import InputError
+from pipeline.ragged import Ragged
+from pipeline.samplers.example import Example
+from training.data.batch import Batch
+from training.inference import outputs_by_example
+from training.trained import Trained
+
+POOLS = ("mean", "max", "cls", "none")
+
+
+class Embedded(NamedTuple):
+    vectors: np.ndarray  # [D], or with no pooling [tokens, D]
+    tokens: np.ndarray  # [tokens], the text's own
+
+
+@dataclass(frozen=True)
+class Embedder:
+    trained: Trained
+    layers: Sequence[int] = (-1,)  # 0 is the embeddings
+    pool: str = "mean"
+
+    def __post_init__(self) -> None:
+        last = self.trained.config.model.layers
+        if not self.layers or not all(-last - 1 <= layer <= last for layer in self.layers):
+            raise InputError(
+                f"The layers go from 0, the embeddings, to {last}; or from -1, the last. Choose among them."
+            )
+        if self.pool not in POOLS:
+            raise InputError(f"`{self.pool}` is no way to pool. Choose from {', '.join(POOLS)}.")
+
+    @property
+    def width(self) -> int:
+        return len(self.layers) * self.trained.config.model.width
+
+    def embed(self, texts: list[bytes]) -> list[Embedded]:
+        """A text too long for the model is read in windows, and pooled over all of them."""
+        if not texts:
+            return []
+        encoded = self.trained.tokenizer.encode(texts)
+        ids = [Ragged(encoded.ids, encoded.offsets)[row] for row in range(len(texts))]
+        windows = [self._windows(own) for own in ids]
+        examples = [window for own in windows for window in own]
+        states = iter(outputs_by_example(examples, self.trained.device, self._states))
+        return [
+            Embedded(self._pooled(np.concatenate([next(states) for _ in own])), tokens)
+            for own, tokens in zip(windows, ids, strict=True)
+        ]
+
+    def _windows(self, ids: np.ndarray) -> list[Example]:
+        config, specials = self.trained.config, self.trained.tokenizer.specials
+        before, after, whole = [specials.cls], [specials.sep], 0
+        if isinstance(config.objective, PermutationObjective):
+            before, after, whole = [], [specials.sep, specials.cls], -1
+        elif isinstance(config.objective, NextTokenObjective):
+            is_framed = config.tasks and not config.writes_translations
+            before, after = (before, [specials.mask]) if is_framed else ([], [specials.separator] * (not len(ids)))
+            whole = -1
+        room, examples = config.context - len(before + after), []
+        for part in np.array_split(ids, max(1, -(-len(ids) // room))):
+            framed = np.concatenate([before, part, after]).astype(np.int64)
+            # An empty text has only its frame to pool.
+            is_whole = self.pool == "cls" or (self.pool != "none" and not len(part))
+            targets = np.arange(len(framed))[[whole]] if is_whole else len(before) + np.arange(len(part))
+            segments = np.zeros_like(framed)
+            segments[-1] = 2 * isinstance(config.objective, PermutationObjective)
+            examples.append(replace(Example.of(framed, targets), segment_ids=segments))
+        return examples
+
+    def _states(self, batch: Batch) -> Tensor:
+        layers = self.trained.model.layer_states(batch)
+        return torch.cat([layers[layer][batch.target_indices] for layer in self.layers], 1)
+
+    def _pooled(self, states: np.ndarray) -> np.ndarray:
+        return states if self.pool == "none" else states.max(0) if self.pool == "max" else states.mean(0)

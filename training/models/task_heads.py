@@ -1,0 +1,109 @@
+"""What turns states into a task's answers. M = targets, R = rows, S = longest row, H = width, C = classes."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.objectives import MaskedObjective, NextTokenObjective
+from pipeline.config.schema import Config
+from pipeline.config.tasks import Task
+from pipeline.marks import SPECIAL
+from pipeline.tasks.examples import END, START
+from training.data.batch import Batch
+from training.layers.block import ACTIVATIONS, layer_norm
+from training.layers.cross_entropy import Score
+from training.layers.dropout import dropout
+from training.layers.visibility import Grid
+
+POOLED = ("classify", "regress", "choice", "rank")
+_STEP_DROPOUT = 0.1
+
+
+class Head(nn.Module):
+    """Shaped as the transformers class of its family has it, so that it can be exported."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        super().__init__()
+        model, is_causal, is_frozen = (
+            config.model,
+            isinstance(config.objective, NextTokenObjective),
+            config.finetune.features,
+        )
+        self.task, self.dropout, self.activate = task, model.dropout, ACTIVATIONS[model.activation]
+        is_modern = isinstance(config.objective, MaskedObjective) and model.norm == "pre" and not is_frozen
+        has_dense = is_modern or is_frozen or (task.task in POOLED and not is_causal)
+        self.dense = nn.Linear(model.width, model.width, model.bias or not is_modern) if has_dense else None
+        self.norm = layer_norm(model) if is_modern else None
+        has_bias = has_dense or task.task not in ("classify", "regress", "rank")
+        self.out = nn.Linear(model.width, len(task.labels) or (2 if task.task == "span" else 1), has_bias)
+
+    def forward(self, states: Tensor) -> Tensor:
+        """[M, H] to [M, C], or for both orders [M / 2, C]."""
+        if self.dense is not None:
+            states = self.dense(states)
+            states = states.tanh() if self.norm is None else self.norm(self.activate(states))
+        outputs = self.out(dropout(states, self.dropout, self.training)).float()
+        return outputs.view(-1, 2, outputs.shape[1]).sum(1) if self.task.both_orders is True else outputs
+
+
+class AnswerNetwork(nn.Module):
+    """MT-DNN's: a summary of the second text reads the first, again and again, and answers each time."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        super().__init__()
+        width, self.steps, self.dropout = config.model.width, config.finetune.answer_steps or 0, config.model.dropout
+        self.summary, self.query = nn.Linear(width, 1, bias=False), nn.Linear(width, width)
+        self.cell, self.out = nn.GRUCell(width, width), nn.Linear(4 * width, len(task.labels))
+
+    def forward(self, states: Tensor, batch: Batch) -> Tensor:
+        """[T, H] to the log of the steps' mean probabilities, [M, C]."""
+        grid = Grid.of_tokens(batch)
+        separators = grid.pad((batch.marks & SPECIAL != 0) & (batch.positions > 0)).long()
+        rows, is_token = grid.pad(states), grid.pad(torch.ones_like(batch.positions, dtype=torch.bool))
+        in_second = separators.cumsum(1) - separators > 0
+
+        def attend(scores: Tensor, visible: Tensor) -> Tensor:
+            weights = scores.float().masked_fill(~(visible & is_token), -1e30).softmax(1)
+            return torch.einsum("rs,rsh->rh", weights.to(rows.dtype), rows)
+
+        state, answers = attend(self.summary(rows)[..., 0], in_second), []
+        for step in range(1, self.steps + 1):
+            read = attend(torch.einsum("rh,rsh->rs", self.query(state).to(rows.dtype), rows), ~in_second)
+            features = torch.cat([read, state, (read - state).abs(), read * state], 1)
+            answers.append(self.out(dropout(features, self.dropout, self.training)).float().log_softmax(1))
+            if step < self.steps:
+                state = self.cell(read, state).to(rows.dtype)
+        kept = torch.rand(self.steps, len(rows), 1, device=rows.device) >= _STEP_DROPOUT * self.training
+        kept = kept | ~kept.any(0)
+        mean = torch.stack(answers).masked_fill(~kept, -torch.inf).logsumexp(0) - kept.sum(0).log()
+        return mean[batch.sequence_of(batch.target_indices)]
+
+
+def count_predictions(task: Task, batch: Batch) -> int:
+    return (
+        len(batch.target_indices) if task.task in ("tag", "seq2seq") else int((batch.target_offsets.diff() > 0).sum())
+    )
+
+
+def score_outputs(task: Task, outputs: Tensor, batch: Batch) -> Score:
+    assert batch.target_values is not None
+    answers = batch.target_values[:: 2 if task.both_orders is True else 1]
+    if task.task == "regress":
+        return Score(F.mse_loss(outputs[:, 0], answers, reduction="sum"), outputs.new_full((1,), torch.nan))
+    if task.task in ("classify", "tag"):
+        return Score(F.cross_entropy(outputs, answers.long(), reduction="sum"), outputs.argmax(1) == answers)
+    grid = Grid.of_targets(batch)
+    if task.task != "span":
+        return _among_row(outputs[:, 0], answers.clamp(0), grid)
+    start, end = (
+        _among_row(outputs[:, i], (batch.target_ids & bit != 0).float(), grid) for i, bit in enumerate((START, END))
+    )
+    return Score((start.loss + end.loss) / 2, start.hits & end.hits)
+
+
+def _among_row(scores: Tensor, relevance: Tensor, grid: Grid) -> Score:
+    """Cross-entropy over each row's targets, against their shares of its relevance. Both are [M]."""
+    is_target = grid.pad(torch.ones_like(relevance, dtype=torch.bool))
+    rows, wanted = grid.pad(scores).masked_fill(~is_target, -1e30), grid.pad(relevance)
+    shares = wanted / wanted.sum(1, keepdim=True).clamp(min=1e-30)
+    return Score(-(shares * rows.log_softmax(1)).sum(), wanted.gather(1, rows.argmax(1, keepdim=True))[:, 0] > 0)

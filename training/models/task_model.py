@@ -1,0 +1,111 @@
+"""A pretrained model under a head for each task. T = tokens, M = targets, N = sequences, H = width."""
+
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.schema import Config
+from training.data.batch import Batch
+from training.layers.cross_entropy import Score
+from training.layers.state import Carried
+from training.models.base import Model
+from training.models.language_model import LanguageModel
+from training.models.task_heads import POOLED, AnswerNetwork, Head, count_predictions, score_outputs
+
+
+class LayerMix(nn.Module):
+    """ELMo's learned mean of the layers, each normalised first, as their scales differ."""
+
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.weights, self.scale = nn.Parameter(torch.zeros(layers)), nn.Parameter(torch.ones(1))
+
+    def forward(self, layers: list[Tensor]) -> Tensor:
+        stacked = torch.stack([F.layer_norm(layer.float(), layer.shape[1:]) for layer in layers], -1)
+        return (stacked * self.weights.softmax(0)).sum(-1) * self.scale
+
+
+def has_answer_network(config: Config, index: int) -> bool:
+    task = config.tasks[index]
+    return (
+        bool(config.finetune.answer_steps) and task.task == "classify" and task.pairs is True and not task.both_orders
+    )
+
+
+class TaskModel(Model):
+    def __init__(self, config: Config, lm: LanguageModel) -> None:
+        super().__init__()
+        self.lm, self.tasks, self.settings = lm, config.tasks, config.finetune
+        self.terms = [f"{name}_loss" for name in config.task_names]
+        self.heads = nn.ModuleList(
+            nn.Identity()
+            if task.task == "seq2seq"
+            else (AnswerNetwork if has_answer_network(config, i) else Head)(config, task)
+            for i, task in enumerate(config.tasks)
+        )
+        self.mixes = nn.ModuleList(LayerMix(config.model.layers + 1) for _ in config.tasks if self.settings.features)
+        predicts_tokens = bool(self.settings.lm_weight) or config.writes_translations
+        for name, parameter in lm.named_parameters():
+            parameter.requires_grad = not self.settings.features and (predicts_tokens or name.startswith("encoder."))
+
+    @torch.no_grad()
+    def reuse_pretrained_heads(self) -> None:
+        """As transformers does: BERT's pooler, and the first layer of ModernBERT's head."""
+        weights = self.lm.state_dict()
+        for head in (head for head in self.heads if isinstance(head, Head) and not self.settings.features):
+            sources = {"dense": "pair_head.0"} if head.norm is None else {"dense": "head_dense", "norm": "head_norm"}
+            for name, parameter in head.named_parameters():
+                module, _, kind = name.partition(".")
+                parameter.copy_(weights.get(f"{sources.get(module)}.{kind}", parameter))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.lm.train(mode and not self.settings.features)
+        return self
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        counts = {self.terms[batch.task]: count_predictions(self.tasks[batch.task], batch)}
+        return counts | ({"lm_loss": len(_followed(batch))} if self._adds_own_loss(batch) else {})
+
+    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+        task, term = self.tasks[batch.task], self.terms[batch.task]
+        if task.task == "seq2seq":
+            return {term: self.lm.token_loss(self.lm.predict(batch, None, None), batch.target_ids)}
+        if not self._adds_own_loss(batch):
+            return {term: score_outputs(task, self.outputs(batch), batch)}
+        states, followed = self.lm.states(batch.by_sequence()), _followed(batch)
+        own = self.lm.token_loss(states[followed], batch.input_ids[followed + 1])
+        return {
+            term: score_outputs(task, self._answer(states, batch), batch),
+            "lm_loss": own._replace(loss=self.settings.lm_weight * own.loss),
+        }
+
+    def outputs(self, batch: Batch) -> Tensor:
+        """What the task's head makes of the targets."""
+        head, apart = self.heads[batch.task], batch.by_sequence()
+        if self.settings.features:
+            return self._answer(self.mixes[batch.task](self.lm.layer_states(apart)), batch)
+        if isinstance(head, AnswerNetwork):
+            return head(self.lm.states(apart), batch)
+        return head(self.lm.states(apart, batch.target_indices))
+
+    def _answer(self, states: Tensor, batch: Batch) -> Tensor:
+        """From all the tokens' states, [T, H]."""
+        head = self.heads[batch.task]
+        if isinstance(head, AnswerNetwork):
+            return head(states, batch)
+        if self.settings.features and self.tasks[batch.task].task in POOLED:
+            # A frozen model has not learned to gather a text into one token.
+            return head(batch.sequence_means(states)[batch.sequence_of(batch.target_indices)])
+        return head(states[batch.target_indices])
+
+    def _adds_own_loss(self, batch: Batch) -> bool:
+        return bool(self.settings.lm_weight) and self.tasks[batch.task].task != "seq2seq"
+
+
+def _followed(batch: Batch) -> Tensor:
+    """The tokens that have another after them, in the rows that count."""
+    counts_in = (batch.target_offsets.diff() > 0).repeat_interleave(batch.row_offsets.diff())
+    return ((batch.positions[1:] > 0) & counts_in[1:]).nonzero()[:, 0]
