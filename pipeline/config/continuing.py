@@ -48,15 +48,16 @@ class InitialMarker(Marker):
 
 
 def origin_of(name: str, output: str | None) -> Config:
-    """From the run's own copy if it has one, so that it resumes with neither the hub nor the original."""
+    """From the run's own copy once that is pinned, so that it resumes with neither the hub nor the original."""
     # Both read configs, and so import this module.
     from pipeline.given_model import config_of
     from pipeline.run_folder import RunFolder
 
     if output:
         root = place(output)
-        path = RunFolder(root, root, root).initial / INITIAL_MARKER
-        if path.is_file() and (marker := InitialMarker.load(path)).name == name:
+        run = RunFolder(root, root, root)
+        path, is_pinned = run.initial / INITIAL_MARKER, run.manifest.is_file() or run.checkpoints.is_dir()
+        if is_pinned and path.is_file() and (marker := InitialMarker.load(path)).name == name:
             return marker.config
     return config_of(name)
 
