@@ -121,10 +121,10 @@ def _tag(task: Task, gold: list[Sequence[str]], predicted: list[Sequence[str]]) 
     return scores | {name: len(right & found) / total for name, total in totals.items() if total}
 
 
-def _answer_words(text: str) -> list[str]:
+def _answer_words(text: str, is_unspaced: bool) -> list[str]:
     """As SQuAD's script has them, but that Chinese counts by character, as in MLQA's."""
     text = re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION))
-    if _UNSPACED_CHARACTER.search(text):
+    if is_unspaced:
         text = "".join(character for character in text if unicodedata.category(character)[0] != "P")
         text = _UNSPACED_CHARACTER.sub(r" \g<0> ", text)
     return text.split()
@@ -138,8 +138,9 @@ def _overlap(right: list[str], guess: list[str]) -> float:
 def _span(task: Task, gold: list[Sequence[Any]], predicted: list[str]) -> Scores:
     results = []
     for answers, text in zip(gold, predicted, strict=True):
-        guess = _answer_words(text)
-        rights = [words for answer in answers if (words := _answer_words(answer.text))] or [[]]
+        is_unspaced = any(_UNSPACED_CHARACTER.search(answer.text) for answer in answers)
+        guess = _answer_words(text, is_unspaced)
+        rights = [words for answer in answers if (words := _answer_words(answer.text, is_unspaced))] or [[]]
         results.append((bool(answers), guess in rights, max(_overlap(right, guess) for right in rights)))
     splits = {"": results}
     if not all(gold):

@@ -1,5 +1,6 @@
 """From a sheet whose columns are known to records, with every label checked."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,8 @@ from preprocess.task_files.sheet import Fault, Sheet, quoted
 
 Row = Sequence[Any]
 Parts = tuple[tuple[str, ...], tuple[str, ...], Any]  # A record's texts, options and label.
+_WHOLE = re.compile(r"(-?\d+)(\.0+)?")
+_NO_NUMBER = re.compile(r"(?i)nan|-?inf|n/?a|null|none|#.+")
 
 
 def build_records(sheet: Sheet, task: Task, roles: Roles) -> list[Record]:
@@ -28,16 +31,33 @@ def build_records(sheet: Sheet, task: Task, roles: Roles) -> list[Record]:
             records.append(Record(sheet.place(index), name or str(index + 1), *build(row)))
         except Fault as fault:
             raise InputError(f"{sheet.place(index, fault.word)}: {fault}") from None
-    if task.task == "tag" and not sheet.word_lines and roles.label is not None:
-        if len(records) > 5 and all(len(record.texts) == 1 for record in records):
-            raise sheet.refusal(
-                "each row has one word. Give a row a whole sentence, or save it as CoNLL, with a blank line after each."
-            )
+    is_tagged_table = task.task == "tag" and not sheet.word_lines and roles.label is not None
+    if is_tagged_table and len(records) > 5 and all(len(record.texts) == 1 for record in records):
+        raise sheet.refusal(
+            "each row has one word. Give a row a whole sentence, or save it as CoNLL, with a blank line after each."
+        )
+    if task.task == "classify" and roles.label is not None:
+        records = _with_settled_classes(records, task)
     if roles.options and roles.label is not None:
         _refuse_numbers_as_options(records, sheet.column(roles.label))
     if task.task == "rank" and not roles.options:
         return _grouped(records, by_id=bool(task.columns.id), has_ids=roles.id is not None)
     return records
+
+
+def _with_settled_classes(records: list[Record], task: Task) -> list[Record]:
+    """Among whole numbers, `1.0` is 1 and `NaN` is a gap, as pandas and spreadsheets write them."""
+    names = {record.label for record in records} - {*task.labels}
+    gaps = set(filter(_NO_NUMBER.fullmatch, names))
+    whole = {name: found[1] for name in names if (found := _WHOLE.fullmatch(name))}
+    if not whole or len(whole) + len(gaps) < len(names):
+        return records
+    if gap := next((record for record in records if record.label in gaps), None):
+        raise InputError(f"{gap.place}: `{gap.label}` marks a missing class. Remove it, or list it in `labels`.")
+    return [
+        record if (name := whole.get(record.label, record.label)) == record.label else replace(record, label=name)
+        for record in records
+    ]
 
 
 def _refuse_numbers_as_options(records: list[Record], labels: list[Any]) -> None:
@@ -102,6 +122,10 @@ class _Builder:
     def _checked(self, name: str, what: str, word: int | None = None) -> str:
         if name in self._known:
             return name
+        if self._known and (found := _WHOLE.fullmatch(name)):
+            for spelling in (found[1], f"{found[1]}.0"):
+                if spelling in self._known:
+                    return spelling
         if name == self._blank:
             raise Fault(f"`{name}` marks a missing {what}. Remove such records, or list it in `labels`.", word)
         if self._known:

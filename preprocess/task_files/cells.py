@@ -72,7 +72,7 @@ def as_number(value: Any, what: str) -> float:
             if math.isfinite(number := float(value)):
                 return number
     shown = value if isinstance(value, float) else show(value)
-    raise Fault(f"the {what} is {shown}, which is not a finite number. Write it like 3.5, or set columns.label.")
+    raise Fault(f"the {what} is {shown}, which is not a finite number. Write it like 3 or 3.5, or remove the record.")
 
 
 def as_words(value: Any, what: str) -> Sequence[Any]:

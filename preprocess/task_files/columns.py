@@ -51,6 +51,9 @@ def find_roles(sheet: Sheet, task: Task, labelled: bool) -> Roles:
     for role, is_needed in (("text", True), ("text_pair", needs_pair), ("options", task.task == "choice")):
         if is_needed and getattr(roles, role) in (None, []):
             raise sheet.refusal(finder.missing(role))
+    for index in (roles.text, roles.text_pair):
+        if index is not None and len(sheet.rows) > 1 and all(row[index] in (None, "") for row in sheet.rows):
+            raise sheet.refusal(f"column `{sheet.names[index]}` is empty. Fill it in, or choose others in `columns`.")
     if labelled and roles.label is None:
         raise sheet.refusal(finder.missing("label"))
     if isinstance(task.pairs, bool) and task.pairs != (roles.text_pair is not None):
@@ -133,7 +136,8 @@ class _Finder:
         self._take("id", [[name] for name in (names.QUERY_IDS if kind == "rank" and not roles.options else names.IDS)])
         if kind in ("classify", "regress") and not self.task.columns.text and roles.text_pair is None:
             prose = self._prose()
-            if roles.text is None and len(prose) == 1:
+            halves = {name for pair in names.PAIRS[kind] for name in pair}
+            if roles.text is None and len(prose) == 1 and self.plain[prose[0]] not in halves:
                 roles.text = prose.pop()
             # To drop half of each pair would train well enough to go unnoticed.
             if roles.text is not None and prose and not self.alone and self.task.pairs is not False:

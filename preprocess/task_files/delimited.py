@@ -3,7 +3,7 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from pipeline.config.tasks import Task
@@ -30,7 +30,7 @@ def read_delimited(file: str, text: str, usual: str, task: Task) -> Sheet:
     rows = rows[_titles(rows, delimiter, task) :]
     width = len(rows[0].cells or _bare(rows[0].raw, delimiter))
     if quoted is not False:
-        rows = list(_unmerged(rows, delimiter, width))
+        rows = list(_unmerged(rows, delimiter, width, bool(quoted)))
     for row in rows:
         if row.cells is None:
             raise InputError(
@@ -68,24 +68,18 @@ def _bare(line: str, delimiter: str) -> list[str]:
 
 
 def _delimiter(lines: list[str], usual: str, task: Task) -> str:
+    """The one that finds a header, or else gives the rows an equal width."""
+
     def merit(name: str) -> tuple[int, float, bool, bool]:
-        delimiter = DELIMITERS[name]
-        rows = [row.cells or [] for row in islice(split_rows(lines[:400], delimiter, name != "tab"), 100)]
-        heads = [[cell.strip('"') for cell in cells] for cells in rows[:_TOP] if _is_heading(cells)]
-        # Any delimiter finds a lone name, and lower down, it may be a value.
-        named = max((names_in(cells, task) for cells in heads if len(cells) > 1), default=0)
-        if rows and len(rows[0]) == 1 and name == usual:
-            named = max(named, names_in(rows[0], task))
-        width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+        rows = [row.cells or [] for row in islice(split_rows(lines[:400], DELIMITERS[name], True), 100)] or [[]]
+        counts = [names_in(cells, task) * _is_heading(cells) for cells in rows[:_TOP]]
+        # Any delimiter finds a lone name, and below the first row, one name may be a value.
+        named = max([counts[0] * (len(rows[0]) > 1 or name == usual), *(count for count in counts if count > 1)])
+        width, count = Counter(map(len, rows)).most_common(1)[0]
         fit = count / len(rows) if width > 1 else 0
-        # Sentences have commas too, so another delimiter must fit every row, and a TSV file's needs a header.
+        # Sentences have commas too, so another delimiter must fit every row, and in a TSV file, find a header.
         fit = max(fit, 0.1) if name == usual else fit * (fit == 1 and usual != "tab")
-        return (
-            named if named > 1 or name == usual or (heads and heads[0] == rows[0]) else 0,
-            fit,
-            name == "tab",
-            name == usual,
-        )
+        return named, fit, name == "tab", name == usual
 
     return max(DELIMITERS, key=merit)
 
@@ -101,19 +95,10 @@ def _titles(rows: list[Row], delimiter: str, task: Task) -> int:
     return 0
 
 
-def _unmerged(rows: list[Row], delimiter: str, width: int) -> Iterator[Row]:
+def _unmerged(rows: list[Row], delimiter: str, width: int, quoted: bool) -> Iterator[Row]:
     """Reads again, with quotation marks as text, the rows that CSV's rules break or join."""
-    seen: list[set[str]] = []
-
-    def is_like_others(cells: list[str]) -> bool:
-        # Text seldom holds a tab, but it has commas, so then a cell must also look like a label or a number.
-        if delimiter == "\t":
-            return True
-        if not seen:
-            sound = [row.cells for row in rows if row.cells and row.fits(width) and "\n" not in row.raw[:-1]]
-            seen.extend({_shape(cells[index]) for cells in sound} for index in range(width))
-        return any(_shape(cell) in values for cell, values in zip(cells, seen, strict=True) if cell)
-
+    # Where cells are quoted, they may hold the delimiter, so a line must also have a usual label.
+    is_like_others = _label_test(rows, width) if quoted else lambda cells: True
     for row in rows:
         if '"' in row.raw and (not row.fits(width) or "\n" in row.raw[:-1]) and (width > 1 or row.cells is None):
             lines = enumerate(row.raw.removesuffix("\n").split("\n"), row.line)
@@ -124,8 +109,18 @@ def _unmerged(rows: list[Row], delimiter: str, width: int) -> Iterator[Row]:
         yield row
 
 
-def _shape(cell: str) -> str:
-    return "0" if NUMBER.fullmatch(cell) else cell
+def _label_test(rows: list[Row], width: int) -> Callable[[list[str]], bool]:
+    """By the column that is most like a label: it has the fewest values, or numbers."""
+    sound = [row.cells for row in rows[1:] if row.cells and row.fits(width) and "\n" not in row.raw[:-1]]
+    columns = [{cells[index] for cells in sound} - {""} for index in range(width)]
+    numeric = [all(map(NUMBER.fullmatch, values)) for values in columns]
+    filled = [index for index in range(width) if columns[index]]
+    if not filled:
+        return lambda cells: False
+    index = min(filled, key=lambda i: (not numeric[i], len(columns[i]), max(map(len, columns[i]))))
+    values = columns[index]
+    is_open = numeric[index] and len(values) > min(10, len(sound) / 2)  # Scores or ids, of which more will come.
+    return lambda cells: cells[index] in values or (is_open and bool(NUMBER.fullmatch(cells[index])))
 
 
 def _is_heading(cells: list[str]) -> bool:

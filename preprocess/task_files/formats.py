@@ -63,7 +63,7 @@ def _labelled_lines(lines: list[str], task: Task) -> str | None:
 def _is_conll(top: list[str], lines: list[str], labelled: bool) -> bool:
     """And not a sentence to a line."""
     if _most(["\t" in line for line in lines]):
-        return not _most([" " in line.strip() for line in lines])
+        return sum(" " in line.strip() for line in lines) <= len(lines) / 3
     rows = [line.split() for line in lines]
     if labelled or not rows:
         return _most([len(row) == len(rows[-1]) > 1 for row in rows])

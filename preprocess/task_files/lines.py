@@ -5,7 +5,7 @@ import re
 from pipeline.errors import InputError
 from preprocess.task_files.sheet import Sheet
 
-TREC = re.compile(r"\s*([A-Z]+):([a-z]+)[ \t]+(\S.*)")
+TREC = re.compile(r"\s*([A-Z]+):([a-z]+)\s+(\S.*)")
 FASTTEXT = re.compile(r"(?<!\S)__label__(\S+)")
 
 

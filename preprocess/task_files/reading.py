@@ -110,7 +110,7 @@ def _two(files: list[str], task: Task, labelled: bool) -> tuple[Sheet, list[str 
 def _refuse_unused(sheet: Sheet, task: Task, keys: list[str], labelled: bool) -> None:
     for key in keys:
         value = getattr(task.columns, key.partition(".")[2]) if "." in key else getattr(task, key)
-        if value not in (None, [], "auto") and (labelled or key != "columns.label"):
+        if value not in (None, [], "auto", "none") and (labelled or key != "columns.label"):
             raise InputError(f"`{key}` has no effect on {sheet.file}, which is {sheet.form}. Remove it.")
 
 

@@ -84,7 +84,7 @@ def _sheet(file: str, form: str, values: list[Any], places: Sequence[int | str],
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     """As in `translation.en`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, dict) and name.lower() not in _KEPT_WHOLE:
             flat |= {f"{name}.{key}": part for key, part in value.items()}
