@@ -15,6 +15,7 @@ class S3Service:
         self.requests = []  # (method, path)
         self.trouble = None  # Takes the same two, and may sleep, or return a status to fail with.
         self._moto = create_backend_app("s3")
+        self._creating = threading.Lock()
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         self._url = f"http://127.0.0.1:{self._server.server_port}"
@@ -49,4 +50,7 @@ class S3Service:
             respond(f"{status} Made up", [("Content-Type", "application/xml")])
             body = f"<Error><Code>{'AccessDenied' if status == 403 else 'InternalError'}</Code></Error>"
             return [] if request[0] == "HEAD" else [body.encode()]  # A client rejects an answer to HEAD with a body.
+        if request[0] == "PUT" and "HTTP_IF_NONE_MATCH" in environment:
+            with self._creating:  # moto looks and then writes, where S3 does both at once.
+                return self._moto(environment, respond)
         return self._moto(environment, respond)

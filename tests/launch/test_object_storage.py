@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -105,18 +106,20 @@ def test_a_lease_refuses_a_second_job_and_outlasts_no_dead_one(bucket, monkeypat
         return RunFolder.of(load_config("bert", [f"output={bucket}/run"]))
 
     first, second = run_on("first"), run_on("second")
-    with claim(first):
+    # A live holder is known by its next renewal, however late a busy machine makes that.
+    with mock.patch.object(lease, "_RENEWALS_TO_EXPIRE", 400), claim(first):
         assert is_claimed(second)
         with pytest.raises(InputError, match=r"Another job is working in s3://.* \(process"), claim(second):
             pass
-    assert not is_claimed(second)
+    with mock.patch.object(lease, "_RENEWALS_TO_EXPIRE", 400):  # Released, and not merely expired.
+        assert not is_claimed(second)
 
     dead = lease.Lease(first)
     assert dead.take() is None
     with claim(second):
         assert not dead.renew()
 
-    outcomes, barrier = [], threading.Barrier(2)
+    outcomes, barrier = [], threading.Barrier(2, timeout=120)
     newest = lease.Lease._newest
     monkeypatch.setattr(lease.Lease, "_newest", lambda self: (newest(self), barrier.wait())[0])
     racers = [
@@ -148,7 +151,7 @@ def test_a_node_fetches_only_its_share_ahead_of_need_into_a_bounded_cache(bucket
         with closing(Loader(manifest, remote, 2, layout, rank).prefetch(range(999))) as steps:
             batch = next(steps)[rank]
             # The files of its whole window and the next come in, though it has read from three shards at most.
-            wait_until(lambda: len(fetched()) >= len(manifest.shards) - 2, seconds=20)
+            wait_until(lambda: len(fetched()) >= len(manifest.shards) - 2)
             assert batch.input_ids.equal(oracle.whole_batch(local.root, 0, 2).input_ids.chunk(2)[rank])
             list(steps)
         assert len(fetched()) == len(set(fetched()))

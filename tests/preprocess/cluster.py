@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -73,6 +74,21 @@ def _drive(root):
     prepare(open_run(root)[0])
 
 
+def _heed_holds():
+    """While a run folder has a file `hold`, tokenising waits once as many groups are done as the file says."""
+    from preprocess import store_stage
+
+    open_group = store_stage.GroupReader
+
+    def open_unless_held(job, group):
+        with suppress(FileNotFoundError):
+            while int((job.run.root / "hold").read_text()) <= len(list(job.run.shards.glob("store/*.json"))):
+                time.sleep(0.02)
+        return open_group(job, group)
+
+    store_stage.GroupReader = open_unless_held
+
+
 def _fork_on_order():
     import dask
     import distributed.utils
@@ -83,6 +99,7 @@ def _fork_on_order():
 
     distributed.utils._get_ip = lambda *_, **__: "127.0.0.1"  # It would ask for the route to a public address.
     dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
+    _heed_holds()
     gc.freeze()
     for order in sys.stdin:
         kind, _, details = order.strip().partition(" ")

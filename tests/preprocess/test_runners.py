@@ -53,6 +53,18 @@ def dask(cluster):
 
 
 @pytest.fixture
+def patient_clients(monkeypatch):
+    """`preprocess.timeout` also limits connecting to a live scheduler, which may take a busy machine over a second."""
+    connect = Client.__init__
+
+    def connect_patiently(client, *arguments, timeout, **options):
+        connect(client, *arguments, timeout=60, **options)
+        client._timeout = timeout  # How long it tries to get a lost scheduler back.
+
+    monkeypatch.setattr(Client, "__init__", connect_patiently)
+
+
+@pytest.fixture
 def make_job(corpus, tmp_path):
     def make(address, **changes):
         changes = {"corpus": corpus, "output": tmp_path / "run", **changes}
@@ -85,12 +97,17 @@ def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
     def tokenised(name):
         return {path: path.stat().st_mtime_ns for path in (tmp_path / name / "data" / "store").glob("*.json")}
 
-    def kill_halfway(name, processes):
+    def kill_halfway(name, victims, **changes):
+        """Returns the driver, among whose processes `victims` may choose."""
+        write_text(hold := tmp_path / name / "hold", str(groups // 4))
+        driver = drive(name, **changes)
         wait_until(lambda: len(tokenised(name)) >= groups // 4)
-        for process in (killed := processes()):
+        for process in (killed := victims(driver)):
             process.kill()
         wait_until_gone(killed)
         assert len(tokenised(name)) < groups
+        hold.unlink()
+        return driver
 
     finish(drive("one", preprocess__workers=1))
     finish(drive("two", preprocess__workers=2))
@@ -102,12 +119,9 @@ def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
     sockets = [one for process in (dask.scheduler, *workers) for one in process.net_connections()]
     assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
 
-    driver = drive("bereft", **on_dask)
-    kill_halfway("bereft", lambda: workers[:1])
-    finish(driver)
+    finish(kill_halfway("bereft", lambda _: workers[:1], **on_dask))
 
-    driver = drive("killed", preprocess__workers=1)
-    kill_halfway("killed", lambda: [*driver.children(), driver])
+    kill_halfway("killed", lambda driver: [*driver.children(), driver], preprocess__workers=1)
     finished = tokenised("killed")
     finish(drive("killed", preprocess__workers=2))
     assert finished.items() < tokenised("killed").items()
@@ -155,14 +169,14 @@ def test_a_lost_worker_costs_no_task_and_repeats_none(dask, make_job):
     ],
     ids=["mistake", "bug", "last-worker", "deadly-task"],
 )
-def test_a_failure_on_a_worker_gives_one_message(dask, make_job, workers, act, kind, message):
+def test_a_failure_on_a_worker_gives_one_message(dask, make_job, patient_clients, workers, act, kind, message):
     dask.add_workers(workers)
     with pytest.raises(Failure, match=message) as caught:
         run_beam(make_job(dask.address, preprocess__timeout=1), [probes.stage("only", 1, act)], 1)
     assert type(caught.value) is kind
 
 
-def test_a_lost_scheduler_ends_the_job(dask, make_job):
+def test_a_lost_scheduler_ends_the_job(dask, make_job, patient_clients):
     dask.add_workers(1)
     job = make_job(dask.address, preprocess__timeout=1)
     with ThreadPoolExecutor(1) as pool:
@@ -184,7 +198,7 @@ def test_an_address_where_no_scheduler_answers(make_job):
 @pytest.mark.parametrize(
     ("present", "wanted", "message"), [(0, "auto", "no workers"), (1, 2, "1 of preprocess.workers=2")]
 )
-def test_a_cluster_with_too_few_workers(dask, make_job, present, wanted, message):
+def test_a_cluster_with_too_few_workers(dask, make_job, patient_clients, present, wanted, message):
     dask.add_workers(present)
     with pytest.raises(InputError, match=f"has {message} after 1 s"):
         run_beam(make_job(dask.address, preprocess__timeout=1, preprocess__workers=wanted), [], 1)
