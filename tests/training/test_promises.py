@@ -43,15 +43,27 @@ class Case:
     poison: int = 0
 
 
+REGROUPED = Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")
+
+
 def stages_of(recipe):
     """Precision and the lower stages are the engine's business, so one recipe tests them for all."""
     return STAGES if recipe == "bert" else (2, 3)
 
 
+def few_cases_on(processes):
+    """Stage 3 costs most, so it runs once on two processes. It is still saved from, restored into and given dropout."""
+    if processes == 1:
+        return [REGROUPED, Case("moved-2", 3, DROPOUT, "dropout-2-2")]
+    return [Case("plain-2-3", 3), Case("dropout-2-2", 2, DROPOUT), Case("resumed-2", 2, DROPOUT, "dropout-2-2")]
+
+
 def cases_on(processes, recipe):
+    if recipe not in ("bert", "modernbert"):
+        return few_cases_on(processes)
     stages, fp16 = stages_of(recipe), {"train__precision": "fp16"}
     if processes == 1:
-        cases = [Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")]
+        cases = [REGROUPED]
         cases += [Case(f"moved-{zero}", 3 - zero, DROPOUT, f"dropout-2-{zero}") for zero in stages if zero != 2]
         if recipe == "bert":
             cases += [Case("dropout-1", 1, DROPOUT), *(Case(f"plain-1-{zero}", zero) for zero in stages)]
@@ -147,7 +159,7 @@ def test_mixed_precision_follows_fp32(runs, prepared, zero, precision, tolerance
 
 @each("dropout")
 def test_dropout_does_not_depend_on_the_layout(runs, recipe, name):
-    expected = curve(runs / recipe / "dropout-2-3")
+    expected = curve(runs / recipe / "dropout-2-2")
     assert curve(runs / recipe / name) == pytest.approx(expected, abs=1e-5, rel=0)
     assert expected != pytest.approx(curve(runs / recipe / "plain-2-3"), abs=1e-3)
 
@@ -177,8 +189,8 @@ def test_a_checkpoint_holds_every_rows_memory(runs, recipe_name, tokens):
 
 
 def test_each_phase_takes_its_share(runs):
-    assert curve(runs / "ernie" / "plain-2-2", "phase") == [1] * 4 + [2] * 3 + [3] * 3
-    assert not curve(runs / "ernie" / "plain-2-2", "dialogue_loss")
+    assert curve(runs / "ernie" / "plain-2-3", "phase") == [1] * 4 + [2] * 3 + [3] * 3
+    assert not curve(runs / "ernie" / "plain-2-3", "dialogue_loss")
 
 
 @pytest.mark.parametrize("zero", STAGES)
