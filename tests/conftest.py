@@ -1,9 +1,11 @@
+import compileall
 import fcntl
 import gzip
 import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -22,11 +24,32 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
+# With more processes than cores, gloo's polling thread preempts the thread that woke it, and then spins on the lock
+# that this one holds. Under this policy, which every child inherits, a thread that wakes preempts none.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 collect_seldom()
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 hypothesis_settings.load_profile("seeded")
+
+# These start first, so that the short files are left to even out the workers.
+LONGEST_FIRST = ["promises", "run", "faults", "survival", "beam_stage", "object_storage", "wandb", "runners", "models"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have most tests.
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        # Under PYTHONDONTWRITEBYTECODE, each of over a hundred child processes would compile them again.
+        for package in ("launch", "pipeline", "preprocess", "training"):
+            compileall.compile_dir(config.rootpath / package, quiet=2)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(params=recipes.names())

@@ -1,11 +1,13 @@
 """What several test modules use: made-up text, the real command, and stores built in memory."""
 
+import io
 import json
 import os
 import random
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -13,9 +15,11 @@ from unittest import mock
 import numpy as np
 import psutil
 
+from launch import cli
 from launch.stages import run_stages
 from pipeline import journal
 from pipeline.config.load import load_config
+from pipeline.errors import Failure
 from pipeline.marks import SENTENCE, WORD
 from pipeline.metrics import read_metrics
 from pipeline.ragged import Ragged, offsets_of
@@ -112,6 +116,18 @@ def maskwright(*arguments, status=0, cwd=None, env=None):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return result
+
+
+def maskwright_here(*arguments, status=0):
+    """Spares the import of torch. For a command that starts no worker, and that some test also runs for real."""
+    with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
+        try:
+            returned = cli.app(list(map(str, arguments)), standalone_mode=False) or 0
+        except Failure as failure:
+            print(f"Error: {failure}", file=sys.stderr)
+            returned = failure.exit_status
+    assert returned == status, errors.getvalue()
+    return SimpleNamespace(stdout=output.getvalue(), stderr=errors.getvalue())
 
 
 def json_lines(result):

@@ -17,6 +17,8 @@ from tests.support import (
     jsonl,
     make_texts,
     maskwright,
+    maskwright_here,
+    prepare_here,
     settings,
     steady,
 )
@@ -42,11 +44,11 @@ def test_the_run_folder(finished):
 
 def test_fill_mask_and_export_agree(finished, tmp_path):
     maskwright("export", finished, f"output={tmp_path}/again")
-    (from_run,) = json_lines(maskwright("fill-mask", finished, "Bado [MASK] kime [MASK]", "--json", "--top-k", 2))
+    (from_run,) = json_lines(maskwright_here("fill-mask", finished, "Bado [MASK] kime [MASK]", "--json", "--top-k", 2))
     (from_export,) = json_lines(maskwright("fill-mask", tmp_path / "again", from_run["text"], "--json", "--top-k", 2))
     assert [len(candidates) for candidates in from_run["masks"]] == [2, 2]
     assert from_run == from_export
-    assert "no [MASK]" in maskwright("fill-mask", finished, "nothing to fill", status=2).stderr
+    assert "no [MASK]" in maskwright_here("fill-mask", finished, "nothing to fill", status=2).stderr
 
 
 def test_the_same_command_skips_what_is_done_and_another_is_refused(copy):
@@ -54,8 +56,8 @@ def test_the_same_command_skips_what_is_done_and_another_is_refused(copy):
         return {path: path.stat().st_mtime_ns for path in copy.rglob("*") if path.suffix in (".safetensors", ".jsonl")}
 
     before = times()
-    assert "Training is done" in maskwright(*arguments(copy)).stderr
-    assert "train.lr: was 0.002, now 0.1" in maskwright(*arguments(copy, train__lr=0.1), status=2).stderr
+    assert "Training is done" in maskwright_here(*arguments(copy)).stderr
+    assert "train.lr: was 0.002, now 0.1" in maskwright_here(*arguments(copy, train__lr=0.1), status=2).stderr
     config = copy / "config.yaml"
     config.write_text(config.read_text().replace("dropout: 0.1", "dropout: 0.2"))
     assert "model.dropout" in maskwright("train", config, status=2).stderr
@@ -78,9 +80,9 @@ def test_an_extension_on_another_layout_passes_over_a_damaged_checkpoint(finishe
 def test_a_run_with_only_damaged_checkpoints_does_not_start_over(copy):
     for marker in copy.glob("checkpoints/*/checkpoint.json"):
         marker.unlink()
-    assert "Every checkpoint" in maskwright(*arguments(copy), status=1).stderr
+    assert "Every checkpoint" in maskwright_here(*arguments(copy), status=1).stderr
     shutil.rmtree(copy / "checkpoints")
-    assert "no checkpoint to continue from" in maskwright(*arguments(copy), status=2).stderr
+    assert "no checkpoint to continue from" in maskwright_here(*arguments(copy), status=2).stderr
 
 
 def test_removed_data_is_made_again_as_it_was(finished, copy, corpus):
@@ -129,7 +131,7 @@ def test_a_fork_that_cannot_be_is_refused_before_its_folder_is_made(finished, tm
 
 
 def test_evaluate_agrees_with_training_and_takes_other_text(finished, tmp_path):
-    (own,) = json_lines(maskwright("evaluate", finished, "--json"))
+    (own,) = json_lines(maskwright_here("evaluate", finished, "--json"))
     assert own["mlm_loss"] == pytest.approx(steady(finished)[-1]["valid_mlm_loss"], abs=0.5)
     assert own["perplexity"] == pytest.approx(math.exp(own["mlm_loss"])) and own["bits_per_byte"] is None
     (tmp_path / "other.jsonl").write_bytes(jsonl([text[::-1] for text in make_texts(20)]))
@@ -140,6 +142,7 @@ def test_evaluate_agrees_with_training_and_takes_other_text(finished, tmp_path):
 def test_two_phases_of_different_lengths_resume_and_generate(corpus, tmp_path):
     phases = "[{share: 0.5, data.seq_len: 16, train.batch_size: 12}, {share: 0.5}]"
     command = ["run", "gpt2", *settings("gpt2", corpus=corpus, output=tmp_path / "run", phases=phases)]
+    prepare_here("gpt2", corpus=corpus, output=tmp_path / "run", phases=phases)
     maskwright(*command)
     rows = steady(tmp_path / "run")
     assert [row["phase"] for row in rows] == [1] * 5 + [2] * 5
@@ -152,7 +155,8 @@ def test_two_phases_of_different_lengths_resume_and_generate(corpus, tmp_path):
 
 
 def test_the_demo(tmp_path):
-    shown = maskwright("demo", "train.steps=40", "train.eval_every=20", cwd=tmp_path).stdout
+    smaller = ["train.steps=40", "train.eval_every=20", "train.batch_size=8", "train.eval_examples=64"]
+    shown = maskwright("demo", *smaller, cwd=tmp_path).stdout
     losses = [float(line.split()[2]) for line in shown.splitlines() if line.startswith("  step")]
     assert len(losses) == 3 and losses == sorted(losses, reverse=True)
     assert "[MASK]" in shown and "Try next" in shown

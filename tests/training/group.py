@@ -1,5 +1,6 @@
 """Many training runs in one DeepSpeed process group, which is slow to start. Also that group's program."""
 
+import gc
 import json
 import math
 import os
@@ -94,6 +95,7 @@ def main(job):
             with (run.logs / f"stops-{rank}.txt").open("a") as stops:
                 print(stop, file=stops)
         control._signals.clear()
+        gc.freeze()  # Or each later collection would walk all that the cases so far have left behind.
     os._exit(0)
 
 
