@@ -18,7 +18,6 @@ from pipeline.storage import append_line
 
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_RECORDS = 2
-_LAST_LINES = 6
 
 # While a job is at work, all that is said also goes into its log.
 logs_of_jobs: list[Path] = []
@@ -40,11 +39,11 @@ def write_to_log(log: Path, message: str) -> None:
         append_line(log, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}")
 
 
-def last_lines(log: Path, start: int = 0) -> str:
+def last_lines(log: Path, start: int = 0, count: int = 6) -> str:
     """Of what it holds from `start` on."""
     with suppress(OSError):
-        tail = read_range(log, max(start, log.stat().st_size - 2000))
-        return "\n".join(tail.decode(errors="replace").strip().splitlines()[-_LAST_LINES:])
+        tail = read_range(log, max(start, log.stat().st_size - 300 * count))
+        return "\n".join(tail.decode(errors="replace").strip().splitlines()[-count:])
     return ""
 
 

@@ -52,6 +52,8 @@ def cancel(root: str) -> None:
     elif is_claimed(run):
         raise InputError(f"A command on another machine is working in {root}. Cancel it there; `status` names it.")
     else:
+        if submission:
+            backend_of(submission).cancel()  # What ended jobs have left on the cluster.
         say(f"{root} has no job to cancel.")
         return
     say("Cancelled. Submitting or running it again continues it.")

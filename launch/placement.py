@@ -24,6 +24,7 @@ from pipeline.run_folder import RunFolder
 from training.layout import Machine
 
 _JOB = "srun"
+_SHAPES_OF_A_TASK = ("GPUS_PER_TASK", "TRES_PER_TASK", "CPUS_PER_TASK", "NTASKS_PER_GPU", "GPU_BIND", "TRES_BIND")
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def place_command(config: Config, stages: Collection[str]) -> Placement:
             f"launch.nodes={launch.nodes} needs a cluster. Use `maskwright submit`, or add launch.backend=local."
         )
     say_idle_keys(config, "allocation" if backend == "slurm" else backend)
+    if (visible := launch.env.get("CUDA_VISIBLE_DEVICES")) is not None and backend != "ssh":
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible  # This machine's GPUs are counted in this process.
     if backend == "ssh":
         run = RunFolder.of(config)
         return Placement(Cluster(run, launch, ssh.JOB, ssh.hosts_of(launch), ssh.ssh_starters(launch, run)))
@@ -77,7 +80,8 @@ def _in_allocation(config: Config, stages: Collection[str]) -> Placement:
     script = agent_script(launch, run, _JOB, "".join(f"{shlex.quote(word)} " for word in wrapper), bool(launch.image))
     # One task a node, with all that the allocation has there, whatever tasks it was asked for.
     shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--overlap", "--cpu-bind=none"]
-    starter = Starter("the allocation", ["srun", *shape, "--kill-on-bad-exit=1", *options, "bash", "-c", script])
+    srun = ["env", *(f"--unset=SLURM_{name}" for name in _SHAPES_OF_A_TASK), "srun", "--export=ALL"]
+    starter = Starter("the allocation", [*srun, *shape, "--kill-on-bad-exit=1", *options, "bash", "-c", script])
     return Placement(Cluster(run, launch, _JOB, numbered_seats(count), [starter]), ends_at)
 
 

@@ -27,7 +27,8 @@ _ROWS_FOR_SPEED = 10
 def status_of(root: str) -> dict[str, Any]:
     config, run = open_run(root)
     run, is_held, submission = run.published(), is_claimed(run), Submission.of(run)
-    jobs = _ask(submission, lambda backend: backend.live_jobs()) or []
+    answer = _ask(submission, lambda backend: backend.live_jobs())
+    jobs, is_unknown = answer or [], bool(submission) and answer is None
     is_live = is_held or any(job.state == "running" for job in jobs)
     entries, rows = list(journal.Reader(run).new_entries()), read_metrics(run.metrics)
     checkpoints, live = listed_checkpoints(run), _live_progress(run) if is_live else {}
@@ -44,8 +45,12 @@ def status_of(root: str) -> dict[str, Any]:
         state, message = "finished", None
     elif submission and submission.is_cancelled:
         state, message = "cancelled", None
+    elif is_unknown:
+        state, message = "unknown", None
     elif ending.get("kind") == "stopped":
-        state = "stopped"
+        # A scheduler would have started it again, unless it was told not to or that failed.
+        words = _ask(submission, lambda backend: backend.last_words())
+        state, message = ("dead", words) if words else ("stopped", message)
     elif (turns and not ending) or (submission and "train" in submission.stages):
         state, message = "dead", _ask(submission, lambda backend: backend.last_words()) or None
     else:

@@ -30,7 +30,9 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
         refuse_if_submitted(run, is_certain=True)
     config, stages = _remaining(config, [only] if only else ["preprocess", "train"])
     if not stages:
-        say(f"Nothing is left to do in {run.root}." + " Raise train.steps to extend it." * (only != "preprocess"))
+        advice = " Raise train.steps to extend it."
+        advice += " It has no export, which `maskwright export` makes." * (not run.export.exists())
+        say(f"Nothing is left to submit in {run.root}." + advice * (only != "preprocess"))
         return ""
     # An object cannot be appended to.
     name = Submission.name_for(run)

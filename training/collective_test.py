@@ -43,7 +43,8 @@ def meet_and_test(url: str, rank: int, nodes: Sequence[tuple[str, int]], device:
         _wait_for_all(store, f"test/{number}", firsts[-1])
         members = next((group for group in groups if node in group), ())
         if members and all(local < counts[member] for member in members):
-            own = dist.PrefixStore(f"test/{number}/{members[0]}/{local}", store)
+            # With a connection of its own, which a group that hangs would block.
+            own = dist.PrefixStore(f"test/{number}/{members[0]}/{local}", store.clone())
             if problem := _try_group(own, members.index(node), len(members), device, local, timeout, made):
                 store.append("test/failures", f"{','.join(map(str, members))} {' '.join(problem.split())[:300]}\n")
     _wait_for_all(store, "test/end", firsts[-1])
@@ -68,10 +69,10 @@ def verdict(failures: Failures, names: Sequence[str]) -> str:
     groups = dict(reversed(failures))
     alone = sorted(group[0] for group in groups if len(group) == 1)
     bad = alone or [node for node in range(len(names)) if sum(node in group for group in groups) > 1]
-    if bad:
+    if alone or 0 < len(bad) <= len(names) // 2:  # Or it is the network.
         problem = groups.get((bad[0],)) or next(problem for group, problem in failures if bad[0] in group)
         return f"The collective test failed on {', '.join(names[node] for node in bad)}: {problem}\nLeave it out."
-    links = "; ".join(" and ".join(names[node] for node in group) for group in sorted(groups))
+    links = "; ".join(" and ".join(names[node] for node in group) for group in sorted(groups)[:4])
     return (
         f"The collective test failed between {links}: {failures[0][1]}\n"
         "Check the firewall, and GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME in launch.env."

@@ -1,10 +1,12 @@
 """The groups in which the training processes talk."""
 
 import gc
+import importlib
 import os
 from datetime import timedelta
 from functools import cache
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
@@ -26,6 +28,9 @@ def join_processes(device: str, meeting: str | dist.Store, rank: int, processes:
     dist.init_process_group(backend, url, _PATIENCE, processes, rank, store)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     deepspeed.utils.groups._WORLD_GROUP = dist.new_group(timeout=_PATIENCE)  # Its own would time out.
+    # DeepSpeed imports its Muon for every engine, and the decorators there would load the whole compiler.
+    with mock.patch.object(torch, "compile", lambda function: function):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     gc.freeze()  # DeepSpeed collects often, and would walk all that was imported each time.
     gc.set_threshold(700)  # Python's own: tensors in a cycle should not wait long.
 

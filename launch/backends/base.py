@@ -18,6 +18,7 @@ from pipeline.storage import Marker, digest
 from training.layout import Machine
 
 _SECONDS_TO_ANSWER = 120
+_CHATTER = r"(?i)(srun|slurmstepd|\[[\dT:.-]+\] ?error)(?!.*(memory|oom|failure))|Weights & Biases"
 
 
 class Submission(Marker):
@@ -84,8 +85,12 @@ class Backend(ABC):
         """Lets training save, and returns once no job is left."""
 
     def last_words(self) -> str:
-        """Of a job that ended before it could write to the journal."""
-        return last_lines(Path(self.submission.output), int(self.submission.address.get("output_start", 0)))
+        """Of a job that ended before it could write to the journal. Nothing, if it was only stopped."""
+        tail = last_lines(Path(self.submission.output), int(self.submission.address.get("output_start", 0)), count=200)
+        lines = [line for line in tail.splitlines() if not re.match(_CHATTER, line)]
+        stops = [number for number, line in enumerate(lines, 1) if line.startswith("Stopped ")]
+        lines = lines[max(stops, default=0) :]
+        return next((line for line in lines if line.startswith("Error: ")), "\n".join(lines[-6:]))
 
 
 def count_nodes(launch: LaunchConfig) -> int:

@@ -44,7 +44,8 @@ class Kubernetes(Backend):
         try:
             self._kubectl("create", "--dry-run=server", "--filename=-", stdin=text)
         except Failure as error:
-            if problems := "\n".join(line for line in str(error).splitlines() if "(AlreadyExists)" not in line):
+            lines = (line for line in str(error).splitlines() if not line.startswith("Warning:"))
+            if problems := "\n".join(line for line in lines if "(AlreadyExists)" not in line):
                 hint = "If you may not make roles, use --only preprocess, and then submit again. " * (
                     "rbac" in problems
                 )

@@ -71,6 +71,7 @@ def _job(config: Config, name: str, stage: str, stages: list[str]) -> Object:
         "completions": pods,
         "parallelism": pods,
         "backoffLimit": launch.max_restarts,  # Only for pods that were killed outright, as for lack of memory.
+        "successPolicy": {"rules": [{"succeededIndexes": "0"}]},  # A pod that is replaced later would wait in vain.
         "podReplacementPolicy": "Failed",  # Not while the old one is still saving.
         "podFailurePolicy": {"rules": [disrupted, on_exit("Ignore", 75), on_exit("FailJob", 1, 2)]},
         "template": {"metadata": {"labels": {RUN_LABEL: name}}, "spec": pod},

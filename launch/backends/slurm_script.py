@@ -45,7 +45,9 @@ def batch_script(config: Config, stage: str, name: str, output: str, stages: lis
         lines.append("# sbatch is also given --dependency=afterok:JOB, for the preprocessing job.")
     lines += ["", *preparation(launch), "trap : TERM USR1 # The tasks get these too, and need time to save."]
     lines.append(
-        shlex.join(["srun", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=60", *options, *wrapper, *node])
+        shlex.join(
+            ["srun", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=60", *options, *wrapper, *node]
+        )
     )
     handing_over = _HANDING_OVER.format(train=f"{name}-train") if stage != stages[-1] else ""
     return FIRST_LINE + "\n".join(lines) + f"\n{_GOING_ON}{handing_over}fi\nexit 75\n"

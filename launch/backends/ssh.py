@@ -26,6 +26,8 @@ def hosts_of(launch: LaunchConfig) -> list[Machine]:
             raise InputError(
                 f"launch.{key}={wanted}, but {launch.hostfile} lists {len(hosts)}. Lower it, or add hosts."
             )
+    if launch.nodes != "auto" and launch.preprocess.nodes != "auto" and launch.preprocess.nodes > launch.nodes:
+        raise InputError("Over ssh, preprocessing takes its hosts from among launch.nodes. Raise that.")
     here = socket.gethostname().partition(".")[0]
     chosen = hosts if launch.nodes == "auto" else hosts[: launch.nodes]
     return sorted(chosen, key=lambda host: host.name.rpartition("@")[2].partition(".")[0] != here)

@@ -52,7 +52,10 @@ class Agent:
                     return message["status"]
                 if message:
                     kind = message.pop("kind")
-                    self._link.send("answer", to=kind, value=answers[kind](**message))
+                    try:
+                        self._link.send("answer", to=kind, value=answers[kind](**message))
+                    except Exception as error:  # Such as a GPU's driver, or a full temporary folder.
+                        self._link.send("answer", to=kind, problem=str(error) or type(error).__name__)
                 self._report()
         except ConnectionError as loss:
             raise Stopped(f"The launcher {loss}, so {socket.gethostname()} has ended its processes.") from None

@@ -24,7 +24,19 @@ from training.layout import Machine
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_LEAVE = 3
+_SECONDS_TO_ANSWER = 300  # Importing torch from a busy network disk can take minutes.
 _MOST_NAMED = 8
+_DOING = {
+    "devices": "look at its GPUs",
+    "difference": "read the run's files",
+    "free_port": "open a port",
+    "start": "start its processes",
+    "end": "end its processes",
+}
+
+
+class _Lost(Stopped):
+    """A node that only the scheduler can bring back."""
 
 
 class Cluster:
@@ -78,7 +90,7 @@ class Cluster:
 
     def free_port(self) -> int:
         self._links[0].send("free_port")
-        return self._answer(0)
+        return self._answer(0, "free_port")
 
     @contextmanager
     def running(self, children: Sequence[Child]) -> Iterator[Group]:
@@ -91,15 +103,14 @@ class Cluster:
             for link, own in zip(self._links, by_node, strict=True):
                 link.send("start", children=own)
             for index in range(len(self._links)):
-                self._answer(index)
+                self._answer(index, "start")
             yield self
         finally:
             for link in self._links:
                 link.send("end")
             for index in range(len(self._links)):
-                with suppress(ConnectionError):
-                    while (self._receive(index, _POLL_SECONDS) or {}).get("to") != "end":
-                        pass
+                with suppress(Failure, _Lost):
+                    self._answer(index, "end")
 
     def poll(self) -> tuple[list[int | None], list[Event]]:
         for index in range(len(self._links)):
@@ -181,15 +192,21 @@ class Cluster:
     def _ask(self, kind: str, **fields: Any) -> list[Any]:
         for link in self._links:
             link.send(kind, **fields)
-        return [self._answer(index) for index in range(len(self._links))]
+        return [self._answer(index, kind) for index in range(len(self._links))]
 
-    def _answer(self, index: int) -> Any:
+    def _answer(self, index: int, question: str) -> Any:
+        """A node that hangs on its disk or its driver still gives signs of life."""
+        name, seconds = self._nodes[index].name, self._settings.node_timeout + _SECONDS_TO_ANSWER
         try:
-            while (message := self._receive(index, _POLL_SECONDS)) is None or message["kind"] != "answer":
-                pass
+            for _ in range(round(seconds / _POLL_SECONDS)):  # In ticks, which stand still if the job is suspended.
+                if (message := self._receive(index, _POLL_SECONDS) or {}).get("to") != question:
+                    continue
+                if "problem" in message:
+                    raise Failure(f"Node {name} failed to {_DOING[question]}: {message['problem']}")
+                return message["value"]
         except ConnectionError:
             raise self._loss_of(index) from None
-        return message["value"]
+        raise Failure(f"Node {name} has hung for {seconds:g} s as it tried to {_DOING[question]}. Leave it out.")
 
     def _receive(self, index: int, seconds: float) -> Message | None:
         message = self._links[index].receive(seconds)
@@ -203,4 +220,4 @@ class Cluster:
 
     def _loss_of(self, index: int) -> BaseException:
         message = f"Node {self._nodes[index].name} is lost: it {self._links[index].loss}."
-        return Stopped(f"{message} The job goes on when it is started again.") if self._is_scheduled else Crash(message)
+        return _Lost(f"{message} The job goes on when it is started again.") if self._is_scheduled else Crash(message)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, model_validator
 
 from pipeline.config.runner import SECRET_NAME, as_words
 from pipeline.config.section import Auto, Count, Seconds, Section, Text
@@ -64,6 +64,13 @@ def _as_strings(value: Any) -> Any:
     return {name: str(one).lower() if isinstance(one, bool) else one for name, one in value.items() if one is not None}
 
 
+def _with_unit(value: Any) -> Any:
+    if value is not None and re.fullmatch(r"[\d.]+", str(value)):
+        raise ValueError(f"to Slurm {value} is minutes, and elsewhere here seconds. Add a unit, as in 90m or 24h.")
+    return value
+
+
+TimeLimit = Annotated[Seconds, BeforeValidator(_with_unit), PlainSerializer(lambda seconds: f"{seconds:.0f}s")]
 Line = Annotated[Text, AfterValidator(_check_line)]
 Memory = Annotated[ByteSize, BeforeValidator(_as_bytes), Field(ge=2**20)]
 Directives = Annotated[list[Annotated[Line, AfterValidator(_check_directive)]], BeforeValidator(_as_lines)]
@@ -77,7 +84,7 @@ class PreprocessingJob(Section):
     """Its cores on each. Unset: whole nodes on Slurm, and no request on Kubernetes."""
     memory: Memory | None = None
     """Its memory on each. Allow 2 GB for each core."""
-    time: Seconds | None = None
+    time: TimeLimit | None = None
     """Its time limit, if not `launch.time`."""
     partition: Line | None = None
     """Its partition, if not `launch.partition`."""
@@ -91,6 +98,8 @@ class PreprocessingJob(Section):
     """Its node labels. `launch.node_selector` does not apply to it."""
     tolerations: list[dict[str, Any]] | None = None
     """Its tolerations, if not `launch.tolerations`."""
+    pod_patch: dict[str, Any] | None = None
+    """Its patch, if not `launch.pod_patch`."""
 
 
 class LaunchConfig(Section):
@@ -130,7 +139,7 @@ class LaunchConfig(Section):
     """Time to save before a time limit, an eviction or `cancel`. `auto`: 5 minutes, or a quarter of `launch.time`."""
     max_requeues: Annotated[int, Field(ge=1)] = 10
     """A job fails once it has been started this often in a row without getting further."""
-    time: Seconds | None = None
+    time: TimeLimit | None = None
     """Slurm: each job's time limit, such as `24h`. A job that reaches it saves and is requeued."""
     partition: Line | None = None
     """Slurm: the partition."""
@@ -184,7 +193,7 @@ class LaunchConfig(Section):
     def for_preprocessing(self) -> Self:
         """The same, with the preprocessing job's resources in place of the training job's."""
         own = dict(self.preprocess)
-        shared = ("time", "partition", "qos", "directives", "tolerations")
+        shared = ("time", "partition", "qos", "directives", "tolerations", "pod_patch")
         inherited = {name: getattr(self, name) for name in shared if own[name] is None}
         return self.model_copy(update=own | inherited | {"gpus": 0, "gpu_type": None})
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -34,6 +35,7 @@ FORMAT_VERSION = 1
 _LOCAL_KEYS = ("data.dictionary", "objective.units", "launch.hostfile")
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
+_KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))"
 _SITE_KEYS = ("launch.", "preprocess.", "wandb.", "data.dir")
 
 # Where the user sets a key on the left, the recipe's values on the right give way.
@@ -146,19 +148,32 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _read_yaml(source: str | bytes, key: str = "") -> Any:
+    def as_written(key: str, value: Any, text: Any) -> Any:
+        """To YAML the account `0123` is 83, the label `12.10` is 12.1, and `OFF` is false."""
+        if isinstance(value, dict) and isinstance(text, dict) and len(value) == len(text) and "<<" not in text:
+            both = zip(value.values(), text.items(), strict=True)
+            return {word: as_written(f"{key}.{word}".lstrip("."), one, own) for one, (word, own) in both}
+        if isinstance(value, list) and isinstance(text, list):
+            return [as_written(key, *both) for both in zip(value, text, strict=True)]
+        return text if value is not None and isinstance(text, str) and re.match(_KEYS_OF_TEXT, key) else value
+
+    return as_written(key, yaml.load(source, _UniqueKeyLoader), yaml.load(source, yaml.BaseLoader))
+
+
 def _read_file(path: Path) -> Settings:
     if not path.is_file():
         hint = f"A run's config is {path / 'config.yaml'}." if path.is_dir() else ""
         raise InputError(f"{path} is neither a recipe ({', '.join(recipes.names())}) nor a YAML file. {hint}".strip())
     try:
-        tree = yaml.load(path.read_bytes(), _UniqueKeyLoader)
+        tree = _read_yaml(path.read_bytes())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}. Mend the YAML there.") from None
     except (yaml.YAMLError, ValueError, OSError) as error:
         raise InputError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(tree, dict):
-        raise InputError(f"{path} must hold settings, such as `recipe: bert`. See `maskwright recipes bert`.")
+        raise InputError(f"{path} must hold settings, each as `key: value`. See `maskwright recipes bert`.")
     check_format_version(tree.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     # A section whose keys are all commented out reads as null.
     sections = {key.rpartition(".")[0] for key, _ in schema_fields()}
@@ -185,7 +200,7 @@ def _parse_override(argument: str) -> tuple[str, Any]:
     # Scalars stay text for the schema to convert, so that YAML cannot mistake a path for a date or an alias.
     if text.startswith(("[", "{")):
         with suppress(yaml.YAMLError, ValueError):
-            return key, yaml.safe_load(text)
+            return key, _read_yaml(text, key)
     return key, None if text == "null" else text
 
 

@@ -13,9 +13,8 @@ Settings = dict[str, Any]
 # A source may be written as a mapping, but it is one value and not a section.
 SOURCE_KEYS = ("corpus", "data.valid", "curate.exclude")
 # Their names are the user's own. A later layer adds to them, and does not replace them.
-MAPPING_KEYS = tuple(
-    f"launch.{name}" for name in ("env", "volumes", "pod_patch", "node_selector", "preprocess.node_selector")
-)
+MAPPING_KEYS: tuple[str, ...] = ("launch.env", "launch.volumes", "launch.pod_patch", "launch.node_selector")
+MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector")
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:

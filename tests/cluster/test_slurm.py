@@ -49,7 +49,7 @@ def test_a_preempted_run_ends_as_an_undisturbed_one(user, slurm, corpus, undistu
     assert f"Resuming from step {saved} " in log and (run / "logs/job.out").stat().st_size
     assert {path.name for path in run.glob("logs/rank-*")} == {"rank-0.log", "rank-1.log"}
     assert_same_curve(run, undisturbed)
-    assert "Nothing is left to do" in user("submit", *words) and not user.workers()
+    assert "Nothing is left to submit" in user("submit", *words) and not user.workers()
 
 
 def test_cancel_saves_and_the_run_goes_on_over_fewer_nodes(user, slurm, bert_run, undisturbed):
@@ -103,7 +103,7 @@ def test_where_requeueing_is_forbidden_successors_go_on(user, slurm, corpus, und
 def test_an_error_is_not_requeued_and_takes_the_waiting_job_with_it(user, corpus, tmp_path):
     words = arguments(tmp_path / "run", corpus=corpus, **TWO_NODES)
     assert "invalid partition" in user("submit", *words, "launch.partition=nowhere", status=2)
-    assert "Requested node configuration" in user("submit", *words, "launch.gpus=3", status=2)
+    assert "Requested node configuration" in user("submit", *words, "launch.gpus=3", "launch.processes=1", status=2)
     assert not (tmp_path / "run").exists()
 
     user("submit", *words, "launch.setup=module load nothing")
@@ -144,7 +144,7 @@ def test_run_inside_an_allocation_uses_its_nodes_and_keeps_others_out_of_dask(
 
     server = wait_until(scheduler)
     port = int(server.cmdline()[-1].rpartition(":")[2])
-    wait_until(lambda: any(one.laddr.port == port for one in server.net_connections()))
+    wait_until(lambda: f":{port} " in user.network.run("n1", ["ss", "--listening", "--tcp", "--numeric"]))
     stranger = (
         "import ssl, socket; context = ssl._create_unverified_context(); "
         f"link = context.wrap_socket(socket.create_connection(('n1', {port}), 60))\n"

@@ -91,6 +91,10 @@ def test_a_node_that_differs_is_named(user, over_ssh, bert_run, tmp_path):
     other = shutil.copytree(Path(__file__).parents[2] / "training", tmp_path / "other/training")
     (other / "loop.py").write_text((other / "loop.py").read_text() + "# Edited.\n")
     assert "n2 has training code" in fails(on_n2(f"export PYTHONPATH={other.parent}"))
+    (other / "loop.py").write_text((other / "loop.py").read_text().removesuffix("# Edited.\n"))
+    (other.parent / "sitecustomize.py").write_text("import torch\ntorch.cuda.device_count = lambda: 1 / 0\n")
+    broken = on_n2(f"export PYTHONPATH={other.parent}")
+    assert "Node n2 failed to look at its GPUs: division by zero" in fails(broken, status=1)
     assert "The collective test failed on n2: " in fails(on_n2("export GLOO_SOCKET_IFNAME=none0"), status=1)
 
 

@@ -16,11 +16,12 @@ AWKWARD = """it's a "$HOME" $(id) 100%j #1"""
 
 def arguments(output, **changes):
     run = {"train__steps": STEPS, "train__zero": 3, "train__checkpoint_every": 40, "train__eval_every": 80}
+    run |= {"train__micro_batch_size": "auto" if "launch__gpus" in changes else 4}
     # Neither ssh nor a pod inherits these, and the number of threads moves the last bits.
     run |= {
         f"launch__env__{name}": os.environ[name] for name in ("OMP_NUM_THREADS", "NUMBA_CACHE_DIR", "NUMBA_BOUNDSCHECK")
     }
-    return ["bert", *settings("bert", output=output, train__micro_batch_size=4, **(run | changes))]
+    return ["bert", *settings("bert", output=output, **(run | changes))]
 
 
 class User:

@@ -50,3 +50,4 @@ def test_the_collective_test_names_any_one_bad_node(nodes):
         failures = [(group, "timed out") for groups in planned[1:] for group in groups if bad in group]
         assert verdict(failures, names).startswith(f"The collective test failed on host{bad}: timed out")
         assert "failed between" in verdict(failures[:1], names)
+    assert "NCCL_SOCKET_IFNAME" in verdict([(group, "timed out") for groups in planned[1:] for group in groups], names)

@@ -60,6 +60,7 @@ def test_each_guides_config_is_bert_large_on_64_gpus(backend, tmp_path, monkeypa
         _, _, _, train, preprocess = yaml.safe_load_all(manifests(config, "name", ["preprocess", "train"]))
         limits = train["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
         assert (train["spec"]["completions"], preprocess["spec"]["completions"]) == (8, 4)
+        assert "rdma/ib" not in preprocess["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
         assert limits == {"memory": "524288Mi", "nvidia.com/gpu": 8, "rdma/ib": 1}
     else:
         assert len(ssh_starters(config.launch, RunFolder.of(config))) == 8
@@ -82,6 +83,7 @@ def test_each_guides_config_is_bert_large_on_64_gpus(backend, tmp_path, monkeypa
         ("launch.env.WANDB_API_KEY=made-up", "seems to hold a secret"),
         ("launch.env.A;B=1", "cannot be an environment variable"),
         ("launch.time=5m launch.grace=5m", "launch.grace leaves nothing"),
+        ("launch.time=1440", "Add a unit"),
         ("launch.gpu_type=h100", "no effect without launch.gpus"),
         ("launch.preprocess.nodes=2 preprocess.runner=dask preprocess.address=host:1", "workers are elsewhere"),
         ("launch.backend=ssh", "needs launch.hostfile"),
@@ -122,6 +124,14 @@ def test_a_profile_lies_beneath_what_names_it(tmp_path):
     )
     with pytest.raises(InputError, match="is a profile, and cannot set `recipe`"):
         load_config("bert", [f"launch.profile={tmp_path}/plain.yaml"])
+
+
+def test_yaml_does_not_turn_names_into_numbers(tmp_path):
+    written = "{account: 0123, time: 12:00:00, env: {A: OFF, B: 1:30}, pod_patch: {mode: 0400}}"
+    (tmp_path / "config.yaml").write_text(f"recipe: bert\nlaunch: {written}")
+    launch = load_config(str(tmp_path / "config.yaml"), ["launch.node_selector={cuda: 12.10}"]).launch
+    assert (launch.account, launch.time, launch.env) == ("0123", 43200, {"A": "OFF", "B": "1:30"})
+    assert (launch.node_selector, launch.pod_patch) == ({"cuda": "12.10"}, {"mode": 256})
 
 
 def test_a_setting_of_another_backend_is_named(configured, capsys):
