@@ -52,7 +52,7 @@ class Questions:
             not os.path.isabs(path) and "://" not in path for task in trained.config.tasks for path in task.valid_file
         ):
             given["valid_file"] = []  # An export keeps only their names.
-        found = [cls(trained, _task(base | given), index, options) for index, base in _candidates(trained, given)]
+        found = [cls(trained, _task(_over(base, given)), index, options) for index, base in _candidates(trained, given)]
         for key in options.keys() - {"output"}:
             if not any(one.index is None if key in _FOR_ZERO_SHOT else one.task.task == "seq2seq" for one in found):
                 needed = "zero-shot scoring" if key in _FOR_ZERO_SHOT else "task=seq2seq"
@@ -128,6 +128,16 @@ def _candidates(trained: Trained, given: dict[str, Any]) -> list[tuple[int | Non
     if given.get("task") not in ("choice", "classify", "rank"):
         raise InputError("A model that is not fine-tuned needs task=choice, classify or rank, to score by likelihood.")
     return [(None, {})]
+
+
+def _over(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """How the training files were read holds for a file of the same kind, and says nothing of another."""
+    kinds = [
+        {Path(path).name.removesuffix(".gz").rpartition(".")[2] for path in files}
+        for files in (base.get("train_file", ()), given.get("valid_file", ()))
+    ]
+    is_alike = not kinds[1] or kinds[0] == kinds[1]
+    return {key: value for key, value in base.items() if is_alike or key.partition(".")[0] not in _READING} | given
 
 
 def _task(settings: dict[str, Any]) -> Task:

@@ -24,7 +24,7 @@ from preprocess.curation.curator import Curator
 from preprocess.given_tokenizer import copy_given_tokenizer
 from preprocess.groups import Corpus
 from preprocess.runners import check_runner
-from preprocess.task_stage import changed_files, settle_tasks
+from preprocess.task_stage import as_pinned, changed_files, settle_tasks
 from preprocess.units import check_units
 from training.checkpoints.folder import saved_folders
 from training.task_metrics import check_installed
@@ -60,9 +60,9 @@ def check_inputs(config: Config, stages: Collection[str]) -> tuple[Config, Origi
     if "preprocess" not in stages:
         Manifest.of(run)
     elif config.tasks:
+        config = as_pinned(config, Manifest.of(run).config) if run.manifest.is_file() else settle_tasks(config)
         for task in (task for task in config.tasks if task.valid_file):
             check_installed(task)
-        config = config if run.manifest.is_file() or origin else settle_tasks(config)
     elif not (run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
         check_runner(config)
         Corpus.of(config).probe()

@@ -36,7 +36,7 @@ FORMAT_VERSION = 1
 _LOCAL_KEYS = ("data.dictionary", "objective.units", "launch.hostfile")
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
-_KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))"
+_KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.)?(labels|name|columns)"
 _SITE_KEYS = ("launch.", "preprocess.", "wandb.", "data.dir")
 
 # Where the user sets a key on the left, the recipe's values on the right give way.

@@ -82,4 +82,6 @@ def _from_arrow(array: pa.Array) -> Ragged | np.ndarray:
 def _view(array: pa.Array) -> np.ndarray:
     if pa.types.is_fixed_size_list(array.type):
         return _view(array.values).reshape(-1, array.type.list_size)
-    return np.frombuffer(array.buffers()[1], np.dtype(str(array.type)), len(array))
+    return np.frombuffer(
+        array.buffers()[1], np.dtype({"float": "float32"}.get(str(array.type), str(array.type))), len(array)
+    )

@@ -44,7 +44,7 @@ class TaskExamples:
     def columns(self) -> Columns:
         def ragged(name: str, dtype: type, *shape: int) -> Ragged:
             rows = [getattr(draft, name) for draft in self.drafts]
-            values = np.array(list(chain.from_iterable(rows)), dtype).reshape(-1, *shape)
+            values: np.ndarray = np.array(list(chain.from_iterable(rows)), dtype).reshape(-1, *shape)
             return Ragged(values, offsets_of(list(map(len, rows))))
 
         return {

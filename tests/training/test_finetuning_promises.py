@@ -1,0 +1,105 @@
+"""Fine-tuning under the real DeepSpeed engine."""
+
+import shutil
+
+import pytest
+import torch
+
+from pipeline.config.render import as_yaml
+from pipeline.metrics import read_metrics
+from pipeline.run_folder import open_run
+from pipeline.shards.manifest import Manifest
+from tests.tasks import before_first_step, prepare_finetuning, pretrained, task_of
+from tests.training import oracle
+from tests.training.group import final_state, run_in_group
+from training.data.loader import Loader
+from training.phase import in_steps
+from training.trained import load_trained
+
+BASE = ["train.steps=8", "train.batch_size=4", "train.micro_batch_size=1", "train.lr=2e-3", "train.log_every=1"]
+BASE += ["train.checkpoint_every=4", "train.keep_checkpoints=0", "train.warmup=0", "train.schedule=constant"]
+NO_DROPOUT = "model.dropout=0"
+# Each with its recipe, tasks and settings.
+RUNS = {
+    "mt-dnn": ("bert", ["pairs", "regress", "rank", "span"], ["recipe=mt-dnn"]),
+    "layered": (
+        "gpt2",
+        ["choice"],
+        [NO_DROPOUT, "finetune.lm_weight=0.5", "train.layer_decay=0.5", "train.unfreeze_over=0.75"],
+    ),
+    "features": ("modernbert", ["tag", "classify"], ["finetune.features=true"]),
+    "writing": ("unilm", ["seq2seq"], []),
+    "patient": (
+        "bert",
+        ["classify"],
+        ["train.steps=200", "train.eval_every=2", "train.early_stopping=3", "train.keep_checkpoints=1"],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(prepared, tmp_path_factory):
+    folder, cases = tmp_path_factory.mktemp("finetuning"), {1: [], 2: []}
+    for name, (recipe, kinds, settings) in RUNS.items():
+        model = pretrained(prepared(recipe), folder / f"{name}-model", randomise=True)
+        tasks = [task_of(kind, folder, count=7, valid_seed=1) for kind in kinds]
+        config, run = open_run(prepare_finetuning(model, folder / name, tasks, *BASE, *settings))
+        run.config.write_text(as_yaml(in_steps(config, Manifest.of(run))))
+        shutil.rmtree(model)
+        for processes, zero, resumes in ((2, 3, ""), (1, 0, ""), *[(1, 2, f"{name}-3")] * (name != "patient")):
+            copy = shutil.copytree(run.root, folder / f"{name}-{zero}")
+            start = resumes and f"{folder}/{resumes}/checkpoints/step-00000004"
+            cases[processes].append(
+                {"recipe": f"{copy}/config.yaml", "settings": [f"train.zero={zero}"], "checkpoint": start}
+            )
+    for processes in (2, 1):
+        run_in_group(processes, cases[processes], folder)
+    return folder
+
+
+def losses(run):
+    return [{key: row[key] for key in row if "loss" in key} for row in read_metrics(run / "metrics.jsonl")]
+
+
+@pytest.mark.parametrize("name", ["mt-dnn", "layered", "features", "writing"])
+def test_one_curve_on_any_layout_and_across_a_resume(runs, name):
+    wanted = [pytest.approx(row, abs=1e-5) for row in losses(runs / f"{name}-3")]
+    assert len(wanted) == 8 and losses(runs / f"{name}-0") == wanted and losses(runs / f"{name}-2") == wanted[4:]
+
+
+def test_layer_wise_rates_and_unfreezing_match_a_plain_loop(runs):
+    model, (_, run) = before_first_step(runs / "layered").whole, open_run(runs / "layered")
+    loader, named = Loader(Manifest.of(run), run, 4, oracle.one_process(4), 0), dict(model.named_parameters())
+    depth_of = {"blocks.1": 1, "blocks.0": 2, "tokens": 3, "positions": 3}
+    depths = {name: next((depth for part, depth in depth_of.items() if part in name), 0) for name in named}
+    optimizer = torch.optim.AdamW([{"params": [one], "weight_decay": 0.01 * (one.ndim > 1)} for one in named.values()])
+    curve = []
+    for step in range(8):
+        for group, depth in zip(optimizer.param_groups, depths.values(), strict=True):
+            group["lr"] = 2e-3 * 0.5**depth * (step >= 2 * depth)
+        counts = model.counts(batch := loader.micro_batches(step)[0])
+        (loss := sum(score.loss / counts[name] for name, score in model(batch).items())).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        curve.append(loss.item())
+    assert [row["loss"] for row in losses(runs / "layered-3")] == pytest.approx(curve, abs=1e-5)
+
+
+def test_what_is_frozen_does_not_move(runs):
+    def moved(name, step):
+        before, after = before_first_step(runs / name).flat_state(), load_trained(f"{runs}/{name}-3", step).flat_state()
+        return {key for key in before if not torch.equal(before[key], after[key])}
+
+    assert {key.partition(".")[0] for key in moved("features", 8)} == {"heads", "mixes"}
+    assert not any("exp_avg/lm." in name for name in final_state(runs / "features-3"))
+    halfway = " ".join(moved("layered", 4))
+    assert "blocks.1" in halfway and "blocks.0" not in halfway and "tokens" not in halfway
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_early_stopping_ends_the_run_and_takes_the_best_step(runs, zero):
+    rows = [row for row in read_metrics(runs / f"patient-{zero}/metrics.jsonl") if "valid_loss" in row]
+    best = max(rows, key=lambda row: row["valid_classify_accuracy"])
+    assert rows[-1]["step"] == best["step"] + 6 < 200
+    assert load_trained(f"{runs}/patient-{zero}").step == best["step"]
