@@ -92,7 +92,7 @@ def as_ours(theirs: TheirConfig, name: str) -> Config:
         theirs.only(key, False, None)
     for key in ("pruned_heads", "quantization_config", "auto_map"):
         theirs.only(key, None, {})
-    found = read(theirs) | {"model.init_std": theirs.number("initializer_range", 0.02) or 0.02}
+    found: Settings = read(theirs) | {"model.init_std": theirs.number("initializer_range", 0.02) or 0.02}
     if found["model.ffn_width"] == 4 * found["model.width"]:
         found["model.ffn_width"] = None
     recipe = recipes.load(found["recipe"])

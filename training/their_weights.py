@@ -21,7 +21,7 @@ def read_weights(files: ModelFiles) -> dict[str, Tensor]:
     shards = read_object(found, index).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(one, str) and "/" not in one for one in shards.values()):
         raise InputError(f"{index} has no weight_map that names files beside it. Fetch it again.")
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for name in sorted(set(shards.values())):
         if (shard := files.fetch(name)) is None:
             raise InputError(f"{index} lists {name}, which is missing. Fetch it again.")

@@ -78,7 +78,7 @@ def inherited(origin: Config, name: str, chosen: Settings) -> Settings:
 
 def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: Settings) -> Settings:
     """`defaults` are a pretraining recipe's, at the origin's size."""
-    kind = chosen.get("objective.kind", defaults["objective.kind"])
+    kind = str(chosen.get("objective.kind", defaults["objective.kind"]))
     objective = _objective_of(kind) or type(origin.objective)  # The schema refuses an unknown kind.
     _check_method(origin, name, objective, f"`{chosen['recipe']}`" if "recipe" in chosen else "this recipe", kind)
     settings = defaults | inherited(origin, name, chosen)
@@ -107,7 +107,7 @@ def _batch_that_fits(length: int) -> int:
     return 1 << max(0, (_MOST_TOKENS_IN_A_BATCH // length).bit_length() - 1)
 
 
-def _objective_of(kind: Any) -> type | None:
+def _objective_of(kind: str) -> type | None:
     sections = sections_in(Objective)
     return next((one for one in sections if kind in get_args(one.model_fields["kind"].annotation)), None)
 
@@ -134,9 +134,9 @@ def _check_method(origin: Config, name: str, objective: type, method: str, kind:
 
 def _agrees(key: str, written: Any, fixed: Any, model: TransformerConfig) -> bool:
     section, _, field = key.partition(".")
-    fields = (TransformerConfig if section == "model" else TokenizerConfig).model_fields
+    form: Any = (TransformerConfig if section == "model" else TokenizerConfig).model_fields[field].annotation
     try:
-        value = TypeAdapter(fields[field].annotation).validate_python(written)  # Arguments arrive as text.
+        value = TypeAdapter(form).validate_python(written)  # Arguments arrive as text.
     except ValidationError:
         return False
     if key == "model.ffn_width":

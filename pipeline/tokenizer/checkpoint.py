@@ -98,7 +98,7 @@ def _read_merges(vocabulary: Path, merges: Path, model_type: str) -> tokenizers.
 def _read_xlnets(file: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
     """XLNet's code cleans a text before SentencePiece sees it."""
     theirs = pretrained.adopt_sentencepiece(file, settings).to_huggingface()
-    steps = [normalizers.Replace("``", '"'), normalizers.Replace("''", '"')]
+    steps: list[normalizers.Normalizer] = [normalizers.Replace("``", '"'), normalizers.Replace("''", '"')]
     steps += [] if settings.get("keep_accents") else [normalizers.NFKD(), normalizers.StripAccents()]
     steps += [normalizers.Lowercase()] if settings.get("do_lower_case") else []
     theirs.normalizer = normalizers.Sequence([*steps, *filter(None, [theirs.normalizer])])
