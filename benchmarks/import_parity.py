@@ -2,8 +2,7 @@
 
     python benchmarks/import_parity.py [NAME ...]
 
-Prints a row for each model. It exits 1 if the export differs at all, or the logits by more than 1e-4. In fp32 it allows
-the gap between transformers' own two attention kernels where that is larger, as it is for GPT-2.
+Prints a row for each model. It exits 1 if the export differs at all, or the logits by more than 1e-4.
 """
 
 import argparse
@@ -88,7 +87,7 @@ def main() -> int:
             ),
             flush=True,
         )
-        failed |= row["fp64"] > TOLERANCE or row["fp32"] > max(TOLERANCE, row["their own gap"])
+        failed |= row["fp64"] > TOLERANCE or row["fp32"] > TOLERANCE
         failed |= any(row[key] for key in ("changed tensors", "added tokens", "changed texts"))
     return int(failed)
 

@@ -32,9 +32,11 @@ _TEXTS_AT_ONCE = 256
 
 def _arguments(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> list[str]:
     """As they would be typed."""
+    given = {**(settings or {}), **more}
+    whole = {key: given.pop(key) for key in given.keys() & {"label_words"}}  # Its keys are the user's own.
     return [
         f"{key}={value if isinstance(value, str | PathLike) else json.dumps(value, default=str, ensure_ascii=False)}"
-        for key, value in (flatten(dict(settings or {})) | flatten(dict(more))).items()
+        for key, value in (flatten(given) | whole).items()
     ]
 
 

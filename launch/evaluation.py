@@ -55,7 +55,10 @@ def evaluate_model(
         with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
             run = _prepare(trained, settings, Path(folder))
             say("Evaluating.")
-            return evaluate(trained.model, Manifest.of(run), run, TRAIN, rows)
+            report = evaluate(trained.model, Manifest.of(run), run, TRAIN, rows)
+        if "pair_head.2.weight" in trained.missing:  # That head is untrained.
+            report["loss"] -= report.pop("nsp_loss", 0)
+        return report
     if not (place(location) / "config.yaml").is_file():
         raise InputError(f"{location} is a model alone, which holds no text. Add corpus=PATH, or give the run folder.")
     _, run = open_run(location)

@@ -67,6 +67,8 @@ class Engine:
         self._engine, *_ = deepspeed.initialize(
             model=_Autocast(model, layout), optimizer=self._optimizer, config=_deepspeed_config(config.train, layout)
         )
+        # Alone at stage 0, DeepSpeed would copy every gradient there and back for an all-reduce with nobody.
+        self._engine.enable_backward_allreduce = bool(layout.zero) or layout.processes > 1
         self._create_optimizer_state()
 
     @property
@@ -163,7 +165,13 @@ class Engine:
     def _apply_gradients(self) -> float:
         """Clips, and steps if the gradient is sound. Returns its norm before clipping."""
         if not self.layout.zero:  # At stage 0 DeepSpeed neither reports the norm nor looks at it.
-            self._norm = float(nn.utils.clip_grad_norm_(self._parameters.values(), self.config.train.clip or math.inf))
+            parameters, clip = self._parameters.values(), self.config.train.clip or math.inf
+            for idle in (parameter for parameter in parameters if parameter.grad is None):
+                idle.grad = torch.zeros_like(idle)  # As on every other layout.
+            norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+            self._norm = float(norm)
+            if self._norm > clip:
+                nn.utils.clip_grads_with_norm_(parameters, clip, norm)
         self._engine.step()
         return self._gradient_norm() if self._engine.was_step_applied() else math.inf
 

@@ -85,7 +85,9 @@ class Trained:
     def read_prompt(self, text: str) -> tokenizers.Encoding:
         if text.encode(errors="replace").decode() != text:
             raise InputError(f"{text!a} is not valid UTF-8. Check the terminal's encoding.")
-        return self._prompt_reader.encode(text.replace("[MASK]", special_names(self.tokenizer)["mask"]))
+        if "mask" not in self.tokenizer.specials.stand_ins:
+            text = text.replace("[MASK]", special_names(self.tokenizer)["mask"])
+        return self._prompt_reader.encode(text)
 
     @cached_property
     def _prompt_reader(self) -> tokenizers.Tokenizer:

@@ -16,7 +16,7 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 
 COIN_MASKINGS = {"basic", "phrase", "entity"}
-_SEGMENTS = {"mlm_nsp": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutation": 3}
+SEGMENTS_NEEDED = {"mlm_nsp": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutation": 3}
 
 
 def check_compatibility(config: Config) -> None:
@@ -65,13 +65,13 @@ def _model_problems(config: Config) -> Iterator[str]:
         ("block_size", is_causal, "a causal method"),
         ("compression", is_causal, "a causal method"),
         ("local_window", not (is_permutation or is_fragment), "a method with one stream and no decoder"),
-        ("relative_segments", objective.kind in _SEGMENTS.keys() - {"summary"}, "pairs of segments"),
+        ("relative_segments", objective.kind in SEGMENTS_NEEDED.keys() - {"summary"}, "pairs of segments"),
     ):
         if getattr(model, key) and not applies:
             yield f"model.{key} needs {needs}, so it cannot serve {kind}. {model.how_to_unset(key)}"
     if is_permutation and (model.positions != "relative" or model.segments):
         yield f"{kind} needs model.positions=relative and model.segments=0: its two streams share relative scores."
-    if 0 < model.segments < (needed := _SEGMENTS.get(objective.kind, 1)):
+    if 0 < model.segments < (needed := SEGMENTS_NEEDED.get(objective.kind, 1)):
         yield f"Examples of {kind} have {needed} segments. Set model.segments to {needed}, or to 0 for none."
     if is_fragment and model.positions not in ("learned", "sinusoidal"):
         yield f"{kind} tells the decoder where its fragment is, so model.positions must be learned or sinusoidal."

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from pipeline import recipes
 from pipeline.config import phases
-from pipeline.config.compatibility import _SEGMENTS
+from pipeline.config.compatibility import SEGMENTS_NEEDED
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import (
     FragmentObjective,
@@ -83,7 +83,7 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
     _check_method(origin, name, objective, f"`{chosen['recipe']}`" if "recipe" in chosen else "this recipe", kind)
     settings = defaults | inherited(origin, name, chosen)
     if origin.model.segments:
-        settings["model.segments"] = max(origin.model.segments, _SEGMENTS.get(kind, 1))
+        settings["model.segments"] = max(origin.model.segments, SEGMENTS_NEEDED.get(kind, 1))
     if not issubclass(objective, StreamObjective):
         settings["model.memory"] = 0
     length = min(defaults["data.seq_len"], settings["model.max_positions"] or defaults["data.seq_len"])

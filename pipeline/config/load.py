@@ -29,6 +29,7 @@ from pipeline.config.tree import (
     settings_of,
 )
 from pipeline.errors import InputError
+from pipeline.model_files import is_hub_name
 from pipeline.places import place
 from pipeline.storage import check_format_version
 
@@ -101,7 +102,7 @@ def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:
     from pipeline.config.continuing import continuing_defaults, inherited, origin_of
 
     name = str(chosen["model.init_from"])
-    name = _absolute("model.init_from", name) if "://" in name or os.path.exists(os.path.expanduser(name)) else name
+    name = name if is_hub_name(name) else _absolute("model.init_from", name)
     origin = origin_of(name, chosen.get("output") and _absolute("output", chosen["output"]))
     preset = chosen["recipe"] if chosen.get("recipe") in recipes.finetuning_names() else None
     recipe = recipes.load(str((not preset and chosen.get("recipe")) or origin.recipe))

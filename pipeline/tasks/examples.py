@@ -83,8 +83,10 @@ class TaskExamples:
         """A sentence that is too long is divided, so every word is tagged."""
         whole, room = self.texts.whole(" ".join(record.texts)), self._framing.room(1)
         starts = offsets_of([len(word.encode(errors="replace")) + 1 for word in record.texts])[:-1]
-        # A word that the tokenizer drops altogether is read at its neighbour.
-        firsts = self.texts.spans[whole.document][:, 1].searchsorted(starts, "right").clip(0, max(0, whole.length - 1))
+        # As in transformers, a word begins with the space before it. One that has no token is read at its neighbour.
+        firsts = (
+            self.texts.spans[whole.document][:, 1].searchsorted(starts - 1, "right").clip(0, max(0, whole.length - 1))
+        )
         tags = np.array([self._classes[tag] for tag in record.label] if record.label else [0] * len(starts))
         for start in range(0, max(1, whole.length), room):
             draft, inside = Draft(), (start <= firsts) & (firsts < start + room)

@@ -33,7 +33,7 @@ def tuned(tmp_path_factory):
         rows = [f'a "{word} {noun}\t{"yes" if word in GOOD else MARKUP}\n' for word in GOOD + BAD for noun in nouns]
         (folder / f"{name}.tsv").write_text("sentence\tlabel\n" + "".join(rows))
     words = ["finetune", HUB_MODEL, "task=classify", f"train_file={folder}/train.tsv", f"valid_file={folder}/dev.tsv"]
-    words += [f"output={folder}/run", "train.epochs=6", "train.batch_size=8", "train.lr=1e-3", "wandb.mode=disabled"]
+    words += [f"output={folder}/run", "train.epochs=10", "train.batch_size=8", "train.lr=3e-4", "wandb.mode=disabled"]
     return folder, words, maskwright(*words, "seeds=2", "--json")
 
 
@@ -49,7 +49,7 @@ def test_finetune_reports_each_seed_and_does_nothing_twice(tuned):
     again = api.finetune(HUB_MODEL, dict(word.split("=") for word in words[2:]), seeds=2)
     assert again == report
     first, second = (load_trained(f"{folder}/run/seed-{seed}") for seed in (0, 1))
-    assert first.step == 24 and not torch.equal(first.model.embeddings, second.model.embeddings)
+    assert first.step == 40 and not torch.equal(first.model.embeddings, second.model.embeddings)
     assert "other settings" in maskwright_here(*words, "seeds=2", "train.lr=1", status=2).stderr
 
 
@@ -78,7 +78,7 @@ def test_the_export_answers_alike_everywhere_and_has_a_card(tuned, tmp_path):
     assert api.load(export).predict(["a superb meal"])[0]["prediction"] == "yes"
 
     card = (export / "README.md").read_text()
-    assert all(word in card for word in (HUB_MODEL, "path: train.tsv", "records: 32", "lr: 0.001", "accuracy:"))
+    assert all(word in card for word in (HUB_MODEL, "path: train.tsv", "records: 32", "lr: 0.0003", "accuracy:"))
     assert all(line.startswith("    ") for line in card.splitlines() if "<b>" in line)
     assert str(folder) not in card + (export / "maskwright.json").read_text()
 
@@ -165,7 +165,9 @@ def test_embed_streams_long_documents_whole_to_either_format(prepared, tmp_path,
     )
     encoded = load_trained(str(model)).tokenizer.encode([text.encode() for text in texts])
     assert offsets.tolist() == encoded.offsets.tolist() and np.diff(offsets).max() > 48
-    assert sum(table["tokens"], []) == encoded.ids.tolist() and pooled["id"] == [f"doc-{i}" for i in range(12)]
+    assert np.concatenate(table["tokens"]).tolist() == encoded.ids.tolist() and pooled["id"] == [
+        f"doc-{i}" for i in range(12)
+    ]
     np.testing.assert_array_equal(np.concatenate(table["vectors"]), by_token)
     means = [part.mean(0) for part in np.split(by_token, offsets[1:-1])]
     for found in (np.load(tmp_path / "mean.npy"), pooled["vector"], api.load(model).embed(texts)):

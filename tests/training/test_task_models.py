@@ -98,15 +98,15 @@ def compare(task, record, answer, model, tokenizer):
         rows = tokenizer([[record.texts[0], option] for option in record.options], padding=True, return_tensors="pt")
         inputs = {name: values[None] for name, values in rows.items()}
         if "DoubleHeads" in type(model).__name__:
-            scores = model(**inputs, mc_token_ids=inputs["attention_mask"].sum(-1) - 1).mc_logits
+            scores = model(inputs["input_ids"], mc_token_ids=inputs["attention_mask"].sum(-1) - 1).mc_logits
         else:
             scores = model(**inputs).logits
         close(scores[0].softmax(0), answer.details["probabilities"])
     elif task.task == "tag":
         text = " ".join(record.texts)
         starts = np.cumsum([0, *(len(word) + 1 for word in record.texts[:-1])])
-        best = logits(text).argmax(1)
-        assert [task.labels[best[tokenizer(text).char_to_token(int(start))]] for start in starts] == answer.value
+        best, firsts = logits(text).argmax(1), [tokenizer(text).char_to_token(max(0, int(at) - 1)) for at in starts]
+        assert [task.labels[best[first]] for first in firsts] == answer.value
     elif len((encoded := tokenizer(*record.texts, return_tensors="pt"))["input_ids"][0]) <= tokenizer.model_max_length:
         output, inside = model(**encoded), [i for i, part in enumerate(encoded.sequence_ids()) if part == 1]
         spans = [(first, last) for first in inside for last in inside if 0 <= last - first < 30]

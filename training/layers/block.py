@@ -1,10 +1,12 @@
 """A Transformer block over unpadded tokens. T = tokens, H = width."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,9 +18,17 @@ from training.layers.positions import Rotation
 from training.layers.state import Cache, Memory
 from training.layers.visibility import Grid, Visibility
 
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    """Inference in fp32 rounds as transformers does: with the fused kernel, GPT-2's logits differ from its by 2e-4."""
+    if torch.is_grad_enabled() or x.dtype != torch.float32:
+        return F.gelu(x, approximate="tanh")
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3))))
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu_tanh": _gelu_tanh,
     "relu": F.relu,
 }
 
