@@ -1,4 +1,6 @@
 import json
+import re
+import sys
 
 import pytest
 
@@ -115,3 +117,37 @@ def test_the_server_takes_every_setting_and_a_failed_run_is_submitted_again(
     user("cancel", tmp_path / "run")
     left = kubernetes.kubectl("get", "-n", "training", "jobs,services,roles,rolebindings", "-o", "name")
     assert train.removesuffix("-train") not in left
+
+
+@pytest.fixture
+def keys(network, kubernetes, tmp_path):
+    """Those of moto's S3 on the first node, which the Secret `bucket` holds too."""
+    keys = {"AWS_ACCESS_KEY_ID": "made-up", "AWS_SECRET_ACCESS_KEY": "made-up", "AWS_DEFAULT_REGION": "us-east-1"}
+    keys["AWS_ENDPOINT_URL"] = f"http://{network.address('n1')}:5000"
+    literals = [f"--from-literal={name}={value}" for name, value in keys.items()]
+    kubernetes.kubectl("create", "-n", "training", "secret", "generic", "bucket", *literals)
+    server, log = [sys.executable, "-m", "moto.server", "--host", network.address("n1")], tmp_path / "moto.log"
+    with network.serve("n1", server, log, ready=["grep", "-q", "Running on", str(log)]):
+        yield keys
+
+
+def test_pods_that_share_only_a_bucket(
+    user, network, kubernetes, keys, in_pods, start_pods, corpus, undisturbed, tmp_path
+):
+    fill = f"import s3fs; store = s3fs.S3FileSystem(); store.mkdir('lab'); store.put({str(corpus)!r}, 'lab/text', True)"
+    network.run("n1", [sys.executable, "-c", fill], keys)
+    user, run = (
+        User(network, kubernetes.environment | keys | {"MASKWRIGHT_CACHE_DIR": f"{tmp_path}/own"}),
+        "s3://lab/run",
+    )
+
+    own_disk = f"export MASKWRIGHT_CACHE_DIR={tmp_path}/$(hostname)"
+    changes = {"launch__volumes": None, "launch__secrets": "bucket", "launch__setup": own_disk}
+    words = in_pods(run, corpus="s3://lab/text", launch__preprocess__nodes=2, **changes)
+    for job in user("submit", *words).split()[:2]:
+        assert [pod.wait(400) for pod in start_pods(job)] == [0, 0]
+    assert re.search("(?s)Submitted.*Dask workers.*Finished.*Trained to step.*Finished", user("logs", run))
+    user("logs", run, "--rank", 1)
+    fetch = f"import s3fs; s3fs.S3FileSystem().get('lab/run', {str(tmp_path / 'fetched')!r}, True)"
+    network.run("n1", [sys.executable, "-c", fetch], keys)
+    assert_same_curve(tmp_path / "fetched", undisturbed)
