@@ -59,13 +59,15 @@ class Model:
     def embed(self, texts: Iterable[str], layers: int | Sequence[int] = -1, pool: str = "mean") -> Any:
         """A float32 array [texts, width × layers]; or with pool="none", a list of [tokens, width × layers]."""
         embedder = Embedder(self._trained, [layers] if isinstance(layers, int) else layers, pool)
-        left, vectors = iter(_several(texts)), list[np.ndarray]()
-        while chunk := [text.encode(errors="replace") for text in islice(left, _TEXTS_AT_ONCE)]:
+        left, vectors = enumerate(_several(texts), 1), list[np.ndarray]()
+        while chunk := [_encoded(*numbered) for numbered in islice(left, _TEXTS_AT_ONCE)]:
             vectors += [result.vectors for result in embedder.embed(chunk)]
         return vectors if pool == "none" else np.array(vectors, np.float32).reshape(-1, embedder.width)
 
     def predict(self, inputs: Iterable[Any], /, **settings: Any) -> list[dict[str, Any]]:
         """Each input is a text, a pair, a list of words, or a prompt with its list of options, as the task has it."""
+        if idle := settings.keys() & {"valid_file", "input", "columns", "format", "encoding", "header"}:
+            raise InputError(f"`{min(idle)}` is about a file, and `predict` is given its inputs. Remove it.")
         questions, *others = Questions.of(self._trained, _arguments(None, settings), "evaluate")
         if others:
             raise InputError(f"This model's tasks are {', '.join(self._trained.config.task_names)}. Choose by name=.")
@@ -82,9 +84,15 @@ def load(model: Location, step: int | None = None) -> Model:
     return Model(model, step)
 
 
+def _encoded(number: int, text: object) -> bytes:
+    if not isinstance(text, str):
+        raise InputError(f"Text {number} is a {type(text).__name__}. Give a string.")
+    return text.encode(errors="replace")
+
+
 def _several(items: Iterable[Any]) -> Iterable[Any]:
-    if isinstance(items, str):
-        raise InputError("Give a list of texts, not one string.")
+    if isinstance(items, str | Mapping):
+        raise InputError(f"Give a list of inputs, not a {type(items).__name__}.")
     return items
 
 

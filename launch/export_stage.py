@@ -6,8 +6,10 @@ from launch.display import say
 from launch.job import Job
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.places import place
+from pipeline.places import place, remove
 from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
+from preprocess.task_stage import changed_files
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export
 from training.trained import Scores, Trained, load_trained
@@ -26,18 +28,20 @@ def finish(config: Config, job: Job, exporting: bool) -> None:
     if not (exporting or config.tasks):
         return
     run = RunFolder.of(config)
-    trained = _scored(load_trained(str(run.root)), run, job)
+    trained = _scored(load_trained(str(run.root)), config, job)
     if exporting and not holds_export(run.export, trained):
         job.begin("export", f"Exporting step {trained.step:,}.")
         export_model(trained, run.export)
 
 
-def _scored(trained: Trained, run: RunFolder, job: Job) -> Trained:
-    files = [path for task in trained.config.tasks for path in task.valid_file]
+def _scored(trained: Trained, config: Config, job: Job) -> Trained:
+    run, files = RunFolder.of(config), [path for task in config.tasks for path in task.valid_file]
     if not files or trained.scores:
         return trained
-    if gone := [path for path in files if not place(path).is_file()]:
-        say(f"{gone[0]} is gone, so the model is not scored. `maskwright evaluate` takes another valid_file.")
+    remove(run.scores)  # They are of another step.
+    changed = changed_files(config, Manifest.of(run))
+    if lost := [path for path in files if path in changed or not place(path).is_file()]:
+        say(f"{lost[0]} is gone or has changed, so the model is not scored. `maskwright evaluate` takes any file.")
         return trained
     from launch.answering import score_tasks
 

@@ -78,6 +78,8 @@ class Origin:
         progress, rollbacks = marker.progress.model_copy(deep=True), Rollbacks()
         progress.phase = min(progress.phase, len(config.phase_shares) - 1)
         progress.health.trusted_step = progress.step
+        progress.best_step = progress.best_score = None  # The parent's best is not among the fork's checkpoints.
+        progress.stale_validations, progress.has_stopped_early = 0, False
         ours, theirs = ((one.train.batch_size, one.source_weights) for one in (config, marker.config))
         if manifest.fingerprint == marker.data and ours == theirs:
             rollbacks.done = [one for one in Rollbacks.of(self._parent).done if one.last_kept_step < progress.step]

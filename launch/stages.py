@@ -17,14 +17,14 @@ from launch.requeues import begin_submitted
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
 from pipeline.places import remove
-from pipeline.run_folder import RunFolder
+from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
 from preprocess.curation.curator import Curator
 from preprocess.given_tokenizer import copy_given_tokenizer
 from preprocess.groups import Corpus
 from preprocess.runners import check_runner
-from preprocess.task_stage import as_pinned, changed_files, settle_tasks
+from preprocess.task_stage import as_pinned, changed_files, settle_tasks, with_moved_files
 from preprocess.units import check_units
 from training.checkpoints.folder import saved_folders
 from training.task_metrics import check_installed
@@ -56,14 +56,14 @@ def copy_inputs(config: Config) -> None:
 def check_inputs(config: Config, stages: Collection[str]) -> tuple[Config, Origin | None]:
     """Before the run's folder is made. Returns the config with its tasks settled, and where a new fork comes from."""
     run = RunFolder.of(config)
-    origin = Origin(config) if config.fork_from and not saved_folders(run) else None
-    if "preprocess" not in stages:
-        Manifest.of(run)
-    elif config.tasks:
+    if config.tasks:
         config = as_pinned(config, Manifest.of(run).config) if run.manifest.is_file() else settle_tasks(config)
         for task in (task for task in config.tasks if task.valid_file):
             check_installed(task)
-    elif not (run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
+    origin = Origin(config) if config.fork_from and not saved_folders(run) else None
+    if "preprocess" not in stages:
+        Manifest.of(run)
+    elif not (config.tasks or run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
         check_runner(config)
         Corpus.of(config).probe()
         Curator(config.curate).check()
@@ -76,7 +76,8 @@ def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifes
     run, plan = RunFolder.of(config), None
     manifest = Manifest.of(run) if run.manifest.is_file() else None
     if manifest:
-        config = match_pinned_data(config, manifest.config, manifest.inputs)
+        pinned = with_moved_files(manifest, config, open_run(run.root)[0]) if config.tasks else manifest.config
+        config = match_pinned_data(config, pinned, manifest.inputs)
         for path in changed_files(config, manifest):
             say(f"{path} has changed. This run keeps the data that it was pinned to; a new output reads the file.")
     if "train" in stages or run.checkpoints.is_dir():

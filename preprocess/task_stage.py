@@ -99,11 +99,26 @@ def _describe(file: str) -> tuple[int, str]:
     return len(content), hashlib.sha256(content).hexdigest()
 
 
+def _paths(config: Config) -> list[str]:
+    return [path for task in config.tasks for path in (*task.train_file, *task.valid_file)]
+
+
 def changed_files(config: Config, manifest: Manifest) -> list[str]:
-    paths = [path for task in config.tasks for path in (*task.train_file, *task.valid_file)]
+    paths = _paths(config)
     return [
         path for path, was in zip(paths, manifest.task_files, strict=True) if _describe(path)[1] not in ("", was.sha256)
     ]
+
+
+def with_moved_files(manifest: Manifest, config: Config, last_start: Config) -> Config:
+    """The manifest's config, with the paths of `config` if the same files are there, or were at the last start."""
+    hashes = [_describe(path)[1] for path in _paths(config)]
+    are_same = hashes == [file.sha256 for file in manifest.task_files] or _paths(config) == _paths(last_start)
+    if not are_same or len(config.tasks) != len(manifest.config.tasks):
+        return manifest.config
+    both = zip(manifest.config.tasks, config.tasks, strict=True)
+    moved = [was.model_copy(update={"train_file": now.train_file, "valid_file": now.valid_file}) for was, now in both]
+    return manifest.config.model_copy(update={"tasks": moved})
 
 
 def prepare_tasks(config: Config) -> None:

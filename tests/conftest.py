@@ -36,7 +36,19 @@ hypothesis_settings.register_profile(
 hypothesis_settings.load_profile("seeded")
 
 # These start first, so that the short files are left to even out the workers.
-LONGEST_FIRST = ["promises", "run", "faults", "survival", "beam_stage", "object_storage", "wandb", "runners", "models"]
+LONGEST_FIRST = [
+    "promises",
+    "run",
+    "faults",
+    "survival",
+    "task_models",
+    "finetune",
+    "beam_stage",
+    "object_storage",
+    "wandb",
+    "runners",
+    "models",
+]
 
 
 def pytest_configure(config):

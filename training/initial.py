@@ -22,7 +22,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.samplers.unified import TARGET_SEGMENT
 from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.base import Tokenizer
-from pipeline.tokenizer.checkpoint import with_real_specials
+from pipeline.tokenizer.checkpoint import with_leading_space, with_real_specials
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from training.models import build_model
 from training.models.language_model import LanguageModel
@@ -49,6 +49,8 @@ def bring_initial(config: Config) -> None:
         return
     origin = load_trained(name)
     tokenizer = with_real_specials(origin.tokenizer) if _needs_specials(config, origin) else origin.tokenizer
+    if config.tasks and all(task.task == "tag" for task in config.tasks):
+        tokenizer = with_leading_space(tokenizer)
     if has_data:
         pinned = load_tokenizer(run.tokenizer)
         if (pinned.serialized, pinned.specials) != (tokenizer.serialized, tokenizer.specials):
@@ -64,7 +66,8 @@ def bring_initial(config: Config) -> None:
         mode = file.stat().st_mode
         save_file(weights, file)
         file.chmod(mode)  # safetensors would keep it from other users.
-        marker = InitialMarker(name=name, config=origin.config, weights=StoredFile.describe(file, _WEIGHTS))
+        stored = StoredFile.describe(file, _WEIGHTS)
+        marker = InitialMarker(name=name, config=origin.config, weights=stored, missing=sorted(origin.missing))
         marker.save(folder / INITIAL_MARKER)
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline import events
-from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.tasks import Task
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.samplers.task import TaskFiller
@@ -98,11 +97,11 @@ def _best_span(task: Task, record: Record, made: TaskExamples, windows: dict[int
 
 def _write(trained: Trained, records: Sequence[Record], max_tokens: int, beams: int) -> Iterator[Prediction]:
     specials, room = trained.tokenizer.specials, max(1, trained.config.context - max_tokens - 3)
-    is_causal, shortened = isinstance(trained.config.objective, NextTokenObjective), 0
+    shortened = 0
     for record in records:
         source = trained.tokenizer.encode([record.texts[0].encode(errors="replace")]).ids.tolist()
         shortened += len(source) > room
-        prompt = source[:room] if is_causal else [specials.cls, *source[:room], specials.sep]
+        prompt = [specials.cls, *source[:room], specials.sep]
         (written,) = generate_texts(trained, [prompt], max_tokens, Beams(beams, 1.0) if beams > 1 else None)
         yield Prediction(written["text"].strip(), {"ended_by": written["ended_by"]})
     if shortened:

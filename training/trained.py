@@ -1,5 +1,6 @@
 """A trained model with its tokenizer, from a run folder, an export or a transformers checkpoint."""
 
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ import tokenizers
 import torch
 from safetensors.torch import load_file
 
+from pipeline.config.continuing import INITIAL_MARKER, InitialMarker
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.places import place
@@ -95,7 +97,7 @@ class Trained:
 
 
 def load_trained(location: str, step: int | None = None) -> Trained:
-    path = place(location)
+    path = place(os.path.expanduser(location))
     if (path / EXPORT_MARKER).is_file():
         trained = _from_export(path)
         if step not in (None, trained.step):
@@ -103,12 +105,19 @@ def load_trained(location: str, step: int | None = None) -> Trained:
         return trained
     if not (path / "config.yaml").is_file():
         return _from_transformers(location, step)
-    _, run = open_run(path)
+    config, run = open_run(path)
     checkpoint = chosen_checkpoint(run, step)
     marker = checkpoint.marker
     tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
     trained = _untrained(marker.config, checkpoint.step, tokenizer, marker.data, marker.progress.phase)
     checkpoint.load_weights(trained.whole)
+    if config.tasks and len(config.tasks) == len(marker.config.tasks):  # Their files may have moved since.
+        trained = replace(trained, config=marker.config.model_copy(update={"tasks": config.tasks}))
+    if config.tasks and (run.initial / INITIAL_MARKER).is_file():
+        frozen = {name for name, parameter in trained.model.named_parameters() if not parameter.requires_grad}
+        trained = replace(
+            trained, missing=frozen.intersection(InitialMarker.load(run.initial / INITIAL_MARKER).missing)
+        )
     scores = Scores.load(run.scores) if run.scores.is_file() else None
     files = Manifest.of(run).task_files if marker.config.tasks and run.manifest.is_file() else []
     return replace(trained, task_files=files, scores=scores.metrics if scores and scores.step == trained.step else {})

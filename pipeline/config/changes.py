@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from pipeline.config.schema import Config
-from pipeline.config.tree import Settings, settings_of
+from pipeline.config.tree import Settings, flatten, settings_of
 from pipeline.errors import InputError
 
-_SHAPE_THE_DATA = ("corpus", "seed", "curate.", "tokenizer.", "data.", "objective.", "phases", "tasks")
+_SHAPE_THE_DATA = ("corpus", "seed", "curate.", "tokenizer.", "data.", "objective.", "phases")
 _SHAPE_THE_TRAINING = ("model.", "train.", "finetune.")
 
 # These say where and how the work is done, or how it is watched. A new key is fixed until it is listed here.
@@ -33,6 +33,7 @@ _FREE = {
 }
 # They neither shape the weights nor change what they mean.
 _FREE_IN_A_FORK = {"model.dropout", "model.attention_dropout", "model.memory", "model.max_positions"}
+_SHAPE_A_HEAD = (".task", ".labels", ".pairs", ".both_orders")
 _CONTINUE = "Restore them to continue it, or choose a new output."
 
 
@@ -51,11 +52,20 @@ def refuse_training_changes(before: Config, now: Config) -> None:
 
 def refuse_fork_changes(parent: Config, fork: Config) -> None:
     old, new = (_fixed(config, ("model.", "tokenizer.")) | dict.fromkeys(_FREE_IN_A_FORK) for config in (parent, fork))
-    _refuse(old, new, f"{fork.fork_from} was trained", "A fork keeps the model and the tokenizer. Restore them.")
+    for settings, config in ((old, parent), (new, fork)):
+        settings |= _fixed(config, ("train.optimizer.kind", "finetune.features", "finetune.answer_steps"))
+        settings["finetune.lm_weight above 0"] = bool(config.finetune.lm_weight)
+        settings |= {key: value for key, value in _of_tasks(config).items() if key.endswith(_SHAPE_A_HEAD)}
+    remedy = "A fork keeps the model, its heads, the tokenizer and the kind of optimizer. Restore them."
+    _refuse(old, new, f"{fork.fork_from} was trained", remedy)
 
 
 def data_identity(config: Config) -> Settings:
-    return _fixed(config, _SHAPE_THE_DATA)
+    return _fixed(config, _SHAPE_THE_DATA) | _of_tasks(config)
+
+
+def _of_tasks(config: Config) -> Settings:
+    return flatten({f"tasks.{number}": task.model_dump(mode="json") for number, task in enumerate(config.tasks, 1)})
 
 
 def training_identity(config: Config) -> Settings:

@@ -45,6 +45,7 @@ class InitialMarker(Marker):
     name: str
     config: Config  # the origin's
     weights: StoredFile
+    missing: list[str] = []  # noqa: RUF012  Parameters that the origin never trained.
 
 
 def origin_of(name: str, output: str | None) -> Config:

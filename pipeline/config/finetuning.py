@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 
 _LONGEST, _LONGEST_WINDOW = 512, 384
 _RATE_FOR_FEATURES = 1e-3
-_ONLY_FOR_PRETRAINING = ("corpus", "curate.", "objective.", "data.", "preprocess.", "phases", "fork_from")
+_ONLY_FOR_PRETRAINING = ("corpus", "curate.", "objective.", "data.", "preprocess.", "phases")
 
 
 def with_task_prefixes(settings: Settings) -> Settings:

@@ -34,12 +34,12 @@ class Record:
     @classmethod
     def of(cls, task: Task, number: int, given: Any) -> Self:
         """From a program's own value, with no label."""
-        parts, options = [given] if isinstance(given, str) else list(given), list[Any]()
+        parts, options = list(given) if isinstance(given, list | tuple) else [given], list[Any]()
         if task.task == "tag":
             parts = given.split() if isinstance(given, str) else parts
             shape, fits = "a list of words", bool(parts)
         elif task.task in ("choice", "rank"):
-            shape, fits = "(text, [options])", len(parts) == 2 and not isinstance(parts[1], str) and bool(parts[1])
+            shape, fits = "(text, [options])", len(parts) == 2 and isinstance(parts[1], list | tuple) and bool(parts[1])
             options = list(parts.pop()) if fits else []
         else:
             counts = (

@@ -1,5 +1,6 @@
 """A transformers checkpoint's tokenizer, with exactly as many ids as its model has embeddings."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -126,3 +127,14 @@ def _apply_settings(theirs: tokenizers.Tokenizer, settings: dict[str, Any]) -> N
                 setattr(theirs.normalizer, ours, settings[key])
     if isinstance(theirs.pre_tokenizer, pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
         theirs.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
+
+
+def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
+    """Taggers are given one word at a time, which byte-level BPE would take for the rest of a longer word."""
+    bare, spaced = (tokenizer.encode([text]).ids.tolist() for text in (b"a", b" a"))
+    if bare == spaced or tokenizer.decode(bare) != "a" or not isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer
+    spec = json.loads(tokenizer.serialized)
+    steps = [*filter(None, [spec["normalizer"]]), {"type": "Prepend", "prepend": " "}]
+    spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials)

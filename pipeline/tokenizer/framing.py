@@ -57,7 +57,9 @@ def framing_tokenizer(config: Config, tokenizer: Tokenizer) -> tokenizers.Tokeni
     )
     if isinstance(config.objective, PermutationObjective):
         single, pair = ["$A", sep, f"{cls}:2"], ["$A", sep, "$B:1", f"{sep}:1", f"{cls}:2"]
-    elif isinstance(config.objective, NextTokenObjective) and config.tasks and not config.writes_translations:
+    elif isinstance(config.objective, NextTokenObjective) and config.writes_translations:
+        pair.pop()  # A prompt is the source, and then what there is of the target.
+    elif isinstance(config.objective, NextTokenObjective) and config.tasks:
         single, pair = [cls, "$A", names["mask"]], [cls, "$A", sep, f"$B:{second}", f"{names['mask']}:{second}"]
     elif isinstance(config.objective, NextTokenObjective):
         single, pair = ["$A"], ["$A", "$B:0"]

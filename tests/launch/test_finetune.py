@@ -63,6 +63,34 @@ def test_the_other_commands_take_a_fine_tuning(tuned):
     assert "is a fine-tuning" in maskwright_here("export", run, "--data", status=2).stderr
 
 
+def test_a_moved_project_goes_on_and_an_edited_file_is_not_scored(tuned, tmp_path):
+    shutil.copytree(tuned[0], tmp_path / "moved")
+    words = [word.replace(str(tuned[0]), f"{tmp_path}/moved") for word in tuned[1]]
+    (run := tmp_path / "moved/run/seed-0").joinpath("scores.json").unlink()
+    assert json_lines(maskwright_here(*words, f"output={run}", "--json"))[0]["records"] == 8
+    (run / "scores.json").unlink()
+    (tmp_path / "moved/dev.tsv").write_text("sentence\tlabel\nfine\tyes\n")
+    result = maskwright_here(*tuned[1], f"output={run}", "columns.text=1", status=2)
+    assert 'tasks.1.columns.text: was null, now "1"' in result.stderr
+    assert json_lines(maskwright_here(*words, f"output={run}", "--json")) == [{}]
+
+
+@pytest.mark.parametrize(
+    "change", ["finetune.features=true", "train.optimizer.kind=adamax", f"labels=[yes, '{MARKUP}']"]
+)
+def test_a_fork_keeps_the_heads_and_the_optimizer(tuned, tmp_path, change):
+    words = ["fork", tuned[0] / "run/seed-0", f"output={tmp_path}/fork", "train.steps=50", change]
+    assert change.partition("=")[0] in maskwright_here(*words, status=2).stderr
+
+
+@pytest.mark.parametrize("given", [{"text": "good"}, None, ("good", "film")])
+def test_the_api_refuses_what_is_not_a_text(tuned, given):
+    model = api.load(tuned[0] / "run/seed-0")
+    for method in (model.predict, model.embed):
+        with pytest.raises(api.InputError, match=" 2 is "):
+            method(["good", given])
+
+
 def test_the_export_answers_alike_everywhere_and_has_a_card(tuned, tmp_path):
     folder, _, result = tuned
     export = shutil.copytree(folder / "run/seed-0/export", tmp_path / "export")

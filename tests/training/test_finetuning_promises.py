@@ -5,13 +5,16 @@ import shutil
 import pytest
 import torch
 
+from launch.forking import Origin, fork_config
+from launch.stages import run_stages
 from pipeline.config.render import as_yaml
 from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from tests.tasks import before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
 from tests.training.group import final_state, run_in_group
+from training.checkpoints.folder import latest_checkpoint
 from training.data.loader import Loader
 from training.phase import in_steps
 from training.trained import load_trained
@@ -103,3 +106,11 @@ def test_early_stopping_ends_the_run_and_takes_the_best_step(runs, zero):
     best = max(rows, key=lambda row: row["valid_classify_accuracy"])
     assert rows[-1]["step"] == best["step"] + 6 < 200
     assert load_trained(f"{runs}/patient-{zero}").step == best["step"]
+
+
+def test_a_fork_of_a_run_that_stopped_early_is_not_done(runs, tmp_path):
+    config = fork_config(str(runs / "patient-0"), None, [f"output={tmp_path}/fork", "train.early_stopping=null"])
+    run_stages(config, ["preprocess"])
+    Origin(config).copy_to(config, Manifest.of(run := RunFolder.of(config)))
+    progress = latest_checkpoint(run).marker.progress
+    assert progress.best_step is None and not progress.is_done(200)

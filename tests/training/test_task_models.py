@@ -103,10 +103,9 @@ def compare(task, record, answer, model, tokenizer):
             scores = model(**inputs).logits
         close(scores[0].softmax(0), answer.details["probabilities"])
     elif task.task == "tag":
-        text = " ".join(record.texts)
-        starts = np.cumsum([0, *(len(word) + 1 for word in record.texts[:-1])])
-        best, firsts = logits(text).argmax(1), [tokenizer(text).char_to_token(max(0, int(at) - 1)) for at in starts]
-        assert [task.labels[best[first]] for first in firsts] == answer.value
+        words = tokenizer(list(record.texts), is_split_into_words=True, return_tensors="pt")
+        best = model(**words).logits[0].argmax(1)
+        assert [task.labels[best[words.word_to_tokens(i).start]] for i in range(len(record.texts))] == answer.value
     elif len((encoded := tokenizer(*record.texts, return_tensors="pt"))["input_ids"][0]) <= tokenizer.model_max_length:
         output, inside = model(**encoded), [i for i, part in enumerate(encoded.sequence_ids()) if part == 1]
         spans = [(first, last) for first in inside for last in inside if 0 <= last - first < 30]
@@ -128,6 +127,16 @@ def test_no_token_of_a_target_is_predicted_from_itself_or_later_ones(recipe, pre
     after = model.logits(batch)
     assert batch.input_ids[place] != batch.target_ids[middle]
     assert torch.allclose(before[: middle + 1], after[: middle + 1], atol=1e-6) and not torch.allclose(before, after)
+
+
+def test_transformers_generates_from_a_seq2seq_export_as_we_do(prepared, tmp_path):
+    origin = pretrained(prepared("gpt2"), tmp_path / "model", randomise=True)
+    trained = before_first_step(prepare_finetuning(origin, tmp_path / "run", [task_of("seq2seq", tmp_path)]))
+    theirs = oracle.in_transformers(trained, tmp_path / "export")
+    tokenizer, (_, records, ours) = transformers.AutoTokenizer.from_pretrained(tmp_path / "export"), answers(trained, 0)
+    prompt = tokenizer(records[0].texts[0], return_tensors="pt")
+    written = theirs.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    assert tokenizer.decode(written, skip_special_tokens=True).strip() == ours[0].value != ""
 
 
 def test_the_auxiliary_loss_is_the_causal_models_own(prepared, tmp_path):

@@ -70,6 +70,7 @@ class CausalWriter(Writer):
         self.stop = self.specials.separator
         is_summary = isinstance(self.config.objective, SummaryObjective) or self.config.writes_translations
         opening = [self.specials.cls, *prompt, self.specials.sep] if is_summary else prompt or [self.stop]
+        opening = prompt if self.config.writes_translations else opening  # Its tokenizer has framed it.
         self._summary_from = len(opening) if is_summary else None
         self.before = [] if is_summary else prompt
         self._slides = self.config.model.positions == "relative"
