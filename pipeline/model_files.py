@@ -43,7 +43,8 @@ def from_hub(repository: str, file: str) -> Path | None:
             known = try_to_load_from_cache(repository, "config.json" if constants.HF_HUB_OFFLINE else file)
             if status == 404 or known is not None:
                 return None
-        reason = str(error).strip().partition("\n")[0]
+        is_absent = isinstance(error, errors.LocalEntryNotFoundError)
+        reason = "it has no such model, or is out of reach" if is_absent else str(error).strip().partition("\n")[0]
         raise InputError(
             f"{repository} is not a local path, and the hub did not give it ({reason}). "
             "Check the name, or download it and give its folder."

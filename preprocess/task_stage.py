@@ -139,7 +139,10 @@ def prepare_tasks(config: Config) -> None:
             dropped += len(records) - len(usable)
             unknown += int((examples.texts.store.tokens.values == tokenizer.specials.unk).sum())
             shards.append(_write(run, examples, split, index))
-            _report(f"{name}, {split}", examples, len(records) - len(usable), config)
+            title = (
+                ("Training" if split == "train" else "Validation") + " data" + f" of {name}" * bool(config.tasks[1:])
+            )
+            _report(title, examples, len(records) - len(usable), config)
     parts = [part for shard in shards for part in shard.examples.values()]
     manifest = Manifest(
         config=config,
@@ -179,10 +182,10 @@ def _write(run: RunFolder, examples: TaskExamples, split: str, source: int) -> S
     )
 
 
-def _report(name: str, examples: TaskExamples, dropped: int, config: Config) -> None:
+def _report(title: str, examples: TaskExamples, dropped: int, config: Config) -> None:
     notes = [f"{len(examples.drafts):,} examples"]
     notes += [f"{examples.shortened:,} records are cut to data.seq_len={config.data.seq_len}"] * bool(
         examples.shortened
     )
     notes += [f"{dropped:,} queries with no relevant candidate are left out"] * bool(dropped)
-    events.notice(f"Data for {name}: {'; '.join(notes)}.")
+    events.notice(f"{title}: {'; '.join(notes)}.")

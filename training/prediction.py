@@ -96,8 +96,8 @@ def _best_span(task: Task, record: Record, made: TaskExamples, windows: dict[int
 
 
 def _write(trained: Trained, records: Sequence[Record], max_tokens: int, beams: int) -> Iterator[Prediction]:
-    specials, room = trained.tokenizer.specials, max(1, trained.config.context - max_tokens - 3)
-    shortened = 0
+    config, specials, shortened = trained.config, trained.tokenizer.specials, 0
+    room = max(1, min(config.data.seq_len, config.context - max_tokens) - 3)
     for record in records:
         source = trained.tokenizer.encode([record.texts[0].encode(errors="replace")]).ids.tolist()
         shortened += len(source) > room

@@ -29,7 +29,9 @@ class TaskExamples:
         self._task, self._index, self._framing = config.tasks[index], index, Framing(config)
         self._overlap = config.data.seq_len // 3 if self._task.overlap is None else self._task.overlap
         self._classes = {label: number for number, label in enumerate(self._task.labels)}
-        self.texts = Texts([(text, record.place) for record in records for text in self._texts_of(record)], tokenizer)
+        # Without the folder, so that the shards stay the same when the files move.
+        named = [(text, record.place.rpartition("/")[2]) for record in records for text in self._texts_of(record)]
+        self.texts = Texts(named, tokenizer)
         self.cut_off = self.shortened = 0  # tokens, and the records that lost any
         self.drafts: list[Draft] = []
         self.owners: list[int] = []  # for each example, its record

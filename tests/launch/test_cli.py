@@ -27,11 +27,16 @@ def test_help_imports_nothing_slow():
     assert not {"numpy", "pydantic", "torch", "apache_beam", "pyarrow"} & set(loaded)
     listed = re.findall(r"^  ([a-z-]+) ", maskwright("--help").stdout.split("Commands:")[1], re.MULTILINE)
     assert " ".join(listed[:9]) == "demo recipes run preprocess train fork submit logs cancel"
-    assert " ".join(listed[9:]) == "inspect verify export fill-mask generate evaluate"
+    assert (
+        " ".join(listed[9:])
+        == "status report sync inspect verify export fill-mask generate finetune evaluate predict embed"
+    )
 
 
 def test_recipes():
-    assert [line.split()[0] for line in maskwright("recipes").stdout.splitlines()] == recipes.names()
+    listed = [line.split()[0] for line in maskwright("recipes").stdout.splitlines()]
+    assert listed == [*recipes.names(), "finetune", "mt-dnn"]
+    assert "kind: adamax" in maskwright("recipes", "mt-dnn").stdout
     assert "# Share of tokens to predict.\n  mask_rate: 0.3" in maskwright("recipes", "modernbert").stdout
 
 
@@ -49,7 +54,7 @@ def test_recipes():
         ("run gpt corpus={corpus} output=run objective.mask_rate=0.2", "not a setting of objective.kind=causal"),
         ("recipes gpt5", "no recipe `gpt5`"),
         ("inspect run", "not a run folder"),
-        ("fill-mask run text", "neither a run folder"),
+        ("fill-mask ./run text", "does not exist"),
     ],
 )
 def test_a_mistake_gets_one_line_before_any_work(corpus, tmp_path, monkeypatch, capsys, arguments, message):

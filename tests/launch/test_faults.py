@@ -161,6 +161,6 @@ def test_a_rate_that_always_diverges_fails_after_its_rollbacks(bert_run):
     assert not (bert_run / "export").exists()
     alerts = [record.alert.title for record in read_records(bert_run) if record.HasField("alert")]
     assert alerts == ["Rolled back", "Rolled back", "Failed"]
-    with mock.patch("launch.training_stage.train_locally"):
+    with mock.patch("launch.training_stage.train_on"):
         run_stages(load_config("bert", arguments(bert_run)[2:]), ["train"])
     assert not (bert_run / "checkpoints" / "rollbacks.json").exists()

@@ -55,7 +55,7 @@ def runs(corpus, prepared, tmp_path_factory):
     def fork(name, parent, step, *overrides):
         """The launcher's part happens here, and the training in the group."""
         config = fork_config(str(folder / parent), step, [f"output={folder / name}", *overrides])
-        with preprocessing_in_process(), mock.patch("launch.training_stage.train_locally"):
+        with preprocessing_in_process(), mock.patch("launch.training_stage.train_on"):
             run_stages(config, ["preprocess", "train"])
         return {"recipe": str(folder / name / "config.yaml"), "settings": []}
 
