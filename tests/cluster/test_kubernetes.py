@@ -59,11 +59,11 @@ def test_pods_complete_a_run_through_an_eviction(user, kubernetes, in_pods, star
 
     assert [pod.wait(300) for pod in start_pods(preprocess)] == [0, 0]
     pods = start_pods(train)
-    user.wait_for_step(run, 50)
-    seen = next(worker.environ() for worker in user.workers("n2") if "RANK" in worker.environ())
+    seen = (held := user.hold_at_step(run, 50)).environ()
     wanted = {"NOTE": note, "SHORT": "n", "WHOLE": "made-up", "ONE": "made-up", "FROM_SETUP": f"{train}-1"}
     assert {name: seen[name] for name in wanted} == wanted and user.status(run)["state"] == "running"
     pods[1].terminate()
+    user.release_to_save(run, held)
     assert [pod.wait(120) for pod in pods] == [75, 75]
     assert [pod.wait(300) for pod in start_pods(train)] == [0, 0]
 

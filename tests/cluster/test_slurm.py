@@ -37,10 +37,10 @@ def test_a_preempted_run_ends_as_an_undisturbed_one(user, slurm, corpus, undistu
     assert "already submitted" in user("run", *words, "launch.backend=local", status=2)
     following = user.start("logs", "-f", run)
 
-    user.wait_for_step(run, 50)
-    ranks = {worker.environ().get("RANK"): worker.environ() for worker in user.workers("n2")}
-    assert [ranks["1"][name] for name in ("NOTE", "FROM_SETUP", "SLURM_JOB_PARTITION")] == [AWKWARD, "yes", "low"]
+    held = user.hold_at_step(run, 50)
+    assert [held.environ()[name] for name in ("NOTE", "FROM_SETUP", "SLURM_JOB_PARTITION")] == [AWKWARD, "yes", "low"]
     slurm.preempt()
+    user.release_to_save(run, held)
     log = following.communicate(timeout=400)[0]
 
     assert user.status(run)["state"] == "finished"
@@ -54,8 +54,9 @@ def test_a_preempted_run_ends_as_an_undisturbed_one(user, slurm, corpus, undistu
 
 def test_cancel_saves_and_the_run_goes_on_over_fewer_nodes(user, slurm, bert_run, undisturbed):
     user("submit", *arguments(bert_run, **TWO_NODES))
-    user.wait_for_step(bert_run, 45)
-    user("cancel", bert_run)
+    held, cancelling = user.hold_at_step(bert_run, 45), user.start("cancel", bert_run)
+    user.release_to_save(bert_run, held)
+    assert cancelling.wait(200) == 0
     state = user.status(bert_run)
     assert (state["state"], state["last_checkpoint"]) == ("cancelled", state["step"]) and state["step"] < STEPS
     assert not slurm.run("squeue", "--noheader") and not user.workers()
@@ -91,10 +92,11 @@ def test_scancel_is_final_and_a_time_limit_or_a_notice_of_preemption_is_not(user
 def test_where_requeueing_is_forbidden_successors_go_on(user, slurm, corpus, undisturbed, tmp_path):
     run = tmp_path / "run"
     user("submit", *arguments(run, corpus=corpus, launch__directives="--no-requeue", **TWO_NODES))
-    wait_until(lambda: any(entry["stage"] == "preprocess" for entry in entries_of(run, "stage")))
+    user.hold("preprocess.prepare", "n1")
     slurm.preempt()
-    user.wait_for_step(run, 50)
+    held = user.hold_at_step(run, 50)
     slurm.preempt()
+    user.release_to_save(run, held)
     user("logs", "-f", run)
     assert (run / "logs/job.out").read_text().count("Requeueing is forbidden here") == 2
     assert_same_curve(run, undisturbed)
@@ -138,6 +140,8 @@ def test_run_inside_an_allocation_uses_its_nodes_and_keeps_others_out_of_dask(
     command = shlex.join([COMMAND, "run", *arguments(run, corpus=corpus)])
     slurm.run("sbatch", "--nodes=2", "--ntasks-per-node=1", "--time=20", f"--output={output}", f"--wrap={command}")
 
+    driver = user.hold("preprocess.prepare", "n1")
+
     def scheduler():
         time.sleep(0.1)
         return next((one for one in user.workers("n1") if "scheduler" in one.cmdline()), None)
@@ -153,6 +157,7 @@ def test_run_inside_an_allocation_uses_its_nodes_and_keeps_others_out_of_dask(
     assert re.search(
         "certificate required|reset by peer|^b''", user.network.run("n2", [sys.executable, "-c", stranger])
     )
+    driver.resume()
     wait_until(lambda: not slurm.run("squeue", "--noheader") or time.sleep(1), 400)
     assert "on 2 Dask workers" in output.read_text(), output.read_text()
     assert_same_curve(run, undisturbed)

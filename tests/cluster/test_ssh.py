@@ -33,10 +33,10 @@ def test_a_cut_link_fails_in_time_and_the_run_then_resumes(user, network, over_s
     run = tmp_path / f"{AWKWARD}\nsecond line"
     words = over_ssh(run, corpus=corpus, preprocess__workers=2)
     user("submit", *words)
-    user.wait_for_step(run, 50)
+    held = user.hold_at_step(run, 50)
     assert "already submitted" in user("submit", *words, status=2)
-    assert any("training.worker" in worker.cmdline() for worker in user.workers("n2"))
     with network.cut():
+        held.resume()
         user("logs", "-f", run)
         wait_until_gone(user.workers())
         assert "Cannot log in to n2" in user("submit", *words, status=2)

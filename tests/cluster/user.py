@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -47,17 +48,34 @@ class User:
         return json.loads(self("status", run, "--json"))
 
     def wait_for_step(self, run, step):
-        asked_at = time.monotonic()
+        seen, seen_at = 0, time.monotonic()
 
         def is_reached():
-            nonlocal asked_at
-            if time.monotonic() - asked_at > 15:
+            nonlocal seen, seen_at
+            time.sleep(0.05)
+            latest = max((row["step"] for row in read_metrics(run / "metrics.jsonl")), default=0)
+            if latest == seen and time.monotonic() - seen_at > 20:
                 assert (state := self.status(run))["state"] in ("running", "queued"), state
-                asked_at = time.monotonic()
-            time.sleep(0.1)
-            return any(row["step"] >= step for row in read_metrics(run / "metrics.jsonl"))
+            if latest != seen or time.monotonic() - seen_at > 20:
+                seen, seen_at = latest, time.monotonic()
+            return latest >= step
 
         wait_until(is_reached, seconds=300)
+
+    def hold(self, module, node):
+        """Suspends a process, so that however fast the machine is, the job does not end before it is interrupted."""
+        found = wait_until(lambda: next((one for one in self.workers(node) if module in one.cmdline()), None), 300)
+        found.suspend()
+        return found
+
+    def hold_at_step(self, run, step):
+        self.wait_for_step(run, step)
+        return self.hold("training.worker", "n2")
+
+    def release_to_save(self, run, held):
+        wait_until(lambda: "Saving, then stopping" in (run / "logs/job.log").read_text())
+        with suppress(psutil.NoSuchProcess):  # Slurm wakes what it preempts.
+            held.resume()
 
     def workers(self, *nodes):
         """Our processes on those nodes."""
