@@ -16,7 +16,7 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 
 COIN_MASKINGS = {"basic", "phrase", "entity"}
-SEGMENTS_NEEDED = {"mlm_nsp": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutation": 3}
+SEGMENTS_NEEDED = {"mlm_nsp": 2, "entities": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutation": 3}
 
 
 def check_compatibility(config: Config) -> None:
@@ -26,7 +26,7 @@ def check_compatibility(config: Config) -> None:
         for problem in _position_problems(config):
             raise InputError(problem)
         return
-    for problem in _idle_masking_settings(config):
+    for problem in (*config.objective.problems(config), *_idle_masking_settings(config)):
         raise InputError(problem)
     for phase in config.in_phases:
         for problem in (*_model_problems(phase), *_position_problems(phase), *_length_problems(phase)):

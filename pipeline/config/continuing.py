@@ -8,12 +8,12 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import SEGMENTS_NEEDED
+from pipeline.config.kinds import Objective
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import (
     FragmentObjective,
     MaskedObjective,
     NextTokenObjective,
-    Objective,
     PermutationObjective,
     StreamObjective,
 )

@@ -15,7 +15,7 @@ from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
 from pipeline.config.finetuning import finetuning_defaults, gather_tasks, with_task_prefixes
-from pipeline.config.objectives import Objective
+from pipeline.config.kinds import Objective
 from pipeline.config.schema import Config
 from pipeline.config.source import as_sources
 from pipeline.config.tree import (

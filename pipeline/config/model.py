@@ -53,6 +53,8 @@ class TransformerConfig(Section):
     """Base of the rotary frequencies; 10,000 if unset."""
     segments: Annotated[int, Field(ge=0)] = 0
     """Segment embeddings; 0 for none."""
+    task_types: Annotated[int, Field(ge=0)] = 0
+    """Task embeddings, as ERNIE 2.0 has; 0 for none."""
     relative_segments: bool = False
     """A score for whether two tokens are in the same segment, with relative positions."""
     memory: Annotated[int, Field(ge=0)] = 0

@@ -1,10 +1,14 @@
 """The `objective` section: one class for each way of making examples."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from pipeline.config.section import Chance, Count, NonNegative, Rate, Section, Text
+
+if TYPE_CHECKING:
+    from pipeline.config.schema import Config
 
 Masking = Literal["token", "word", "span", "ngram", "basic", "phrase", "entity"]
 # The keys that only some maskings use.
@@ -14,6 +18,10 @@ MASKING_KEYS = {"span_stop": {"span"}, "span_words": {"span"}, "units": {"phrase
 class BaseObjective(Section):
     def for_validation(self) -> Self:
         return self
+
+    def problems(self, config: "Config") -> Iterator[str]:
+        """What else in a pretraining run's settings the method cannot honour."""
+        return iter(())
 
 
 class MaskedObjective(BaseObjective):
@@ -146,19 +154,3 @@ class FragmentObjective(BaseObjective):
         if (self.fragment_rate is None) == (self.fragment_tokens is None):
             raise ValueError("Set one of objective.fragment_rate and objective.fragment_tokens, and the other to null.")
         return self
-
-
-Objective = Annotated[
-    PairObjective
-    | PackedObjective
-    | FullSentencesObjective
-    | DocumentSentencesObjective
-    | KnowledgeObjective
-    | UnifiedObjective
-    | CausalObjective
-    | CausalStreamObjective
-    | SummaryObjective
-    | PermutationObjective
-    | FragmentObjective,
-    Field(discriminator="kind"),
-]

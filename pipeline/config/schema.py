@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from pipeline.config.curation import CurateConfig
+from pipeline.config.kinds import Objective
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.model import TransformerConfig
-from pipeline.config.objectives import MaskedObjective, Objective
+from pipeline.config.objectives import MaskedObjective
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.section import Auto, Count, NonNegative, Positive, Rate, Seconds, Section, Share, Text
 from pipeline.config.source import Source, Sources

@@ -3,6 +3,8 @@
 from pipeline.config.schema import Config
 from pipeline.samplers.base import Filler, Sampler
 from pipeline.samplers.causal import CausalSampler, SummarySampler
+from pipeline.samplers.continual import ContinualSampler
+from pipeline.samplers.entities import EntitySampler
 from pipeline.samplers.fragment import FragmentSampler
 from pipeline.samplers.knowledge import KnowledgeSampler
 from pipeline.samplers.packing import DocumentSentencesSampler, FullSentencesSampler, PackedSampler
@@ -25,6 +27,8 @@ _SAMPLERS: dict[str, type[Sampler]] = {
     "summary": SummarySampler,
     "permutation": PermutationSampler,
     "fragment": FragmentSampler,
+    "continual": ContinualSampler,
+    "entities": EntitySampler,
 }
 
 

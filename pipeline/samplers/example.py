@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.marks import MASKED, SEQUENCE
 
 NO_LABEL = 255  # The row has no such label, and adds nothing to its loss.
+NO_TARGET = -1  # The same for a token, in an extra whose name ends in `_target`.
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Example:
     is_reversed: bool = False
     target_values: np.ndarray | None = None  # [targets] float32: a task's answers
     task: int = 0  # an index into `Config.tasks`
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # [length, ...] whole numbers: a method's own
 
     @classmethod
     def of(cls, ids: np.ndarray, targets: np.ndarray, mask_id: int | None = None) -> Self:
@@ -42,6 +44,10 @@ class Example:
             target_ids=self.target_ids[:0],
             target_values=None if self.target_values is None else self.target_values[:0],
             labels=dict.fromkeys(self.labels, NO_LABEL),
+            extras={
+                name: np.full(values.shape, NO_TARGET) if name.endswith("_target") else values
+                for name, values in self.extras.items()
+            },
             boundaries=None if self.boundaries is None else self.boundaries[:0],
             decoder_ids=None if self.decoder_ids is None else self.decoder_ids[:0],
         )

@@ -27,6 +27,7 @@ class Batch:
     target_offsets: Tensor  # [R + 1] into M
     most_targets: int  # in a row
     labels: dict[str, Tensor] = field(default_factory=dict)  # [R] each
+    extras: dict[str, Tensor] = field(default_factory=dict)  # [T, ...] each
     levels: Tensor | None = None  # [T]: a token sees those whose level is at most its own
     boundaries: Tensor | None = None  # [n, 3] into T: a target, and the tokens just before and after its span
     decoder_ids: Tensor | None = None  # [M]
@@ -66,6 +67,10 @@ class Batch:
             target_offsets=torch.from_numpy(target_offsets),
             most_targets=int(np.diff(target_offsets).max()),
             labels={name: torch.tensor([example.labels[name] for example in examples]) for name in examples[0].labels},
+            extras={
+                name: torch.from_numpy(np.concatenate([example.extras[name] for example in examples], dtype=np.int64))
+                for name in examples[0].extras
+            },
             levels=joined("levels"),
             boundaries=joined("boundaries", shifted=True),
             decoder_ids=joined("decoder_ids"),
@@ -133,4 +138,6 @@ class Batch:
 
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         moved: dict[str, Any] = {name: move(value) for name, value in values.items() if isinstance(value, Tensor)}
-        return replace(self, labels={name: move(value) for name, value in self.labels.items()}, **moved)
+        for group in ("labels", "extras"):
+            moved[group] = {name: move(value) for name, value in values[group].items()}
+        return replace(self, **moved)

@@ -2,12 +2,16 @@
 
 import torch
 
+from pipeline.config.continual import ContinualObjective
+from pipeline.config.entities import EntityObjective
 from pipeline.config.objectives import FragmentObjective, MaskedObjective, NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key
 from training.models.base import Model
 from training.models.causal_lm import CausalLM
+from training.models.continual_lm import ContinualLM
 from training.models.encoder_decoder import EncoderDecoder
+from training.models.entity_lm import EntityLM
 from training.models.language_model import LanguageModel
 from training.models.masked_lm import MaskedLM
 from training.models.permutation_lm import PermutationLM
@@ -16,6 +20,8 @@ from training.models.transformer import initialise
 
 _HEAD_STD = 0.02
 _MODELS: dict[type, type[LanguageModel]] = {
+    ContinualObjective: ContinualLM,
+    EntityObjective: EntityLM,
     MaskedObjective: MaskedLM,
     NextTokenObjective: CausalLM,
     PermutationObjective: PermutationLM,
