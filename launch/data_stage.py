@@ -42,7 +42,8 @@ def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Con
 def _moved(before: list[Source], now: list[Source]) -> list[Source]:
     if len(before) != len(now):
         return before
-    return [source.model_copy(update={"path": moved.path}) for source, moved in zip(before, now, strict=True)]
+    both = zip(before, now, strict=True)
+    return [source.model_copy(update={"path": moved.path, "parallel": moved.parallel}) for source, moved in both]
 
 
 def provide_data(config: Config, manifest: Manifest | None, job: Job, nodes: Nodes) -> Manifest:

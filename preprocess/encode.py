@@ -8,6 +8,7 @@ from numba import njit
 
 from pipeline.marks import PARAGRAPH, SENTENCE, WORD
 from pipeline.ragged import Ragged, offsets_of
+from pipeline.spelling import spelling_columns
 from pipeline.tokenizer.base import Tokenizer
 from preprocess.chinese import ChineseSegmenter
 from preprocess.readers.annotations import Annotations
@@ -24,6 +25,11 @@ class DocumentEncoder:
 
     def encode(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> tuple[Ragged, Ragged]:
         """Token ids and marks, a row for each text."""
+        columns = self.columns(texts, annotations)
+        return columns["tokens"], columns["marks"]
+
+    def columns(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> dict[str, Ragged]:
+        """The same by their names in a store, with the spellings that it keeps."""
         text = np.frombuffer(b"".join(texts), np.uint8)
         text_offsets = offsets_of(list(map(len, texts)))
         byte_marks = mark_text(text, text_offsets)
@@ -51,7 +57,11 @@ class DocumentEncoder:
         marks = Ragged(_mark_tokens(byte_marks, text_offsets, starts, offsets), offsets)
         for row, given, places in annotated:
             mark_spans_and_turns(marks[row], Ragged(starts, offsets)[row] - text_offsets[row], places, given)
-        return Ragged(ids.astype(self.tokenizer.id_type), offsets), marks
+        columns = {"tokens": Ragged(ids.astype(self.tokenizer.id_type), offsets), "marks": marks}
+        if self.tokenizer.has_whole_words:
+            within = Ragged(starts - text_offsets[:-1].repeat(np.diff(offsets)), offsets)
+            columns |= spelling_columns(texts, columns["tokens"], within, self.tokenizer)
+        return columns
 
 
 @njit(cache=True)

@@ -104,7 +104,7 @@ def _count_passes(job: Job, shards: list[StoredShard]) -> int:
     for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True)):
         examples = _sampler(job, Dataset("train", index)).fewest_examples(tokens, sentences) * (1 - data.valid_fraction)
         needed.append(config.train.epochs or share * (config.train.steps or 0) * phase.train.batch_size / examples)
-    return min(data.max_passes, math.ceil(max(needed)))
+    return min(data.max_passes, max(1, math.ceil(max(needed))))
 
 
 def _plan(job: Job) -> list[ExampleTask]:

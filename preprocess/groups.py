@@ -19,7 +19,7 @@ from preprocess.chinese import ChineseSegmenter
 from preprocess.readers.columnar import part_sizes
 from preprocess.readers.detect import detect_form
 from preprocess.readers.dictionary import dictionary_digest
-from preprocess.readers.files import CorpusFile, list_files, real_name
+from preprocess.readers.files import CorpusFile, list_files, partner_of, real_name
 from preprocess.readers.pieces import Piece
 from preprocess.readers.probe import probe_source
 from preprocess.readers.records import READER_VERSION
@@ -115,19 +115,21 @@ def _by_source(files: list[CorpusFile]) -> list[tuple[Source, list[CorpusFile]]]
 
 
 def _describe(file: CorpusFile) -> tuple[Any, ...]:
-    return file.name, file.size, file.modified
+    return file.name, file.size, file.modified, *(_describe(partner_of(file)) if file.source.parallel else ())
 
 
 def _text_size(file: CorpusFile) -> int:
-    return file.size * (_COMPRESSION_RATIO if file.name.endswith(_COMPRESSED) else 1)
+    sides = 2 if file.source.parallel else 1
+    return sides * file.size * (_COMPRESSION_RATIO if file.name.endswith(_COMPRESSED) else 1)
 
 
 def _divide(files: list[CorpusFile], held_out: bool, shard_size: int) -> Iterator[Group]:
-    large = [file for file in files if _text_size(file) >= shard_size // 4]
+    least = 0 if files[0].source.parallel else shard_size // 4  # A bundle knows nothing of a second file.
+    large = [file for file in files if _text_size(file) >= least]
     with ThreadPoolExecutor(_FILES_OPENED_AT_ONCE) as pool:
         for groups in pool.map(lambda file: _split(file, held_out, shard_size), large):
             yield from groups
-    yield from _bundle([file for file in files if _text_size(file) < shard_size // 4], held_out, shard_size)
+    yield from _bundle([file for file in files if _text_size(file) < least], held_out, shard_size)
 
 
 def _split(file: CorpusFile, held_out: bool, shard_size: int) -> list[Group]:
@@ -144,6 +146,7 @@ def _split(file: CorpusFile, held_out: bool, shard_size: int) -> list[Group]:
         runs = _runs(parts, shard_size)
         return [Group((Piece(file, start, end),), held_out, sum(parts[start:end])) for start, end in runs]
     size = sum(parts) if parts else file.size * (_COMPRESSION_RATIO if form.compression else 1)
+    size *= 2 if file.source.parallel else 1
     return [Group((Piece(file),), held_out, size, packed=size > most and form.layout != "file")]
 
 

@@ -28,6 +28,8 @@ from preprocess.runners import run_beam
 from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading, stored_groups
 from preprocess.units import report_units, unit_stages
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
+from preprocess.word_counts import COUNT_WORDS
+from preprocess.word_vectors import vector_stages
 
 _SHARDS_TO_LOOK_AT = 8
 _SECONDS_TO_WRITE_A_FILE = 600
@@ -45,7 +47,7 @@ def prepare(config: Config, runner: Runner = run_beam) -> None:
     run = RunFolder.of(config)
     corpus = Corpus.of(config)
     job = Job(config, corpus.groups(config.data.shard_size))
-    stages = [*READING_STAGES, *_provide_tokenizer(config, corpus), TOKENISE]
+    stages = [*READING_STAGES, *_provide_tokenizer(config, corpus), *vector_stages(config), TOKENISE]
     stages += [*dedup_stages(config), *unit_stages(config), WRITE_EXAMPLES]
     # A large file may yet be divided.
     workers, tasks = (
@@ -93,7 +95,7 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
             remove(shared)
             TrainedOn(inputs=inputs).save(trained_on)
     if not (shared / MARKER_NAME).is_file():
-        return [SAMPLE, TRAIN_TOKENIZER]
+        return COUNT_WORDS if config.tokenizer.algorithm == "words" else [SAMPLE, TRAIN_TOKENIZER]
     events.notice(f"Using the tokenizer that was already trained with these settings, in {shared}.")
     save_tokenizer(load_tokenizer(shared), run.tokenizer)
     return []

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -167,21 +168,26 @@ def build_store(
     """Also returns the documents that it stores, and counts the others in `dropped`."""
     texts = [document for document in documents if document.text.strip()]
     blocks = [
-        encoder.encode([document.text for document in block], [document.annotations for document in block])
+        encoder.columns([document.text for document in block], [document.annotations for document in block])
         for block in runs_of(texts, _BLOCK_SIZE)
     ]
-    blocks = blocks or [encoder.encode([])]
-    lengths = np.concatenate([tokens.lengths for tokens, _ in blocks])
+    blocks = blocks or [encoder.columns([])]
+    lengths = np.concatenate([block["tokens"].lengths for block in blocks])
     kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
     dropped += Counter(empty=len(documents) - len(texts), no_tokens=len(texts) - len(kept))
     ids = [document.id.encode() for document in kept]
-    offsets = offsets_of(lengths[lengths > 0])
+    columns: dict[str, Any] = {
+        name: Ragged(
+            np.concatenate([block[name].values for block in blocks]),
+            offsets_of(np.concatenate([block[name].lengths for block in blocks])[lengths > 0]),
+        )
+        for name in blocks[0]
+    }
     store = Store(
         id=Strings(np.frombuffer(b"".join(ids), np.uint8), offsets_of(list(map(len, ids)))),
         bytes=np.array([len(document.text) for document in kept], np.uint32),
         text_hash=np.frombuffer(b"".join(hashlib.sha256(document.text).digest()[:8] for document in kept), "<u8"),
-        tokens=Ragged(np.concatenate([tokens.values for tokens, _ in blocks]), offsets),
-        marks=Ragged(np.concatenate([marks.values for _, marks in blocks]), offsets),
+        **columns,
     )
     return store, kept
 

@@ -99,7 +99,10 @@ def _passages(text: bytes) -> Iterator[bytes]:
 def _train_and_share(job: Job, _: None) -> None:
     passages = [line for task in _shares(job) for line in _sample_path(job, task).read_bytes().splitlines()]
     with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:  # The run's scratch may be remote.
-        tokenizer = train_tokenizer(passages, job.config.tokenizer, Path(folder))
+        share_tokenizer(job, train_tokenizer(passages, job.config.tokenizer, Path(folder)))
+
+
+def share_tokenizer(job: Job, tokenizer: Tokenizer) -> None:
     shared = shared_tokenizer(job.config)
     save_tokenizer(tokenizer, shared)
     save_tokenizer(load_tokenizer(shared), job.run.tokenizer)

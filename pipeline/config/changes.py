@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pipeline.config.phases import DROPOUT_KEYS
 from pipeline.config.schema import Config
 from pipeline.config.tree import Settings, flatten, settings_of
 from pipeline.errors import InputError
@@ -32,7 +33,7 @@ _FREE = {
     "train.max_rollbacks",
 }
 # They neither shape the weights nor change what they mean.
-_FREE_IN_A_FORK = {"model.dropout", "model.attention_dropout", "model.memory", "model.max_positions"}
+_FREE_IN_A_FORK = {*DROPOUT_KEYS, "model.locked_dropout", "model.samples", "model.memory", "model.max_positions"}
 _SHAPE_A_HEAD = (".task", ".labels", ".pairs", ".both_orders")
 _CONTINUE = "Restore them to continue it, or choose a new output."
 
@@ -54,6 +55,7 @@ def refuse_fork_changes(parent: Config, fork: Config) -> None:
     old, new = (_fixed(config, ("model.", "tokenizer.")) | dict.fromkeys(_FREE_IN_A_FORK) for config in (parent, fork))
     for settings, config in ((old, parent), (new, fork)):
         settings |= _fixed(config, ("train.optimizer.kind", "finetune.features", "finetune.answer_steps"))
+        settings |= _fixed(config, ("finetune.head", "finetune.layers", "finetune.new_words"))
         settings["finetune.lm_weight above 0"] = bool(config.finetune.lm_weight)
         settings |= {key: value for key, value in _of_tasks(config).items() if key.endswith(_SHAPE_A_HEAD)}
     remedy = "A fork keeps the model, its heads, the tokenizer and the kind of optimizer. Restore them."

@@ -20,6 +20,11 @@ SEGMENTS_NEEDED = {"mlm_nsp": 2, "entities": 2, "knowledge": 4, "unified": 6, "s
 
 
 def check_compatibility(config: Config) -> None:
+    if config.model.kind != config.objective.MODEL:
+        raise InputError(
+            f"objective.kind={config.objective.kind} needs model.kind={config.objective.MODEL}. "
+            "Start from a recipe that has both."
+        )
     for problem in (*finetuning_problems(config), *_stopping_problems(config)):
         raise InputError(problem)
     if config.tasks:  # The objective then only says what kind of model it is.
@@ -36,7 +41,7 @@ def check_compatibility(config: Config) -> None:
 
 
 def check_vocabulary(config: Config, vocab_size: int) -> None:
-    if max(config.model.adaptive_cutoffs, default=0) >= vocab_size:
+    if config.model.kind == "transformer" and max(config.model.adaptive_cutoffs, default=0) >= vocab_size:
         raise InputError(f"model.adaptive_cutoffs must stay below the vocabulary's size, {vocab_size}. Lower them.")
 
 
@@ -55,6 +60,8 @@ def _idle_masking_settings(config: Config) -> Iterator[str]:
 
 def _model_problems(config: Config) -> Iterator[str]:
     model, objective = config.model, config.objective
+    if model.kind != "transformer":
+        return
     kind = f"objective.kind={objective.kind}"
     is_causal, is_fragment = isinstance(objective, NextTokenObjective), isinstance(objective, FragmentObjective)
     is_permutation = isinstance(objective, PermutationObjective)

@@ -1,6 +1,7 @@
 """What `model.init_from` does to a config: what it fixes, and the defaults for going on with a trained model."""
 
 import json
+import math
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -9,14 +10,16 @@ from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import SEGMENTS_NEEDED
 from pipeline.config.kinds import Objective
-from pipeline.config.model import TransformerConfig
+from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.objectives import (
+    BaseObjective,
     FragmentObjective,
     MaskedObjective,
     NextTokenObjective,
     PermutationObjective,
     StreamObjective,
 )
+from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.config.tree import Settings, sections_in
 from pipeline.errors import InputError
@@ -26,13 +29,16 @@ from pipeline.storage import Marker, StoredFile
 INITIAL_MARKER = "marker.json"
 
 # They neither shape the weights nor change what they mean.
-_FREE = {f"model.{name}" for name in ("dropout", "attention_dropout", "init_std", "position_init_std", "memory")}
+_FREE = {f"model.{name}" for name in ("init_std", "position_init_std", "memory", "locked_dropout", "samples")}
+_FREE |= {*phases.DROPOUT_KEYS}
 # Weights carry over among the methods of one family.
-_FAMILIES: dict[type, str] = {
+_FAMILIES: dict[type[BaseObjective], str] = {
     MaskedObjective: "fills in masked tokens",
     NextTokenObjective: "predicts the next token",
     PermutationObjective: "predicts tokens in a random order",
     FragmentObjective: "has an encoder and a decoder",
+    BidirectionalObjective: "predicts words in both directions",
+    TranslationObjective: "translates",
 }
 _SHARE_OF_STEPS, _FEWEST_STEPS, _MOST_STEPS = 0.1, 500, 10_000
 _SHARE_OF_RATE, _HIGHEST_RATE = 0.2, 1e-4
@@ -67,7 +73,9 @@ def inherited(origin: Config, name: str, chosen: Settings) -> Settings:
     """The `model.` and `tokenizer.` settings that come with `origin`. `chosen` are the user's own."""
     settings: Settings = {f"model.{key}": value for key, value in origin.model.model_dump().items()}
     settings |= {f"tokenizer.{key}": None for key in TokenizerConfig.model_fields}
-    settings |= {"model.init_from": name, "tokenizer.pretrained": name, "model.attention_dropout": 0.0}
+    settings |= {"model.init_from": name, "tokenizer.pretrained": name}
+    if origin.model.kind == "transformer":
+        settings["model.attention_dropout"] = 0.0
     if origin.model.positions == "learned":
         settings["model.max_positions"] = origin.context
     for key in sorted((settings.keys() & chosen.keys()) - _FREE - {"model.init_from"}):
@@ -85,9 +93,10 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
     settings = defaults | inherited(origin, name, chosen)
     if origin.model.segments:
         settings["model.segments"] = max(origin.model.segments, SEGMENTS_NEEDED.get(kind, 1))
-    if not issubclass(objective, StreamObjective):
+    if origin.model.memory and not issubclass(objective, StreamObjective):
         settings["model.memory"] = 0
-    length = min(defaults["data.seq_len"], settings["model.max_positions"] or defaults["data.seq_len"])
+    highest = _HIGHEST_RATE if origin.model.kind == "transformer" else math.inf
+    length = min(defaults["data.seq_len"], settings.get("model.max_positions") or defaults["data.seq_len"])
     listed = defaults.get("phases") or []
     return settings | {
         # Phases that change the objective are the method itself, as ERNIE's are. The others only save time.
@@ -95,7 +104,7 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
         "data.seq_len": length,
         "train.steps": min(max(round(_SHARE_OF_STEPS * defaults["train.steps"]), _FEWEST_STEPS), _MOST_STEPS),
         "train.batch_size": min(defaults["train.batch_size"], _batch_that_fits(length)),
-        "train.lr": min(float(f"{_SHARE_OF_RATE * defaults['train.lr']:.3g}"), _HIGHEST_RATE),
+        "train.lr": min(float(f"{_SHARE_OF_RATE * defaults['train.lr']:.3g}"), highest),
         "train.warmup": 0.1,
         "train.schedule": "linear",
         # Without it Adam's first steps are several times the rate, which a trained model can only lose by.
@@ -117,13 +126,15 @@ def _check_method(origin: Config, name: str, objective: type, method: str, kind:
     family = next(family for family in _FAMILIES if isinstance(origin.objective, family))
 
     def suits(other: type | None) -> bool:
-        if other is None or not issubclass(other, family):
+        if other is None or not issubclass(other, family) or origin.model.kind != other.MODEL:
             return False
-        return origin.model.positions == "relative" or not issubclass(other, StreamObjective)
+        return origin.model.positions in ("relative", None) or not issubclass(other, StreamObjective)
 
     if suits(objective):
         return
-    if issubclass(objective, family):
+    if issubclass(objective, family) and origin.model.kind != objective.MODEL:
+        problem = f"has model.kind={origin.model.kind}, and {method} ({kind}) needs {objective.MODEL}"
+    elif issubclass(objective, family):
         problem = f"has {origin.model.positions} positions, and {method} ({kind}) needs relative ones for its memory"
     else:
         wanted = next(does for other, does in _FAMILIES.items() if issubclass(objective, other))
@@ -133,14 +144,14 @@ def _check_method(origin: Config, name: str, objective: type, method: str, kind:
     raise InputError(f"model.init_from: {name} {problem}. Continue it with one of {', '.join(suited)}.")
 
 
-def _agrees(key: str, written: Any, fixed: Any, model: TransformerConfig) -> bool:
+def _agrees(key: str, written: Any, fixed: Any, model: ModelConfig) -> bool:
     section, _, field = key.partition(".")
-    form: Any = (TransformerConfig if section == "model" else TokenizerConfig).model_fields[field].annotation
+    form: Any = (type(model) if section == "model" else TokenizerConfig).model_fields[field].annotation
     try:
         value = TypeAdapter(form).validate_python(written)  # Arguments arrive as text.
     except ValidationError:
         return False
-    if key == "model.ffn_width":
+    if key == "model.ffn_width" and isinstance(model, TransformerConfig):
         return (value or 4 * model.width) == model.inner_width
     if key == "model.segments" and fixed:
         return value >= fixed  # The table may grow.

@@ -5,14 +5,16 @@ from typing import Any
 
 from pipeline import recipes
 from pipeline.config.objectives import FragmentObjective, NextTokenObjective, UnifiedObjective
+from pipeline.config.phases import keys_of
+from pipeline.config.recurrent import TranslationObjective
 from pipeline.config.schema import Config
-from pipeline.config.tasks import FinetuneConfig, Task, as_list
+from pipeline.config.tasks import POOLED, FinetuneConfig, Task, as_list
 from pipeline.config.tree import Settings, flatten, nest
 from pipeline.errors import InputError
 
 _LONGEST, _LONGEST_WINDOW = 512, 384
 _RATE_FOR_FEATURES = 1e-3
-_ONLY_FOR_PRETRAINING = ("corpus", "curate.", "objective.", "data.", "preprocess.", "phases")
+_ONLY_FOR_PRETRAINING = ("corpus", "curate.", "objective.", "data.", "preprocess.")
 
 
 def with_task_prefixes(settings: Settings) -> Settings:
@@ -38,24 +40,36 @@ def gather_tasks(settings: Settings, absolute: Callable[[str, Any], Any]) -> Set
     }
 
 
-def finetuning_defaults(pretraining: Settings, preset: str, context: int, chosen: Settings) -> Settings:
+def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chosen: Settings) -> Settings:
     """`pretraining` has the model's own settings, and `chosen` the user's."""
     for key in chosen:
         if key.startswith(_ONLY_FOR_PRETRAINING) and key not in ("data.seq_len", "data.dir"):
             raise InputError(f"{key} has no effect on fine-tuning. Remove it.")
     kept = {key: value for key, value in pretraining.items() if key.startswith(("model.", "tokenizer.", "objective."))}
     has_windows = any(task["task"] == "span" for task in chosen["tasks"])
-    settings = kept | {"data.seq_len": min(context, _LONGEST_WINDOW if has_windows else _LONGEST)}
-    settings |= {"objective.units": None} if kept.get("objective.units") else {}
+    settings = kept | {"data.seq_len": min(origin.context, _LONGEST_WINDOW if has_windows else _LONGEST)}
+    settings |= {key: None for key in ("objective.units", "objective.vectors") if kept.get(key)}
     settings |= recipes.load(preset).settings
-    is_frozen = str(chosen.get("finetune.features")).lower() in ("true", "yes", "on", "1")
+    own = recipes.load(origin.recipe).finetuning
+    is_frozen = str(chosen.get("finetune.features", own.get("finetune.features"))).lower() in ("true", "yes", "on", "1")
+    # A method's own way is for heads, on a model that is frozen or not as it says.
+    if is_frozen == own.get("finetune.features", False) and all(task["task"] != "seq2seq" for task in chosen["tasks"]):
+        settings |= own
+    if "finetune.lm_weight" in chosen and str(chosen["finetune.lm_weight"]) in ("0", "0.0"):
+        settings.pop("finetune.lm_weight_decay", None)
+    if all(task["task"] not in POOLED for task in chosen["tasks"]):
+        settings.pop("finetune.head", None)
+    if (origin.tokenizer.algorithm or "words") != "words":
+        settings.pop("finetune.new_words", None)
+    if is_frozen and len(set(origin.model.layer_widths)) > 1:
+        settings["finetune.layers"] = [-1]
     return settings | ({"train.lr": _RATE_FOR_FEATURES} if is_frozen else {})
 
 
 def finetuning_problems(config: Config) -> Iterator[str]:
     settings, objective = config.finetune, config.objective
     if not config.tasks:
-        if settings != FinetuneConfig():
+        if any(phase.finetune != FinetuneConfig() for phase in config.in_phases):
             yield "The keys under `finetune` have no effect without a task. Add task=… and train_file=…"
         return
     is_causal, writes = isinstance(objective, NextTokenObjective), config.writes_translations
@@ -63,6 +77,8 @@ def finetuning_problems(config: Config) -> Iterator[str]:
         yield "Each task needs train_file=PATH."
     if len(set(config.task_names)) < len(config.tasks) or "lm" in config.task_names:
         yield "Each task needs a `name` of its own, other than `lm`."
+    if writes and isinstance(objective, TranslationObjective):
+        yield f"To go on translating, use `maskwright run {config.recipe} model.init_from=MODEL` with parallel files."
     if writes and not (is_causal or isinstance(objective, UnifiedObjective | FragmentObjective)):
         yield f"A `{config.recipe}` model does not write text. For task=seq2seq take `mass`, `unilm` or a causal model."
     if settings.lm_weight and not is_causal:
@@ -75,3 +91,41 @@ def finetuning_problems(config: Config) -> Iterator[str]:
         yield "train.layer_decay and train.unfreeze_over have no effect with finetune.features. Remove them."
     if any(task.overlap and task.overlap >= config.data.seq_len // 2 - 4 for task in config.tasks):
         yield f"`overlap` must be well below half of data.seq_len={config.data.seq_len}. Lower it."
+    yield from _head_problems(config)
+    yield from _staging_problems(config)
+
+
+def _head_problems(config: Config) -> Iterator[str]:
+    settings, widths = config.finetune, config.model.layer_widths
+    if settings.layers and not settings.features:
+        yield "finetune.layers has no effect without finetune.features=true. Remove it."
+    if not all(-len(widths) <= layer < len(widths) for layer in settings.layers):
+        yield f"finetune.layers go from 0, the embeddings, to {len(widths) - 1}; or from -1, the last. Choose among them."
+    if settings.features and len({widths[layer] for layer in settings.layers or range(len(widths))}) > 1:
+        yield f"Layers of unequal widths, {widths}, cannot be mixed. Choose equal ones in finetune.layers."
+    if settings.head != "plain" and all(task.task not in POOLED for task in config.tasks):
+        yield f"finetune.head has an effect only on task={', '.join(POOLED)}. Remove it."
+    if settings.head != "plain" and settings.answer_steps:
+        yield "finetune.answer_steps and finetune.head each choose a head. Set one to null or `plain`."
+    if settings.head != "concat" and settings.norm_group != FinetuneConfig().norm_group:
+        yield "finetune.norm_group has no effect without finetune.head=concat. Remove it."
+    for phase in (phase for phase in config.in_phases if phase.train.batch_size % settings.rows_together):
+        yield f"train.batch_size={phase.train.batch_size} is no multiple of finetune.norm_group={settings.norm_group}. Change one."
+
+
+def _staging_problems(config: Config) -> Iterator[str]:
+    settings, phases = config.finetune, [phase.finetune for phase in config.in_phases]
+    for key in keys_of(config.phases):
+        if key.startswith(("data.", "objective.", "train.batch_size")):
+            yield f"A phase of fine-tuning cannot set {key}. Remove it."
+    tunes_lm = [phase.lm_only for phase in phases]
+    if any(tunes_lm) and (settings.features or config.writes_translations or not isinstance(config.objective, NextTokenObjective)):
+        yield "finetune.lm_only needs a causal model that is not frozen, and a task with a head. Remove it."
+    if tunes_lm[-1] or tunes_lm != sorted(tunes_lm, reverse=True):
+        yield "finetune.lm_only is for opening phases, as in phases=[{share: 0.3, finetune.lm_only: true}, {share: 0.7}]."
+    if settings.lm_weight_decay and not settings.lm_weight:
+        yield "finetune.lm_weight_decay has no effect without finetune.lm_weight. Remove it."
+    if settings.features and any(phase.unfreeze_epochs or phase.sgd_rates or phase.new_words for phase in phases):
+        yield "finetune.unfreeze_epochs, sgd_rates and new_words have no effect with finetune.features. Remove them."
+    if settings.sgd_rates and (config.train.optimizer.kind != "adamw" or config.train.layer_decay < 1):
+        yield "finetune.sgd_rates needs train.optimizer.kind=adamw and train.layer_decay=1. Set it to null."

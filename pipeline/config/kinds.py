@@ -1,8 +1,8 @@
 """The sections that come in several kinds."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from pipeline.config.continual import ContinualObjective
 from pipeline.config.entities import EntityObjective
@@ -19,6 +19,8 @@ from pipeline.config.objectives import (
     SummaryObjective,
     UnifiedObjective,
 )
+from pipeline.config.model import TransformerConfig
+from pipeline.config.recurrent import BidirectionalObjective, BilmConfig, LstmConfig, RegularisedObjective, SentenceObjective, TranslationObjective, TranslatorConfig
 
 Objective = Annotated[
     PairObjective
@@ -33,6 +35,17 @@ Objective = Annotated[
     | PermutationObjective
     | FragmentObjective
     | ContinualObjective
-    | EntityObjective,
+    | EntityObjective | RegularisedObjective | SentenceObjective | BidirectionalObjective | TranslationObjective,
     Field(discriminator="kind"),
+]
+
+
+def _with_kind(model: Any) -> Any:
+    return {"kind": "transformer"} | model if isinstance(model, dict) else model
+
+
+AnyModel = Annotated[
+    TransformerConfig | LstmConfig | BilmConfig | TranslatorConfig,
+    Field(discriminator="kind"),
+    BeforeValidator(_with_kind),
 ]

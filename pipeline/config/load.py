@@ -34,10 +34,12 @@ from pipeline.places import place
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-_LOCAL_KEYS = ("data.dictionary", "objective.units", "launch.hostfile")
+_LOCAL_KEYS = ("data.dictionary", "objective.units", "objective.vectors", "launch.hostfile")
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
 _KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.)?(labels|name|columns)"
+_SAMPLE_SIZE = "64MB"
+_ADAM_KEYS = {f"train.optimizer.{name}" for name in ("betas", "eps", "bias_correction")}
 _SITE_KEYS = ("launch.", "preprocess.", "wandb.", "data.dir")
 
 # Where the user sets a key on the left, the recipe's values on the right give way.
@@ -115,7 +117,7 @@ def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:
         size = origin.model.size if origin.model.size in recipe.sizes else recipe.settings["model.size"]
         defaults = continuing_defaults(_for_objective(recipe.settings_at(size), chosen), origin, name, chosen)
     if chosen["tasks"]:
-        defaults = finetuning_defaults(defaults, preset or "finetune", origin.context, chosen)
+        defaults = finetuning_defaults(defaults, preset or "finetune", origin, chosen)
     return defaults, chosen
 
 
@@ -139,6 +141,11 @@ def _override(base: Settings, changes: Settings) -> Settings:
     for key, displaced in _DISPLACES.items():
         if changes.get(key):
             settings |= {name: value for name, value in displaced.items() if name in settings or value is not None}
+    if algorithm := changes.get("tokenizer.algorithm"):  # Words are counted in all the text, and the rest in a sample.
+        size = settings.get("tokenizer.sample_size") or _SAMPLE_SIZE
+        settings["tokenizer.sample_size"] = None if algorithm == "words" else size
+    if changes.get("train.optimizer.kind") in ("adagrad", "asgd"):  # A recipe's settings for Adam give way.
+        settings = {key: value for key, value in settings.items() if key not in _ADAM_KEYS}
     if "phases" in changes:
         return settings | changes | {"phases": phases.read_phases(changes["phases"] or [])}
     if settings.get("phases"):
@@ -278,7 +285,9 @@ def _resolve_places(settings: Settings) -> Settings:
     for key in SOURCE_KEYS:
         shared = {name[len(key) + 1 :]: settings.pop(name) for name in list(settings) if name.startswith(f"{key}.")}
         sources = [source | shared for source in as_sources(settings.get(key)) or ([{}] if shared else [])]
-        settings[key] = [source | {"path": _absolute(key, source.get("path"))} for source in sources]
+        settings[key] = [
+            source | {name: _absolute(key, source.get(name)) for name in ("path", "parallel")} for source in sources
+        ]
     return settings
 
 
@@ -292,7 +301,8 @@ def _validate(settings: Settings) -> Config:
         problem = str(first["ctx"]["error"])
         raise InputError(f"{key}: {problem}" if key in settings else problem)
     if first["type"] == "extra_forbidden":
-        where = f"objective.kind={settings['objective.kind']}" if key.startswith("objective") else key
+        section = key.partition(".")[0]
+        where = f"{section}.kind={first['loc'][1]}" if section in ("objective", "model") else key
         raise InputError(f"`{first['loc'][-1]}` is not a setting of {where}. Remove it.")
     # A union reports once for each of its members.
     wanted = [problem["msg"] for problem in problems if _key_of(problem["loc"]) == key]

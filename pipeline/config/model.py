@@ -9,20 +9,35 @@ from pydantic import Field, model_validator
 from pipeline.config.section import Count, Positive, Section, Share, Text
 
 
-class TransformerConfig(Section):
-    kind: Literal["transformer"] = "transformer"
-    """The model family."""
+class ModelConfig(Section):
     size: Text = "base"
     """`tiny`, `mini`, `small`, `base` or `large`. Brings a shape, vocabulary, batch, rate and schedule to suit."""
     init_from: Text | None = None
     """A run, an export, or a transformers checkpoint by folder or hub name, to start from. It fixes the shape and the
     tokenizer."""
     layers: Count
-    """Transformer blocks."""
+    """Transformer blocks, or LSTM layers."""
+    width: Count
+    """Size of a token's vector, and in a Transformer of its state."""
+    dropout: Share = 0.0
+    """Dropout on the embeddings, and on each residual branch or after each LSTM."""
+
+    @classmethod
+    def how_to_unset(cls, key: str) -> str:
+        default = cls.model_fields[key].get_default(call_default_factory=True)
+        return f"Set model.{key}={json.dumps(default)}."
+
+    @property
+    def layer_widths(self) -> list[int]:
+        """Of the embeddings, and then of each layer's output."""
+        return [self.width] * (self.layers + 1)
+
+
+class TransformerConfig(ModelConfig):
+    kind: Literal["transformer"] = "transformer"
+    """The model family, which a recipe decides: `transformer`,"""
     decoder_layers: Count | None = None
     """Blocks of the decoder, where there is one; as many as `model.layers` if unset."""
-    width: Count
-    """Size of a token's state."""
     heads: Count
     """Attention heads."""
     ffn_width: Count | None = None
@@ -71,8 +86,6 @@ class TransformerConfig(Section):
     """Layers 1, 3, 5… attend to keys and values shortened by this factor (causal models)."""
     adaptive_cutoffs: list[Count] = Field(default_factory=list)
     """Adaptive softmax: the frequency ranks at which its clusters begin, such as `[2000, 10000]` (causal models)."""
-    dropout: Share = 0.0
-    """Dropout on the embeddings and on each residual branch."""
     attention_dropout: Share = 0.0
     """Dropout on attention weights. Above 0 it rules out the fused kernels."""
     init_std: Positive = 0.02
@@ -108,11 +121,6 @@ class TransformerConfig(Section):
             if getattr(self, key) and not applies:
                 raise ValueError(f"model.{key} has no effect without {needs}. {self.how_to_unset(key)}")
         return self
-
-    @classmethod
-    def how_to_unset(cls, key: str) -> str:
-        default = cls.model_fields[key].get_default(call_default_factory=True)
-        return f"Set model.{key}={json.dumps(default)}."
 
     @property
     def inner_width(self) -> int:

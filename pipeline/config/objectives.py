@@ -1,7 +1,7 @@
 """The `objective` section: one class for each way of making examples."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -16,6 +16,8 @@ MASKING_KEYS = {"span_stop": {"span"}, "span_words": {"span"}, "units": {"phrase
 
 
 class BaseObjective(Section):
+    MODEL: ClassVar[str] = "transformer"  # the kind that it trains
+
     def for_validation(self) -> Self:
         return self
 
@@ -100,7 +102,11 @@ class UnifiedObjective(PairedObjective):
         return self
 
 
-class NextTokenObjective(BaseObjective):
+class ShiftedObjective(BaseObjective):
+    """A target is the token that follows its position."""
+
+
+class NextTokenObjective(ShiftedObjective):
     """Every token is predicted from those before it."""
 
 
@@ -118,7 +124,7 @@ class SummaryObjective(NextTokenObjective):
 
 class StreamObjective(BaseObjective):
     strand_length: Count = 32
-    """Consecutive examples that a batch row reads before its memory resets (`causal_stream`, `permutation`)."""
+    """Consecutive examples that a batch row reads before its memory or state resets (the streams)."""
 
 
 class CausalStreamObjective(StreamObjective, NextTokenObjective):

@@ -7,18 +7,20 @@ from typing import Any
 from pipeline.config.tree import Settings, flatten
 from pipeline.errors import InputError
 
+DROPOUT_KEYS = tuple(f"model.{kind}dropout" for kind in ("", "attention_", "input_", "output_", "word_", "weight_"))
 # The weights' shapes, the tokens and the run's length hold for the whole run.
 _MAY_DIFFER = (
     "data.seq_len",
     "objective.",
-    "model.dropout",
-    "model.attention_dropout",
+    *DROPOUT_KEYS,
+    "finetune.lm_only",
+    "finetune.unfreeze_epochs",
     "train.batch_size",
     "train.lr",
     "train.clip",
     "train.optimizer.",
 )
-_MUST_NOT_DIFFER = ("objective.kind", "objective.span_boundary", "objective.units", "train.optimizer.kind")
+_MUST_NOT_DIFFER = ("objective.kind", "objective.span_boundary", "objective.units", "objective.vectors", "train.optimizer.kind")
 
 
 def read_phases(written: Any) -> list[Settings]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ByteSize, Field, model_validator
 
 from pipeline.config.curation import CurateConfig
-from pipeline.config.kinds import Objective
+from pipeline.config.kinds import AnyModel, Objective
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import MaskedObjective
@@ -17,14 +17,17 @@ from pipeline.config.section import Auto, Count, NonNegative, Positive, Rate, Se
 from pipeline.config.source import Source, Sources
 from pipeline.config.tasks import FinetuneConfig, Task
 
+_RECURRENT_CONTEXT = 512  # An LSTM has no limit of its own, but a batch needs one.
+
 
 class TokenizerConfig(Section):
     pretrained: Text | None = None
     """A SentencePiece model, `vocab.txt`, `tokenizer.json`, a folder with one, or a hub name. Unset: train one."""
     vocab_size: Annotated[int, Field(ge=300)] | None = None
-    """Pieces to train, counting 256 bytes and the special tokens."""
-    algorithm: Literal["bpe", "unigram", "byte_bpe"] | None = None
-    """What to train: a SentencePiece model, or byte-level BPE as in GPT-2 and RoBERTa."""
+    """Pieces to train, counting 256 bytes and the special tokens. For `words`, the most to keep."""
+    algorithm: Literal["bpe", "unigram", "byte_bpe", "words"] | None = None
+    """What to train: a SentencePiece model, byte-level BPE as in GPT-2 and RoBERTa, or the whole corpus's most
+    frequent words."""
     lowercase: bool | None = None
     """Lower-case the text. Applies to a trained tokenizer and to a bare `vocab.txt`, where it is otherwise inferred."""
     sample_size: Annotated[ByteSize, Field(ge=1)] | None = None
@@ -32,7 +35,9 @@ class TokenizerConfig(Section):
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:
-        for key in ("vocab_size", "algorithm", "sample_size"):
+        if self.algorithm == "words" and self.sample_size:
+            raise ValueError("tokenizer.sample_size has no effect on `words`, which counts all the text. Remove it.")
+        for key in ("vocab_size", "algorithm", *["sample_size"] * (self.algorithm != "words")):
             if self.pretrained and getattr(self, key) is not None:
                 raise ValueError(f"tokenizer.{key} has no effect with tokenizer.pretrained. Remove one of them.")
             if not self.pretrained and getattr(self, key) is None:
@@ -72,8 +77,8 @@ class DataConfig(Section):
 
 
 class OptimizerConfig(Section):
-    kind: Literal["adamw", "adamax"] = "adamw"
-    """Adam with decoupled weight decay, or Adamax, whose weight decay is part of the gradient."""
+    kind: Literal["adamw", "adamax", "adagrad", "asgd"] = "adamw"
+    """Adam with decoupled weight decay; or Adamax, Adagrad or averaged SGD, whose decay is part of the gradient."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """Decay rates of Adam's two averages."""
     eps: Positive = 1e-6
@@ -82,6 +87,19 @@ class OptimizerConfig(Section):
     """Times the rate; not on norms and biases."""
     bias_correction: bool = True
     """BERT's Adam goes without."""
+    initial_sum: Positive | None = None
+    """Where Adagrad's sums of squares start; 0.0025 if unset, which is ELMo's 1 for a gradient 20 times ours."""
+    average_after: Share | None = None
+    """Share of the run after which averaged SGD begins its mean of the weights, which is the model; 0.5 if unset."""
+
+    @model_validator(mode="after")
+    def _all_are_used(self) -> Self:
+        adam = ("adamw", "adamax")
+        users = {"betas": adam, "bias_correction": adam, "eps": (*adam, "adagrad")}
+        for key, kinds in (users | {"initial_sum": ("adagrad",), "average_after": ("asgd",)}).items():
+            if self.kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"train.optimizer.{key} has no effect on {self.kind}. Remove it.")
+        return self
 
 
 class TrainConfig(Section):
@@ -101,6 +119,8 @@ class TrainConfig(Section):
     schedule: Literal["linear", "cosine", "wsd", "inverse_sqrt", "constant", "slanted"] = "linear"
     """What follows the warm-up. `wsd` holds the peak, then falls over the last fifth by 1 − √progress.
     `inverse_sqrt` falls as √(warm-up / step). `slanted` is ULMFiT's triangle, from and to 1/32 of the peak."""
+    schedule_per_phase: bool = False
+    """Each phase has a whole schedule of its own, warm-up included."""
     layer_decay: Rate = 1
     """Each layer's rate is this times that of the one above it; ULMFiT has 0.385."""
     unfreeze_over: Share = 0
@@ -203,7 +223,7 @@ class Config(Section):
     tokenizer: TokenizerConfig
     data: DataConfig = DataConfig()
     objective: Objective
-    model: TransformerConfig
+    model: AnyModel
     train: TrainConfig
     phases: Annotated[list[dict[str, Any]], BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
     """Parts of the run, each with a `share` of the steps and the settings that differ in it, such as
@@ -280,7 +300,14 @@ class Config(Section):
     @property
     def context(self) -> int:
         """Most tokens that the model reads at once, its memory aside."""
-        return self.model.max_positions or max(config.data.seq_len for config in self.in_phases)
+        least = 0 if self.model.kind == "transformer" else _RECURRENT_CONTEXT
+        return self.model.max_positions or max(least, *(config.data.seq_len for config in self.in_phases))
+
+    @property
+    def transformer(self) -> TransformerConfig:
+        """`model`, for code that only a Transformer reaches."""
+        assert isinstance(self.model, TransformerConfig)
+        return self.model
 
     @property
     def maskings(self) -> set[str]:

@@ -43,6 +43,8 @@ class Source(Section):
     """Whether a table names its columns. If not, they are numbered from 1."""
     max_bad_share: Chance = 0.01
     """The share of its records that may be bad, and set aside, before the job fails."""
+    parallel: Text | None = None
+    """A second plain-text file, whose lines translate those of `path`, which is then one file."""
     words_field: Text | None = None
     """A field that lists the text's words, in place of the segmenter's."""
     entities_field: Text | None = None
@@ -58,10 +60,16 @@ class Source(Section):
             raise ValueError("`wrapped` has no effect with layout=line. Remove one of them.")
         return self
 
+    @model_validator(mode="after")
+    def _a_sentence_on_each_line(self) -> Self:
+        for key in sorted(self.reading.keys() - {"encoding"}) if self.parallel else ():
+            raise ValueError(f"`{key}` has no effect on parallel files, which have a sentence on each line. Remove it.")
+        return self
+
     @property
     def reading(self) -> dict[str, Any]:
         """The settings that decide what documents a file gives."""
-        return self.model_dump(mode="json", exclude={"path", "name", "weight", "max_bad_share"}, exclude_defaults=True)
+        return self.model_dump(mode="json", exclude={"path", "name", "weight", "max_bad_share", "parallel"}, exclude_defaults=True)
 
 
 def as_sources(value: Any) -> list[Any]:

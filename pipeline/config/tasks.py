@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from pipeline.config.section import Auto, Count, NonNegative, Section, Text
+from pipeline.config.section import Auto, Count, NonNegative, Positive, Section, Text
 from pipeline.config.source import codec_name
 
 Kind = Literal["classify", "regress", "rank", "choice", "tag", "span", "seq2seq"]
+POOLED = ("classify", "regress", "choice", "rank")  # These answer for a whole text.
 
 
 def as_list(value: Any) -> list[Any]:
@@ -79,7 +80,29 @@ class Task(Section):
 class FinetuneConfig(Section):
     features: bool = False
     """Freeze the model, and train only a mix of its layers under a small head."""
+    layers: list[int] = Field(default_factory=list)
+    """With `finetune.features`, the layers to mix, if not all: 0 is the embeddings, and -1 the last."""
+    head: Literal["plain", "concat", "attention"] = "plain"
+    """How a whole text is classified or scored: from one token, by ULMFiT's last, largest and mean states with batch
+    norm, or by SiATL's further LSTM with attention."""
+    norm_group: Annotated[int, Field(ge=2)] = 16
+    """Rows that share batch norm's statistics in the `concat` head. A micro-batch holds whole groups."""
+    new_words: Count | None = None
+    """Add to a vocabulary of words those that the training files have at least this often."""
     lm_weight: NonNegative = 0
     """Weight of a causal model's own loss beside the task's; 0.5 is GPT's."""
+    lm_weight_decay: tuple[Positive, Annotated[int, Field(ge=2)]] | None = None
+    """`[share, epoch]`: that weight falls geometrically with each epoch, to this share of itself in that epoch."""
+    lm_only: bool = False
+    """In an opening phase, train only a causal model's own loss, on the task's text."""
+    unfreeze_epochs: Literal["one_by_one"] | tuple[Count, Count] | None = None
+    """The epochs from which the model's layers and its embeddings train, as `[2, 5]`; or one more layer in each."""
+    sgd_rates: tuple[Positive, Positive] | None = None
+    """The model's layers and its embeddings take plain SGD at these peak rates, and only the heads take Adam."""
     answer_steps: Count | None = None
     """Classify pairs by MT-DNN's answer network, with this many steps."""
+
+    @property
+    def rows_together(self) -> int:
+        """Rows that interact, and that no micro-batch may divide."""
+        return self.norm_group if self.head == "concat" else 1

@@ -1,6 +1,7 @@
 """A recipe is a YAML file in this folder: a method's settings, and what each `model.size` changes in them.
 
-One that `extends` another starts from that one's settings and sizes.
+One that `extends` another starts from that one's settings and sizes. `finetuning` is the method's own way to be
+fine-tuned, which lies over the usual one.
 """
 
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Recipe:
     summary: str
     settings: Settings
     sizes: dict[str, Settings]
+    finetuning: Settings
 
     @property
     def sized_keys(self) -> set[str]:
@@ -55,8 +57,9 @@ def load(name: str) -> Recipe:
     tree = yaml.safe_load(next(_FOLDER.rglob(f"{name}.yaml")).read_bytes())
     summary, parent = tree.pop("summary"), tree.pop("extends", None)
     sizes = {size: flatten(changes) for size, changes in tree.pop("sizes", {}).items()}
+    finetuning = flatten(tree.pop("finetuning", {}))
     if parent is None:
-        return Recipe(name, summary, flatten(tree), sizes)
+        return Recipe(name, summary, flatten(tree), sizes, finetuning)
     base = load(parent)
     merged = {size: base.sizes.get(size, {}) | sizes.get(size, {}) for size in base.sizes | sizes}
-    return Recipe(name, summary, base.settings | flatten(tree), merged)
+    return Recipe(name, summary, base.settings | flatten(tree), merged, base.finetuning | finetuning)

@@ -10,6 +10,8 @@ from pipeline.samplers.knowledge import KnowledgeSampler
 from pipeline.samplers.packing import DocumentSentencesSampler, FullSentencesSampler, PackedSampler
 from pipeline.samplers.pairs import PairSampler
 from pipeline.samplers.permutation import PermutationSampler
+from pipeline.samplers.recurrent import BidirectionalSampler, RegularisedSampler, SentenceSampler
+from pipeline.samplers.translation import TranslationSampler
 from pipeline.samplers.task import TaskFiller
 from pipeline.samplers.unified import UnifiedSampler
 from pipeline.shards.dataset import Dataset
@@ -29,6 +31,10 @@ _SAMPLERS: dict[str, type[Sampler]] = {
     "fragment": FragmentSampler,
     "continual": ContinualSampler,
     "entities": EntitySampler,
+    "regularised_stream": RegularisedSampler,
+    "sentence": SentenceSampler,
+    "bidirectional": BidirectionalSampler,
+    "translation": TranslationSampler,
 }
 
 

@@ -11,9 +11,10 @@ from pipeline.config.schema import Config
 from pipeline.draws import derive_key, permutation
 from pipeline.ragged import Columns, Ragged
 from pipeline.samplers.example import Example
-from pipeline.samplers.layout import Rows, lay_out
+from pipeline.samplers.layout import BACKWARDS, Rows, lay_out
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import Store
+from pipeline.spelling import spell_unknown
 from pipeline.tokenizer.base import Tokenizer
 
 Settings = TypeVar("Settings", bound=BaseObjective)
@@ -48,6 +49,15 @@ class Filler(ABC, Generic[Settings]):
 
     def lay_out(self, store: Store, ranges: Ragged) -> Rows:
         return lay_out(store, ranges, self.tokenizer.specials, self.FIRST_RANGE, self.EVERY_RANGE)
+
+    def spellings(self, row: Rows) -> dict[str, np.ndarray]:
+        """The extras of a model that reads characters."""
+        words = [
+            word
+            for document, start, length, flags in row.ranges.values.tolist()
+            for word in row.store.unknown_words(document, start, length)[:: -1 if flags & BACKWARDS else 1]
+        ]
+        return {"spelling": spell_unknown(row.tokens, words, self.tokenizer)}
 
     def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
         """`rows` are consecutive examples from `first_row` on. Each gets the same result alone as in any company."""

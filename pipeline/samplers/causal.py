@@ -15,7 +15,7 @@ from pipeline.samplers.stream import Stream, add_stretch, stream_of
 from pipeline.shards.store import Store
 
 
-def _predicting_next(row: Rows, marks: np.ndarray, following: list[int]) -> Example:
+def predicting_next(row: Rows, marks: np.ndarray, following: list[int]) -> Example:
     """`following` is what the last token predicts, if anything."""
     target_ids = np.concatenate([row.tokens[1:], np.array(following, row.tokens.dtype)])
     return Example(row.tokens, row.tokens, marks, row.segments, np.arange(len(target_ids)), target_ids)
@@ -34,7 +34,7 @@ class CausalSampler(Sampler[NextTokenObjective]):
         marks = row.marks
         if isinstance(self.objective, CausalObjective) and self.objective.isolate_documents:
             marks = np.where(marks & SEPARATOR, marks | SEQUENCE, marks)
-        return _predicting_next(row, marks, following or [self.tokenizer.specials.separator])
+        return predicting_next(row, marks, following or [self.tokenizer.specials.separator])
 
 
 class SummarySampler(Sampler[SummaryObjective]):
@@ -48,7 +48,7 @@ class SummarySampler(Sampler[SummaryObjective]):
 
     def fill(self, row: Rows, plan: Plan) -> Example:
         ends_in_summary = plan["ranges"][-1, 3] & SEGMENT
-        return _predicting_next(row, row.marks, [self.tokenizer.specials.separator] if ends_in_summary else [])
+        return predicting_next(row, row.marks, [self.tokenizer.specials.separator] if ends_in_summary else [])
 
     def remark(self, passes: list[Columns]) -> str | None:
         ranges = [cast(Ragged, columns["ranges"]).lengths for columns in passes]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.config.objectives import BaseObjective, FragmentObjective, NextTokenObjective, UnifiedObjective
+from pipeline.config.recurrent import BidirectionalObjective
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key, permutation
 from pipeline.marks import MASKED, SEQUENCE
@@ -33,6 +34,8 @@ class TaskFiller(Filler[BaseObjective]):
         positions = plan["positions"].astype(np.int64)
         example = Example(tokens, tokens, row.marks, row.segments, positions, answers.astype(np.int64))
         example = replace(example, target_values=answers, task=int(plan["task"]))
+        if isinstance(self.objective, BidirectionalObjective):
+            example = replace(example, extras=self.spellings(row))
         is_causal = isinstance(self.objective, NextTokenObjective)
         if self._tasks[example.task].task != "seq2seq":
             if is_causal:  # The last token of each sequence becomes GPT's `extract`.

@@ -24,6 +24,9 @@ class Store:
     tokens: Ragged  # uint16, or uint32 for a large vocabulary
     marks: Ragged  # uint8, one for each token
     removed: np.ndarray | None = None  # [documents] uint8, from a side file: 0, or 1 + an index into REMOVALS
+    # With a vocabulary of whole words: the unknown tokens' places, and their words, each ended by a line feed.
+    unknown_at: Ragged | None = None  # uint32
+    spellings: Ragged | None = None  # uint8
 
     @classmethod
     def open(cls, root: Path, file: ArrowFile, *side_files: ArrowFile | None) -> Self:
@@ -38,7 +41,8 @@ class Store:
 
     @property
     def columns(self) -> Columns:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "removed"}
+        columns = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "removed"}
+        return {name: column for name, column in columns.items() if column is not None}
 
     @property
     def kept(self) -> np.ndarray:
@@ -47,6 +51,18 @@ class Store:
 
     def document_id(self, document: int) -> str:
         return self.id[document].tobytes().decode()
+
+    def unknown_words(self, document: int, start: int, length: int) -> list[bytes]:
+        """Those among so many tokens, if the store keeps them."""
+        if self.unknown_at is None or self.spellings is None:
+            return []
+        first, end = self.unknown_at.offsets[document] + self.unknown_at[document].searchsorted([start, start + length])
+        return self.spellings.values[self._spelling_starts[first] : self._spelling_starts[end]].tobytes().split(b"\n")[:-1]
+
+    @cached_property
+    def _spelling_starts(self) -> np.ndarray:
+        assert self.spellings is not None
+        return np.append(0, np.flatnonzero(self.spellings.values == ord("\n")) + 1)
 
     @cached_property
     def sentence_bounds(self) -> np.ndarray:

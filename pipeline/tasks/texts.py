@@ -8,6 +8,7 @@ from pipeline.marks import SENTENCE, WORD
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.arrow_file import Strings
 from pipeline.shards.store import Store
+from pipeline.spelling import spelling_columns
 from pipeline.tasks.framing import Part
 from pipeline.tokenizer.base import Tokenizer
 
@@ -37,12 +38,14 @@ class Texts:
         )
         self._lengths = lengths
         self.spans = Ragged(np.concatenate(spans), offsets)  # [tokens, 2]: start and end, in bytes of the text
+        tokens = Ragged(np.concatenate(ids), offsets)
         self.store = Store(
             id=Strings(np.frombuffer(b"".join(names), np.uint8), offsets_of(list(map(len, names)))),
             bytes=np.array(list(map(len, texts)), np.uint32),
             text_hash=np.ones(len(texts), np.uint64),  # Nothing is held out by it.
-            tokens=Ragged(np.concatenate(ids), offsets),
+            tokens=tokens,
             marks=Ragged(np.concatenate(marks), offsets),
+            **spelling_columns(texts, tokens, Ragged(self.spans.values[:, 0], offsets), tokenizer),
         )
 
     def whole(self, text: str) -> Part:

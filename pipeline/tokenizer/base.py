@@ -74,6 +74,7 @@ class Tokenizer(ABC):
     vocab_size: int
     # Bytes before which text may be cut without changing its ids; empty unless that is certain.
     word_separators: bytes
+    has_whole_words = False  # Whether it is one of tokenizer.algorithm=words.
 
     @abstractmethod
     def __init__(self, serialized: bytes, specials: Specials) -> None: ...
@@ -91,6 +92,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def to_huggingface(self) -> tokenizers.Tokenizer:
         """A new, equivalent tokenizer in the form that transformers loads."""
+
+    def normalise(self, text: str) -> str:
+        """As a vocabulary of whole words would spell it."""
+        return text
 
     @property
     def id_type(self) -> type[np.unsignedinteger]:

@@ -17,6 +17,10 @@ _CHARACTER_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "
 _DROP_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 HAN_CHARACTER = r"\p{Han}"
 _HAN_SPLIT = {"type": "Split", "pattern": {"Regex": HAN_CHARACTER}, "behavior": "Isolated", "invert": False}
+# A number, a word with its inner hyphens and apostrophes, or any other character. Han and kana stand alone.
+_LETTER = r"[\w&&[^\p{Han}\p{Hiragana}\p{Katakana}]]"
+WORD_PATTERN = rf"\d+(?:[.,]\d+)+|{_LETTER}+(?:[-'’]{_LETTER}+)*|\S"
+_WORD_SPLITS: list[dict[str, Any]] = [{"type": "WhitespaceSplit"}, _HAN_SPLIT | {"pattern": {"Regex": WORD_PATTERN}}]
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -26,6 +30,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.serialized, self.specials = serialized, specials
         spec = json.loads(serialized)
         self.word_separators = _find_word_separators(spec)
+        self.has_whole_words = _splits_into_words(spec)
         self._encoder = tokenizers.Tokenizer.from_str(json.dumps(_hide_specials(spec, specials)))
         self.vocab_size = max(self._encoder.get_vocab().values()) + 1
 
@@ -43,6 +48,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._original.decode(list(ids), skip_special_tokens=False)
+
+    def normalise(self, text: str) -> str:
+        return self._encoder.normalizer.normalize_str(text) if self._encoder.normalizer else text
 
     def piece(self, token: int) -> str:
         return self._original.id_to_token(token) or ""
@@ -74,6 +82,10 @@ def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
     return spec | {"model": model, "added_tokens": added}
 
 
+def _splits_into_words(spec: dict[str, Any]) -> bool:
+    return spec["model"].get("type") == "WordLevel" and (spec["pre_tokenizer"] or {}).get("pretokenizers") == _WORD_SPLITS
+
+
 def _find_word_separators(spec: dict[str, Any]) -> bytes:
     normalizer = spec["normalizer"] or {"normalizers": []}
     normalizers = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
@@ -81,6 +93,8 @@ def _find_word_separators(spec: dict[str, Any]) -> bytes:
     # Setting single characters apart, as our own byte-level BPE does with Han, moves no other cut.
     if splitter["type"] == "Sequence" and splitter["pretokenizers"][:-1] == [_HAN_SPLIT]:
         splitter = splitter["pretokenizers"][-1]
+    if _splits_into_words(spec):
+        splitter = _WORD_SPLITS[0]
     if splitter["type"] == "ByteLevel":
         # Whitespace is kept here, so a normaliser that deletes or adds any could join two of its runs.
         splits = splitter["use_regex"] and not splitter["add_prefix_space"] and normalizers <= {"NFC", "Lowercase"}

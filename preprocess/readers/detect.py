@@ -21,6 +21,7 @@ from preprocess.readers.streams import BLOCK_SIZE, open_bytes
 from preprocess.readers.wiki import OPENING
 
 _CONVERT = "Convert it to JSONL or plain text, or leave it out of the corpus."
+_AS_LINES = "Parallel files are plain text. Save each language in its own, with a sentence on each line."
 _UNPACK = "Unpack it. Single files may be compressed once, with gzip, zstd, bzip2 or xz."
 _COLUMNAR = re.compile(rb"(?P<parquet>PAR1[\x00-\x1f])|(?P<arrow>ARROW1\x00|\xff\xff\xff\xff...\x00)", re.DOTALL)
 _NEVER_TEXT = [
@@ -59,6 +60,8 @@ def detect_form(file: CorpusFile) -> Form:
         raise InputError(f"{file.location} is {found[0]}, which Maskwright cannot read. {found[1]}")
     if (columnar := _COLUMNAR.match(raw)) and source.format not in ("auto", columnar.lastgroup):
         raise InputError(f"{file.location} is {columnar.lastgroup}, not {source.format}. Remove {file.key}.format.")
+    if columnar and source.parallel:
+        raise InputError(f"{file.location} is {columnar.lastgroup}. {_AS_LINES}")
     if columnar or source.format in ("parquet", "arrow"):
         return _with_fields(file, Form((columnar and columnar.lastgroup) or source.format, compression))
 
@@ -71,7 +74,11 @@ def detect_form(file: CorpusFile) -> Form:
     name = _guess_format(file, head.lstrip()) if source.format == "auto" else source.format
     if name in ("json", "jsonl") and source.format != "jsonl":
         name = "json" if name == "json" or _spans_lines(head.lstrip()) else "jsonl"
-    form = Form(name, compression, encoding, lone_returns)
+    if source.parallel and name != "text":
+        raise InputError(f"{file.location} is {name}. {_AS_LINES}")
+    form = Form("parallel" if source.parallel else name, compression, encoding, lone_returns)
+    if source.parallel:
+        return form
     if name not in ("text", "csv", "tsv"):
         return form if name in ("wikiextractor", "wet") else _with_fields(file, form)
 

@@ -6,6 +6,7 @@ from pipeline.errors import InputError
 from preprocess.readers.columnar import read_columns
 from preprocess.readers.form import Form
 from preprocess.readers.json_records import read_json, read_jsonl
+from preprocess.readers.parallel import read_parallel
 from preprocess.readers.pieces import Cursor, Piece
 from preprocess.readers.plain import read_plain
 from preprocess.readers.records import BadRecord, Document, Record, Unreadable
@@ -23,6 +24,7 @@ _READERS: dict[str, Callable[[Cursor], Iterator[Record]]] = {
     "arrow": read_columns,
     "wikiextractor": read_wiki,
     "wet": read_wet,
+    "parallel": read_parallel,
 }
 
 

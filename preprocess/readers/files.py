@@ -5,7 +5,7 @@ import json
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -71,6 +71,15 @@ def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = (
             if files.setdefault(file.real, file) is not file:
                 raise InputError(f"{key} names {file.location} twice, which would double its text. Give it once.")
     return list(files.values())
+
+
+def partner_of(file: CorpusFile) -> CorpusFile:
+    """The file that its source's `parallel` names."""
+    key = f"{file.key}.parallel"
+    partner, *others = list_files([Source(path=file.source.parallel or "", encoding=file.source.encoding)], key)
+    if others or partner.real == file.real:
+        raise InputError(f"{key}={file.source.parallel} must be one file, other than {file.location}. Name it.")
+    return replace(partner, key=file.key)
 
 
 def _list_disk(source: Source, key: str, ours: tuple[str, ...]) -> Iterator[CorpusFile]:

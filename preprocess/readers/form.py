@@ -11,6 +11,7 @@ _NAMES = {
     "arrow": "Arrow",
     "wikiextractor": "wikiextractor's <doc> form",
     "wet": "Common Crawl WET",
+    "parallel": "parallel text, a pair on each line",
 }
 
 

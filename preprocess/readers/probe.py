@@ -11,6 +11,7 @@ from preprocess.readers.detect import detect_form
 from preprocess.readers.documents import error_at, read_records
 from preprocess.readers.files import CorpusFile
 from preprocess.readers.form import Form
+from preprocess.readers.parallel import check_parallel
 from preprocess.readers.pieces import Cursor, Piece
 from preprocess.readers.records import BadRecord, Document
 from preprocess.readers.streams import fetched_ahead
@@ -29,6 +30,8 @@ _APPLIES_TO = {
 
 
 def probe_source(source: Source, files: list[CorpusFile]) -> None:
+    if source.parallel:
+        check_parallel(files)
     spread = files[:: -(-len(files) // _FILES_TO_PROBE)]
     forms = {file: detect_form(file) for file in fetched_ahead(spread)}
     is_whole = len(forms) == len(files)
@@ -47,7 +50,7 @@ def _idle_settings(source: Source, forms: Collection[Form]) -> dict[str, str]:
     given = {key: _APPLIES_TO[key] for key in source.reading if key in _APPLIES_TO}
     idle = {key: name for key, (needed, name) in given.items() if formats.isdisjoint(needed)}
     encodings = {form.encoding for form in forms if form.unit == "line"}
-    if source.encoding != "auto" and not any(name.startswith(source.encoding) for name in encodings):
+    if source.encoding != "auto" and not source.parallel and not any(name.startswith(source.encoding) for name in encodings):
         idle["encoding"] = f"text file in {source.encoding}"
     return idle
 

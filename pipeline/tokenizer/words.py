@@ -1,0 +1,50 @@
+"""A vocabulary of whole words, sorted by falling frequency."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers
+
+from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
+from pipeline.tokenizer.huggingface_json import WORD_PATTERN, HuggingFaceTokenizer
+
+_SPECIALS = {role: names[0] for role, names in SPECIAL_NAMES.items()}
+
+
+def word_tokenizer(words: Iterable[str], lowercase: bool) -> HuggingFaceTokenizer:
+    """The special tokens come first."""
+    vocabulary = {word: token for token, word in enumerate((*_SPECIALS.values(), *words))}
+    tokenizer = tokenizers.Tokenizer(models.WordLevel(vocabulary, _SPECIALS["unk"]))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), *[normalizers.Lowercase()] * lowercase])
+    splitters = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Split(Regex(WORD_PATTERN), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(splitters))
+    tokenizer.add_special_tokens(list(_SPECIALS.values()))
+    specials = Specials(**{role: vocabulary[name] for role, name in _SPECIALS.items()})
+    return HuggingFaceTokenizer(tokenizer.to_str().encode(), specials)
+
+
+def count_words(texts: Iterable[bytes], tokenizer: Tokenizer) -> Counter[str]:
+    """As `tokenizer` divides and normalises them. It sees each distinct run between spaces only once."""
+    runs: Counter[bytes] = Counter()
+    for text in texts:
+        runs.update(text.split())
+    theirs, words = tokenizer.to_huggingface(), Counter[str]()
+    normalise, split = theirs.normalizer.normalize_str, theirs.pre_tokenizer.pre_tokenize_str
+    for run, count in runs.items():
+        for word, _ in split(normalise(run.decode())):
+            words[word] += count
+    return words
+
+
+def by_frequency(counts: Mapping[str, int]) -> list[str]:
+    return sorted(counts, key=lambda word: (-counts[word], word))
+
+
+def with_new_words(tokenizer: Tokenizer, texts: Iterable[bytes], at_least: int) -> Tokenizer:
+    spec = json.loads(tokenizer.serialized)
+    known = spec["model"]["vocab"]
+    new = {word: count for word, count in count_words(texts, tokenizer).items() if count >= at_least and word not in known}
+    known |= {word: token for token, word in enumerate(by_frequency(new), tokenizer.vocab_size)}
+    return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials)
