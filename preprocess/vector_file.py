@@ -1,0 +1,99 @@
+"""Reading vectors from text, a name and its numbers to a line: GloVe's form, or word2vec's with a header."""
+
+import re
+from collections.abc import Container
+from itertools import chain, takewhile
+
+import numpy as np
+
+from pipeline.errors import InputError
+from preprocess.text_lines import decoded, numbered_lines
+
+_HEADER = re.compile(rb"\s*(\d+)\s+(\d+)")
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_FASTTEXT_MAGIC = b"\xba\x16\x4f\x2f"
+
+
+def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[str], np.ndarray]:
+    """The names in the file's order, and their vectors, float32 [names, width].
+
+    A repeated name keeps its first vector. Rows that are not `wanted` are checked for their length alone.
+    """
+    lines = numbered_lines(path)
+    first = next(lines, None)
+    if header := first and _HEADER.fullmatch(first[1]):
+        first = next(lines, None)
+    if first is None:
+        raise InputError(f"{path} holds no vectors. Give a text file with a name and its numbers on each line.")
+    _refuse_binary(path, first[1], bool(header))
+    width = int(header[2]) if header else _width_of(first[1])
+    if not width:
+        raise InputError(
+            f"{path}, line {first[0]}: no numbers follow the name. "
+            "Begin each line with a name, and put spaces or tabs between its numbers."
+        )
+    names: dict[str, None] = {}
+    values, count = bytearray(), 0
+    for number, line in chain([first], lines):
+        count += 1
+        head, *cells = line.rsplit(None, width)
+        # A name may hold spaces, but only a tab tells a number that ends it from one number too many.
+        is_long = b"\t" in head.strip() or (_width_of(head) and not line[len(head) :].lstrip(b" ").startswith(b"\t"))
+        if len(cells) < width or is_long or not _is_number(cells[0]):
+            raise InputError(
+                f"{path}, line {number}: {_width_of(line)} numbers end this line, but "
+                f"{'the header gives' if header else f'line {first[0]} has'} {width}. "
+                "Mend or remove it. If its name ends in a number, put a tab after the name."
+            )
+        name = decoded(head.strip(), path, number)
+        if name not in names and (wanted is None or name in wanted):
+            names[name] = None
+            values += _parse(cells, path, number).tobytes()
+    if header and int(header[1]) != count:
+        raise InputError(
+            f"{path}, line 1: the header promises {int(header[1]):,} vectors, but {count:,} follow. "
+            "Copy the file again, or remove the header if you changed the rows on purpose."
+        )
+    return list(names), np.frombuffer(values, np.float32).reshape(len(names), width)
+
+
+def _refuse_binary(path: str, line: bytes, has_header: bool) -> None:
+    numbers = line.split(None, 1)[-1]
+    if has_header and not _width_of(line) and (_CONTROL.search(numbers) or not numbers.isascii()):
+        raise InputError(
+            f"{path}, line 2: this is word2vec's binary form. Save it as text, as with gensim's "
+            "KeyedVectors.load_word2vec_format(FILE, binary=True).save_word2vec_format(NEW)."
+        )
+    if line.startswith(_FASTTEXT_MAGIC):
+        raise InputError(f"{path} is a binary fastText model. Give the .vec file that comes with it.")
+    if b"\0" in line:
+        raise InputError(f"{path} is binary. Save it as text, with a name and its numbers on each line.")
+
+
+def _width_of(line: bytes) -> int:
+    """How many numbers end the line, after its name."""
+    cells = line.partition(b"\t")[2].split() if b"\t" in line else line.split()[1:]
+    return sum(1 for _ in takewhile(_is_number, reversed(cells)))
+
+
+def _is_number(cell: bytes) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
+
+
+def _parse(cells: list[bytes], path: str, number: int) -> np.ndarray:
+    try:
+        with np.errstate(over="ignore"):
+            row = np.array(list(map(float, cells)), np.float32)
+        if np.isfinite(row).all():
+            return row
+        wrong = cells[np.isfinite(row).argmin()]
+    except ValueError:
+        wrong = next(cell for cell in cells if not _is_number(cell))
+    raise InputError(
+        f"{path}, line {number}: {wrong[:40].decode(errors='replace')!r} is not a finite 32-bit number. "
+        "Mend or remove the line."
+    )
