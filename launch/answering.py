@@ -14,6 +14,7 @@ from launch.arguments import split_settings
 from launch.display import say
 from pipeline.config.load import check_keys, parse_overrides
 from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.recurrent import TranslationObjective
 from pipeline.config.tasks import Task, as_list
 from pipeline.config.tree import flatten, nest
 from pipeline.errors import InputError
@@ -22,7 +23,7 @@ from pipeline.storage import staged
 from pipeline.tasks.records import Record
 from preprocess.task_files import read_task
 from training import task_metrics
-from training.prediction import Prediction, predict
+from training.prediction import Prediction, predict, write
 from training.trained import Trained
 from training.zero_shot import predict_by_likelihood
 
@@ -54,7 +55,10 @@ class Questions:
             given["valid_file"] = []  # An export keeps only their names.
         found = [cls(trained, _task(_over(base, given)), index, options) for index, base in _candidates(trained, given)]
         for key in options.keys() - {"output"}:
-            if not any(one.index is None if key in _FOR_ZERO_SHOT else one.task.task == "seq2seq" for one in found):
+            uses = (
+                _FOR_WRITING if one.task.task == "seq2seq" else _FOR_ZERO_SHOT * (one.index is None) for one in found
+            )
+            if not any(key in keys for keys in uses):
                 needed = "zero-shot scoring" if key in _FOR_ZERO_SHOT else "task=seq2seq"
                 raise InputError(f"`{key}` has an effect only in {needed}. Remove it.")
         return found
@@ -78,9 +82,11 @@ class Questions:
         return task, read.records
 
     def answer(self, task: Task, records: list[Record]) -> Iterator[Prediction]:
+        if self.task.task == "seq2seq":
+            return write(self.trained, records, self._count("max_tokens"), self._count("beams") or 1)
         if self.index is None:
             return predict_by_likelihood(self.trained, task, records, self.options.get("template"), self._label_words())
-        return predict(self.trained, self.index, records, self._count("max_tokens"), self._count("beams") or 1)
+        return predict(self.trained, self.index, records)
 
     def scores(self) -> dict[str, float]:
         task_metrics.check_installed(self.task)
@@ -123,6 +129,8 @@ def _candidates(trained: Trained, given: dict[str, Any]) -> list[tuple[int | Non
         raise InputError("`labels` has no effect on a fine-tuned model, which has its own. Remove it.")
     if fitting:
         return list(fitting)
+    if isinstance(config.objective, TranslationObjective) and given.get("task", "seq2seq") == "seq2seq":
+        return [(None, {"task": "seq2seq"})]
     if not isinstance(config.objective, NextTokenObjective):
         raise InputError(f"This `{config.recipe}` model has learned no task. Teach it one with `maskwright finetune`.")
     if given.get("task") not in ("choice", "classify", "rank"):

@@ -24,6 +24,7 @@ from pipeline.shards.manifest import Manifest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import save_tokenizer
 from training.evaluation import evaluate
+from training.models.transformer_lm import TransformerLM
 from training.trained import Trained, load_trained
 
 # What `evaluate` takes besides the keys of a corpus. An export does not record where these files are.
@@ -48,7 +49,7 @@ def evaluate_model(
     if isinstance(trained.config.objective, NextTokenObjective) and not _is_lossless(trained.tokenizer):
         say("The tokenizer folds case or whitespace, which then cost no bits: bits_per_byte is too low by those.")
     if memory is not None:
-        if not trained.config.model.memory:
+        if not (trained.config.model.memory and isinstance(trained.model, TransformerLM)):
             raise InputError(f"--memory has no effect, as this `{trained.config.recipe}` model has none. Remove it.")
         trained.model.memory_size = memory
     if settings:

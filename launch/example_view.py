@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launch.display import printable
-from pipeline.config.objectives import NextTokenObjective, PermutationObjective
+from pipeline.config.objectives import PermutationObjective, ShiftedObjective
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL, WORD
 from pipeline.run_folder import RunFolder
 from pipeline.samplers.example import NO_LABEL, Example
@@ -28,7 +28,7 @@ class ExampleView:
     def __init__(self, manifest: Manifest, run: RunFolder) -> None:
         self._tokenizer, self._tasks = manifest.load_tokenizer(run), manifest.config.tasks
         objective = None if self._tasks and not manifest.config.writes_translations else manifest.config.objective
-        self._is_causal = isinstance(objective, NextTokenObjective)
+        self._is_causal = isinstance(objective, ShiftedObjective)
         self._is_permuted = isinstance(objective, PermutationObjective)
         self.legend = _NEXT_LEGEND if self._is_causal else _ORDER_LEGEND if self._is_permuted else _MASK_LEGEND
         self.legend = self.legend if objective else _TASK_LEGEND

@@ -24,8 +24,9 @@ from preprocess.curation.curator import Curator
 from preprocess.given_tokenizer import copy_given_tokenizer
 from preprocess.groups import Corpus
 from preprocess.runners import check_runner
-from preprocess.task_stage import as_pinned, changed_files, settle_tasks, with_moved_files
+from preprocess.task_stage import as_pinned, changed_files, settle_tasks, training_texts, with_moved_files
 from preprocess.units import check_units
+from preprocess.word_vectors import check_vectors
 from training.checkpoints.folder import saved_folders
 from training.task_metrics import check_installed
 
@@ -48,7 +49,7 @@ def copy_inputs(config: Config) -> None:
     if config.model.init_from:
         from training.initial import bring_initial
 
-        bring_initial(config)
+        bring_initial(config, training_texts(config))
     else:
         copy_given_tokenizer(config)
 
@@ -68,6 +69,7 @@ def check_inputs(config: Config, stages: Collection[str]) -> tuple[Config, Origi
         Corpus.of(config).probe()
         Curator(config.curate).check()
         check_units(config)
+        check_vectors(config)
     return config, origin
 
 

@@ -1,6 +1,7 @@
 """Words as ELMo's characters, and the spellings that a vocabulary of whole words would lose."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def unknown_words(text: bytes, ids: np.ndarray, starts: np.ndarray, tokenizer: T
     return [tokenizer.normalise(text[start:end].decode().strip()).encode()[:MOST_BYTES] for start, end in spans]
 
 
-def spelling_columns(texts: Sequence[bytes], ids: Ragged, starts: Ragged, tokenizer: Tokenizer) -> dict[str, Ragged]:
+def spelling_columns(texts: Sequence[bytes], ids: Ragged, starts: Ragged, tokenizer: Tokenizer) -> dict[str, Any]:
     """A store's `unknown_at` and `spellings`, if its tokens are whole words. `starts` count from each text's start."""
     if not tokenizer.has_whole_words:
         return {}

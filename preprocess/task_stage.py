@@ -1,7 +1,7 @@
 """A fine-tuning's data, in the same shards as pretraining's. Labelled sets are small, so it needs no Beam."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from pipeline import events
@@ -13,6 +13,7 @@ from pipeline.places import place
 from pipeline.ragged import Columns
 from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile, content_hash
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import ExampleSet, Manifest, Shard, TaskFile
 from pipeline.storage import digest
 from pipeline.tasks.examples import TaskExamples
@@ -99,6 +100,12 @@ def _describe(file: str) -> tuple[int, str]:
     return len(content), hashlib.sha256(content).hexdigest()
 
 
+def training_texts(config: Config) -> Iterator[bytes]:
+    for task in config.tasks:
+        for record in _records(task, task.train_file):
+            yield from (text.encode(errors="replace") for text in (*record.texts, *record.options))
+
+
 def _paths(config: Config) -> list[str]:
     return [path for task in config.tasks for path in (*task.train_file, *task.valid_file)]
 
@@ -138,12 +145,12 @@ def prepare_tasks(config: Config) -> None:
             examples = TaskExamples(config, index, usable, tokenizer)
             dropped += len(records) - len(usable)
             unknown += int((examples.texts.store.tokens.values == tokenizer.specials.unk).sum())
-            shards.append(_write(run, examples, split, index))
+            shards.append(_write(run, examples, split, index, len(config.phase_shares)))
             title = (
                 ("Training" if split == "train" else "Validation") + " data" + f" of {name}" * bool(config.tasks[1:])
             )
             _report(title, examples, len(records) - len(usable), config)
-    parts = [part for shard in shards for part in shard.examples.values()]
+    parts = [next(iter(shard.examples.values())) for shard in shards]
     manifest = Manifest(
         config=config,
         inputs=digest([file.sha256 for file in files]),
@@ -164,7 +171,7 @@ def prepare_tasks(config: Config) -> None:
     manifest.save(run.manifest)
 
 
-def _write(run: RunFolder, examples: TaskExamples, split: str, source: int) -> Shard:
+def _write(run: RunFolder, examples: TaskExamples, split: str, source: int, phases: int) -> Shard:
     def written(folder: str, columns: Columns) -> ArrowFile:
         return ArrowFile.write(run.shards, f"{folder}/{content_hash([columns])}.arrow", [columns])
 
@@ -177,9 +184,8 @@ def _write(run: RunFolder, examples: TaskExamples, split: str, source: int) -> S
         example_tokens=sum(draft.length for draft in examples.drafts),
     )
     held_out_below = 2 * (split == "valid")  # Every `text_hash` is 1.
-    return Shard(
-        store=written("store", store.columns), held_out_below=held_out_below, examples={split: part}, source=source
-    )
+    datasets = {str(Dataset(split, phase)): part for phase in range(phases)}
+    return Shard(store=written("store", store.columns), held_out_below=held_out_below, examples=datasets, source=source)
 
 
 def _report(title: str, examples: TaskExamples, dropped: int, config: Config) -> None:

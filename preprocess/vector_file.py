@@ -1,7 +1,7 @@
 """Reading vectors from text, a name and its numbers to a line: GloVe's form, or word2vec's with a header."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from itertools import chain, takewhile
 
 import numpy as np
@@ -20,18 +20,7 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
     A repeated name keeps its first vector. Rows that are not `wanted` are checked for their length alone.
     """
     lines = numbered_lines(path)
-    first = next(lines, None)
-    if header := first and _HEADER.fullmatch(first[1]):
-        first = next(lines, None)
-    if first is None:
-        raise InputError(f"{path} holds no vectors. Give a text file with a name and its numbers on each line.")
-    _refuse_binary(path, first[1], bool(header))
-    width = int(header[2]) if header else _width_of(first[1])
-    if not width:
-        raise InputError(
-            f"{path}, line {first[0]}: no numbers follow the name. "
-            "Begin each line with a name, and put spaces or tabs between its numbers."
-        )
+    header, first, width = _open(path, lines)
     names: dict[str, None] = {}
     values, count = bytearray(), 0
     for number, line in chain([first], lines):
@@ -55,6 +44,28 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
             "Copy the file again, or remove the header if you changed the rows on purpose."
         )
     return list(names), np.frombuffer(values, np.float32).reshape(len(names), width)
+
+
+def width_of_vectors(path: str) -> int:
+    """From the first lines alone."""
+    return _open(path, numbered_lines(path))[2]
+
+
+def _open(path: str, lines: Iterator[tuple[int, bytes]]) -> tuple[re.Match[bytes] | None, tuple[int, bytes], int]:
+    """The header, the first vector's line, and the width."""
+    first = next(lines, None)
+    if header := _HEADER.fullmatch(first[1]) if first else None:
+        first = next(lines, None)
+    if first is None:
+        raise InputError(f"{path} holds no vectors. Give a text file with a name and its numbers on each line.")
+    _refuse_binary(path, first[1], bool(header))
+    width = int(header[2]) if header else _width_of(first[1])
+    if not width:
+        raise InputError(
+            f"{path}, line {first[0]}: no numbers follow the name. "
+            "Begin each line with a name, and put spaces or tabs between its numbers."
+        )
+    return header, first, width
 
 
 def _refuse_binary(path: str, line: bytes, has_header: bool) -> None:

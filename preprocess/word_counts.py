@@ -63,7 +63,9 @@ def _sum(job: Job, partition: Partition) -> None:
     records = np.concatenate(_shuffle(job, "counted").read(partition))
     totals = records[np.unique(records["key"], return_index=True)[1]]
     totals["count"] = Counts.summed(records["key"], records["count"]).counts
-    _shuffle(job, "summed").add(str(partition.index), totals[np.lexsort((totals["word"], -totals["count"]))[: _room(job)]])
+    _shuffle(job, "summed").add(
+        str(partition.index), totals[np.lexsort((totals["word"], -totals["count"]))[: _room(job)]]
+    )
 
 
 def _choose(job: Job, _: None) -> None:

@@ -26,6 +26,12 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
         raise InputError(f"No GPU is visible on {', '.join(bare)}, as on the other nodes. Mend it, or leave it out.")
     processes = sum(machine.processes(config.launch.processes) for machine in machines)
     micro = train.micro_batch_size
+    together = config.finetune.rows_together
+    if (train.batch_size // processes if micro == "auto" else micro) % together:
+        raise InputError(
+            f"Each micro-batch must hold whole groups of finetune.norm_group={together}. Lower that, "
+            f"or change train.batch_size, train.micro_batch_size or the {processes} processes."
+        )
     divisor = processes * (1 if micro == "auto" else micro)
     if train.batch_size % divisor:
         parts = f"{processes} processes" + ("" if micro == "auto" else f" × train.micro_batch_size={micro}")
@@ -38,7 +44,9 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
         # Dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
         kept = earlier and earlier.device == device and earlier.micro_batch_size
         most = kept or max(1, MICRO_BATCH_TOKENS[device] // config.data.seq_len)
-        micro = next(size for size in range(min(most, share), 0, -1) if share % size == 0)
+        micro = next(
+            size for size in range(max(together, min(most, share)), 0, -1) if not share % size + size % together
+        )
     slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
     precision = slowest if train.precision == "auto" else train.precision
     return Layout(device=device, processes=processes, zero=train.zero, precision=precision, micro_batch_size=micro)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from pipeline.config.objectives import NextTokenObjective, PermutationObjective
 from pipeline.errors import InputError
-from pipeline.ragged import Ragged
+from pipeline.ragged import Ragged, offsets_of
 from pipeline.samplers.example import Example
+from pipeline.spelling import spell_unknown, unknown_words
 from training.data.batch import Batch
 from training.inference import outputs_by_example
 from training.trained import Trained
@@ -41,7 +43,7 @@ class Embedder:
 
     @property
     def width(self) -> int:
-        return len(self.layers) * self.trained.config.model.width
+        return sum(self.trained.config.model.layer_widths[layer] for layer in self.layers)
 
     def embed(self, texts: list[bytes]) -> list[Embedded]:
         """A text too long for the model is read in windows, and pooled over all of them."""
@@ -49,7 +51,9 @@ class Embedder:
             return []
         encoded = self.trained.tokenizer.encode(texts)
         ids = [Ragged(encoded.ids, encoded.offsets)[row] for row in range(len(texts))]
-        windows = [self._windows(own) for own in ids]
+        spans = Ragged(encoded.spans, encoded.offsets)
+        starts = [spans[row][:, 0] - first for row, first in enumerate(offsets_of(list(map(len, texts)))[:-1])]
+        windows = list(map(self._windows, texts, ids, starts))
         examples = [window for own in windows for window in own]
         states = iter(outputs_by_example(examples, self.trained.device, self._states))
         return [
@@ -57,7 +61,8 @@ class Embedder:
             for own, tokens in zip(windows, ids, strict=True)
         ]
 
-    def _windows(self, ids: np.ndarray) -> list[Example]:
+    def _windows(self, text: bytes, ids: np.ndarray, starts: np.ndarray) -> list[Example]:
+        """`starts` are the tokens' places in `text`."""
         config, specials = self.trained.config, self.trained.tokenizer.specials
         before, after, whole = [specials.cls], [specials.sep], 0
         if isinstance(config.objective, PermutationObjective):
@@ -66,6 +71,8 @@ class Embedder:
             is_framed = config.tasks and not config.writes_translations
             before, after = (before, [specials.mask]) if is_framed else ([], [specials.separator] * (not len(ids)))
             whole = -1
+        reads_characters = config.model.kind == "bilm"
+        unknown = iter(unknown_words(text, ids, starts, self.trained.tokenizer) if reads_characters else ())
         room, examples = config.context - len(before + after), []
         for part in np.array_split(ids, max(1, -(-len(ids) // room))):
             framed = np.concatenate([before, part, after]).astype(np.int64)
@@ -74,7 +81,9 @@ class Embedder:
             targets = np.arange(len(framed))[[whole]] if is_whole else len(before) + np.arange(len(part))
             segments = np.zeros_like(framed)
             segments[-1] = 2 * isinstance(config.objective, PermutationObjective)
-            examples.append(replace(Example.of(framed, targets), segment_ids=segments))
+            words = list(islice(unknown, int((part == specials.unk).sum())))
+            extras = {"spelling": spell_unknown(framed, words, self.trained.tokenizer)} if reads_characters else {}
+            examples.append(replace(Example.of(framed, targets), segment_ids=segments, extras=extras))
         return examples
 
     def _states(self, batch: Batch) -> Tensor:

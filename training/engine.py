@@ -20,10 +20,10 @@ from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 from training.layout import Layout
 from training.models.base import Model
-from training.optimizer import MOMENTS, build_optimizer
+from training.optimizer import MOMENTS, build_optimizer, initial_moments
 from training.phase import Phase
 from training.progress import Progress
-from training.schedule import layer_share
+from training.schedule import layer_share, mean_share, staged_share
 
 # From a step count this high, Adam's bias corrections are exactly 1.
 _UNCORRECTED_STEP = 1e12
@@ -59,7 +59,7 @@ class Engine:
         depths, self._moments = model.depths(), MOMENTS[config.train.optimizer.kind]
         self._deepest = max(depths.values())
         trained = {parameter: depths[name] for name, parameter in self._parameters.items()}
-        self._optimizer = build_optimizer(trained, config.train, self._is_outlier)
+        self._optimizer = build_optimizer(trained, config, self._is_outlier)
         self._norm_limit = self._norm = math.inf
         if layout.precision == "fp16":
             for parameter in self._parameters.values():
@@ -81,9 +81,7 @@ class Engine:
         No weight moves unless the gradient's norm is finite and at most `norm_limit`.
         """
         progress, self._norm_limit = self.progress, norm_limit
-        for group in self._optimizer.param_groups:
-            share = layer_share(self.config.train, progress.horizons, progress.step + 1, group["depth"], self._deepest)
-            group["lr"] = lr * share
+        self._set_rates(lr, next(iter(batches.values())).epoch)
         counts = self._sum_over_processes(self._count(batches.values()))
         tokens = counts.pop("tokens")
         # DeepSpeed averages gradients over the processes, where we want their sum.
@@ -99,6 +97,7 @@ class Engine:
             if done < len(batches):
                 self._engine.step()  # Only counts the micro-batch.
         grad_norm = self._apply_gradients()
+        self.model.after_step(lambda sums: self._sum_over_processes({"": sums})[""])
         self._advance(int(tokens), grad_norm)
         return _means(self._sum_over_processes(sums), counts) | {"grad_norm": grad_norm}
 
@@ -148,6 +147,13 @@ class Engine:
     def close(self) -> None:
         self._engine.destroy()
 
+    def _set_rates(self, lr: float, epoch: int) -> None:
+        train, place = self.config.train, (self.progress.horizons, self.progress.step + 1)
+        for group in self._optimizer.param_groups:
+            depths = group["depth"], self._deepest
+            group["lr"] = lr * layer_share(train, *place, *depths) * staged_share(self.config, epoch, *depths)
+            group["mean_share"] = mean_share(train, *place)
+
     def _create_optimizer_state(self) -> None:
         """Adam would make it during its first step, too late for a checkpoint to be restored into."""
         applied_steps = self.progress.step - self.progress.skipped_steps
@@ -157,7 +163,7 @@ class Engine:
         else:
             tensors = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
         for tensor in tensors:
-            moments = {key: torch.zeros_like(tensor) for key in self._moments}
+            moments = initial_moments(self.config.train.optimizer, tensor)
             self._optimizer.state[tensor] = {"step": torch.tensor(float(step), device=tensor.device), **moments}
         if self.layout.zero in (1, 2):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()

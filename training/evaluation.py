@@ -25,7 +25,7 @@ def evaluate(
     model: LanguageModel, manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None = None
 ) -> dict[str, Any]:
     """In fp32, on the first `limit` examples in stored order, or on all."""
-    device = model.embeddings.device
+    device = next(model.parameters()).device
     sums: dict[str, float] = {}
     counts: Counter[str] = Counter()
     carried = Carried()

@@ -24,11 +24,13 @@ from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.checkpoint import with_leading_space, with_real_specials
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
+from pipeline.tokenizer.words import with_new_words
 from training.models import build_model
 from training.models.language_model import LanguageModel
 from training.trained import Trained, load_trained
 
 _WEIGHTS = "model.safetensors"
+_SHOWN = 8
 _TOKENS, _SEGMENTS = "encoder.tokens.weight", "encoder.segments.weight"
 _HEADS = {
     **dict.fromkeys(["head_dense", "head_norm", "vocabulary_bias"], "the vocabulary head"),
@@ -39,7 +41,7 @@ _HEADS = {
 }
 
 
-def bring_initial(config: Config) -> None:
+def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
     """Writes the run's tokenizer and starting weights, after which it needs neither the original nor the hub."""
     run, name = RunFolder.of(config), config.model.init_from
     if not name or config.fork_from or any(file.startswith("step-") for file in files_under(run.checkpoints)):
@@ -51,6 +53,10 @@ def bring_initial(config: Config) -> None:
     tokenizer = with_real_specials(origin.tokenizer) if _needs_specials(config, origin) else origin.tokenizer
     if config.tasks and all(task.task == "tag" for task in config.tasks):
         tokenizer = with_leading_space(tokenizer)
+    if config.finetune.new_words:
+        if not (tokenizer.has_whole_words and config.model.kind == "lstm"):
+            raise InputError(f"finetune.new_words needs an LSTM of whole words, which {name} is not. Set it to null.")
+        tokenizer = with_new_words(tokenizer, task_texts, config.finetune.new_words)
     if has_data:
         pinned = load_tokenizer(run.tokenizer)
         if (pinned.serialized, pinned.specials) != (tokenizer.serialized, tokenizer.specials):
@@ -115,7 +121,8 @@ def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -
     if not config.tasks and (dropped := _heads((given.keys() & parameters) - wanted.keys())):
         changes.append(f"Dropped: {dropped}.")
     if added := [tokenizer.piece(token) for token in range(origin.tokenizer.vocab_size, tokenizer.vocab_size)]:
-        changes.append(f"The vocabulary grows to {tokenizer.vocab_size:,}, by {', '.join(added)}.")
+        shown = ", ".join(added[:_SHOWN]) + "…" * bool(added[_SHOWN:])
+        changes.append(f"The vocabulary grows to {tokenizer.vocab_size:,}, by {shown}.")
     if config.model.segments > origin.config.model.segments:
         changes.append(f"The segment embeddings grow from {origin.config.model.segments} to {config.model.segments}.")
     events.notice(" ".join([f"Starting from {name}{f' at step {origin.step:,}' if origin.step else ''}.", *changes]))
@@ -131,7 +138,7 @@ def _grown(key: str, table: Tensor, rows: int, config: Config) -> Tensor:
         return torch.cat([table, table[torch.tensor(second).long().clamp(max=len(table) - 1)]])
     # The mean row's logit is the mean logit, which takes next to no probability. A random row could take it all.
     added = table.mean(0, keepdim=True).expand(rows - len(table), *table.shape[1:])
-    if key == _TOKENS:  # A little noise tells the new tokens apart.
+    if key == _TOKENS and not config.finetune.new_words:  # A little noise tells new special tokens apart.
         generator = torch.Generator().manual_seed(derive_key(config.seed, "new tokens"))
         added = added + 0.1 * table.std(0) * torch.randn(added.shape, generator=generator)
     return torch.cat([table, added])

@@ -7,7 +7,7 @@ from contextlib import closing
 from training.data.loader import Loader
 from training.engine import Engine
 from training.guard import norm_limit
-from training.schedule import learning_rate
+from training.phase import rate_at
 
 Row = dict[str, float]
 
@@ -22,7 +22,7 @@ def train(engine: Engine, loader: Loader, callbacks: Sequence[Callback]) -> None
         started = time.perf_counter()
         for batches in steps:
             waited, tokens_before = time.perf_counter() - started, progress.tokens
-            lr = learning_rate(settings, progress.horizons, progress.step + 1)
+            lr = rate_at(phase, progress.horizons, progress.step + 1)
             row: Row = {"step": progress.step + 1}
             row |= {"phase": phase.index + 1} if phase.is_one_of_several else {}
             row |= {"loss_scale": progress.loss_scale} if engine.layout.precision == "fp16" else {}

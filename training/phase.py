@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from pipeline.config.schema import Config
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
-from training.schedule import Horizon
+from training.schedule import Horizon, learning_rate
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,11 @@ class Phase:
     index: int
     config: Config  # the settings in force
     steps: range  # counted from 0
-    is_one_of_several: bool = False
+    shares: Sequence[float] = (1.0,)  # of all the run's phases
+
+    @property
+    def is_one_of_several(self) -> bool:
+        return len(self.shares) > 1
 
 
 def in_steps(config: Config, manifest: Manifest) -> Config:
@@ -38,11 +42,29 @@ def in_steps(config: Config, manifest: Manifest) -> Config:
 
 
 def phases_of(config: Config, horizons: Sequence[Horizon]) -> list[Phase]:
+    steps = _steps_of(config.phase_shares, horizons)
+    return [Phase(index, phase, steps[index], config.phase_shares) for index, phase in enumerate(config.in_phases)]
+
+
+def _steps_of(shares: Sequence[float], horizons: Sequence[Horizon]) -> list[range]:
     """An extension moves the boundaries that are still ahead, and lengthens the last phase."""
-    reached = list(accumulate(config.phase_shares))[:-1]
+    reached = list(accumulate(shares))[:-1]
     ends = [round(share * horizons[0].steps) for share in reached]
     for since, steps in horizons[1:]:
         moved = (max(since, round(share * steps)) for share in reached)  # A fork may be shorter than its parent.
         ends = [end if end <= since else new for end, new in zip(ends, moved, strict=True)]
-    bounds = [0, *ends, horizons[-1].steps]
-    return [Phase(i, phase, range(*bounds[i : i + 2]), bool(ends)) for i, phase in enumerate(config.in_phases)]
+    return [range(*bounds) for bounds in pairwise([0, *ends, horizons[-1].steps])]
+
+
+def rate_at(phase: Phase, horizons: Sequence[Horizon], step: int) -> float:
+    """`step` counts from 1."""
+    if not phase.config.train.schedule_per_phase:
+        return learning_rate(phase.config.train, horizons, step)
+    start, own = phase.steps.start, list[Horizon]()
+    for count, (since, _) in enumerate(horizons, 1):
+        length = len(_steps_of(phase.shares, horizons[:count])[phase.index])
+        if since <= start:
+            own = [Horizon(0, length)]
+        elif length != own[-1].steps:
+            own.append(Horizon(since - start, length))
+    return learning_rate(phase.config.train, own, step - start)

@@ -28,13 +28,11 @@ class Prediction(NamedTuple):
     details: dict[str, Any] = {}  # noqa: RUF012
 
 
-def predict(
-    trained: Trained, index: int, records: Sequence[Record], max_tokens: int | None = None, beams: int = 1
-) -> Iterator[Prediction]:
-    """`index` is the task's, among the model's. The last two are for seq2seq."""
+def predict(trained: Trained, index: int, records: Sequence[Record]) -> Iterator[Prediction]:
+    """`index` is the task's, among the model's."""
     config, task, shortened = trained.config, trained.config.tasks[index], 0
     if task.task == "seq2seq":
-        yield from _write(trained, records, max_tokens or min(_LONGEST_TEXT, config.data.seq_len // 2), beams)
+        yield from write(trained, records, None, 1)
         return
     assert trained.with_heads
     for start in range(0, len(records), _RECORDS_AT_ONCE):
@@ -95,8 +93,9 @@ def _best_span(task: Task, record: Record, made: TaskExamples, windows: dict[int
     return Prediction(passage[start:end], {"start": start, "end": end})
 
 
-def _write(trained: Trained, records: Sequence[Record], max_tokens: int, beams: int) -> Iterator[Prediction]:
+def write(trained: Trained, records: Sequence[Record], max_tokens: int | None, beams: int) -> Iterator[Prediction]:
     config, specials, shortened = trained.config, trained.tokenizer.specials, 0
+    max_tokens = max_tokens or min(_LONGEST_TEXT, config.data.seq_len // 2)
     room = max(1, min(config.data.seq_len, config.context - max_tokens) - 3)
     for record in records:
         source = trained.tokenizer.encode([record.texts[0].encode(errors="replace")]).ids.tolist()

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from pipeline.config.schema import TrainConfig
+from pipeline.config.schema import Config, TrainConfig
 
 _WSD_DECAY = 0.2
 _SLANTED_RATIO = 32
+_AVERAGE_AFTER = 0.5
 
 # From the share of the steps after warm-up that are done, to a share of the peak rate.
 _SHAPES: dict[str, Callable[[float], float]] = {
@@ -55,3 +56,19 @@ def layer_share(train: TrainConfig, horizons: Sequence[Horizon], step: int, dept
     """Of the rate, for the layer that lies `depth` below the heads. A frozen one has none."""
     is_frozen = step <= train.unfreeze_over * horizons[0].steps * depth / max(1, deepest)
     return 0.0 if is_frozen else train.layer_decay**depth
+
+
+def staged_share(config: Config, epoch: int, depth: int, deepest: int) -> float:
+    """The same, by a fine-tuning's settings for the model's layers and its embeddings. `epoch` counts from 0."""
+    joins, rates, part = config.finetune.unfreeze_epochs, config.finetune.sgd_rates, int(depth == deepest)
+    if not depth:
+        return 1.0
+    if joins and epoch < (depth if joins == "one_by_one" else joins[part] - 1):
+        return 0.0
+    return rates[part] / config.train.lr if rates else 1.0
+
+
+def mean_share(train: TrainConfig, horizons: Sequence[Horizon], step: int) -> float:
+    """That of this step's weights in averaged SGD's mean. Until the mean begins, it is just the weights."""
+    share = _AVERAGE_AFTER if train.optimizer.average_after is None else train.optimizer.average_after
+    return 1 / max(1, step - round(share * horizons[0].steps))

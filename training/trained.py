@@ -70,7 +70,7 @@ class Trained:
 
     @property
     def device(self) -> torch.device:
-        return self.model.embeddings.device
+        return next(self.model.parameters()).device
 
     def flat_state(self) -> dict[str, torch.Tensor]:
         """The body's weights have the same names with heads as without."""
@@ -110,7 +110,7 @@ def load_trained(location: str, step: int | None = None) -> Trained:
     marker = checkpoint.marker
     tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
     trained = _untrained(marker.config, checkpoint.step, tokenizer, marker.data, marker.progress.phase)
-    checkpoint.load_weights(trained.whole)
+    checkpoint.load_weights(trained.whole, averaged=True)
     if config.tasks and len(config.tasks) == len(marker.config.tasks):  # Their files may have moved since.
         trained = replace(trained, config=marker.config.model_copy(update={"tasks": config.tasks}))
     if config.tasks and (run.initial / INITIAL_MARKER).is_file():

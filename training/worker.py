@@ -107,12 +107,13 @@ def start_engine(
 ) -> Engine:
     run = RunFolder.of(config)
     manifest = Manifest.of(run)
-    vocab_size = manifest.load_tokenizer(run).vocab_size
+    vocab_size = (tokenizer := manifest.load_tokenizer(run)).vocab_size
     body = build_model(phase.config, vocab_size)
     if not checkpoint and config.model.init_from:
         load_initial(body, run)
     elif not checkpoint:
         body.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
+        body.fit_to_vocabulary(tokenizer, run)
     model = with_task_heads(phase.config, body)
     if checkpoint:
         checkpoint.load_weights(model)
@@ -134,13 +135,15 @@ def start_engine(
 def _describe(engine: Engine) -> None:
     model, layout, phase = engine.config.model, engine.layout, engine.phase
     parameters = engine.num_parameters
-    kernel = choose_kernel(engine.device, DTYPES[layout.precision], model.head_width, model.attention_dropout)
-    if block_type(model, 0) is not PlainBlock or isinstance(engine.config.objective, UnifiedObjective):
-        kernel = "sdpa"
+    attention = ""
+    if model.kind == "transformer":
+        kernel = choose_kernel(engine.device, DTYPES[layout.precision], model.head_width, model.attention_dropout)
+        is_plain = block_type(model, 0) is PlainBlock and not isinstance(engine.config.objective, UnifiedObjective)
+        attention = f", attention by {kernel if is_plain else 'sdpa'}"
     part = f"Phase {phase.index + 1}, to step {phase.steps.stop:,}. " if phase.is_one_of_several else ""
     events.notice(
         f"{part}Training {parameters:,} parameters on {layout.processes} × {layout.device}: ZeRO {layout.zero}, "
-        f"{layout.precision}, micro-batches of {layout.micro_batch_size}, attention by {kernel}."
+        f"{layout.precision}, micro-batches of {layout.micro_batch_size}{attention}."
     )
 
 

@@ -100,7 +100,7 @@ def _head_problems(config: Config) -> Iterator[str]:
     if settings.layers and not settings.features:
         yield "finetune.layers has no effect without finetune.features=true. Remove it."
     if not all(-len(widths) <= layer < len(widths) for layer in settings.layers):
-        yield f"finetune.layers go from 0, the embeddings, to {len(widths) - 1}; or from -1, the last. Choose among them."
+        yield f"finetune.layers go from 0, the embeddings, to {len(widths) - 1}, or back from -1. Choose among them."
     if settings.features and len({widths[layer] for layer in settings.layers or range(len(widths))}) > 1:
         yield f"Layers of unequal widths, {widths}, cannot be mixed. Choose equal ones in finetune.layers."
     if settings.head != "plain" and all(task.task not in POOLED for task in config.tasks):
@@ -110,7 +110,7 @@ def _head_problems(config: Config) -> Iterator[str]:
     if settings.head != "concat" and settings.norm_group != FinetuneConfig().norm_group:
         yield "finetune.norm_group has no effect without finetune.head=concat. Remove it."
     for phase in (phase for phase in config.in_phases if phase.train.batch_size % settings.rows_together):
-        yield f"train.batch_size={phase.train.batch_size} is no multiple of finetune.norm_group={settings.norm_group}. Change one."
+        yield f"train.batch_size={phase.train.batch_size} must be a multiple of finetune.norm_group. Change one."
 
 
 def _staging_problems(config: Config) -> Iterator[str]:
@@ -119,10 +119,12 @@ def _staging_problems(config: Config) -> Iterator[str]:
         if key.startswith(("data.", "objective.", "train.batch_size")):
             yield f"A phase of fine-tuning cannot set {key}. Remove it."
     tunes_lm = [phase.lm_only for phase in phases]
-    if any(tunes_lm) and (settings.features or config.writes_translations or not isinstance(config.objective, NextTokenObjective)):
+    if any(tunes_lm) and (
+        settings.features or config.writes_translations or not isinstance(config.objective, NextTokenObjective)
+    ):
         yield "finetune.lm_only needs a causal model that is not frozen, and a task with a head. Remove it."
     if tunes_lm[-1] or tunes_lm != sorted(tunes_lm, reverse=True):
-        yield "finetune.lm_only is for opening phases, as in phases=[{share: 0.3, finetune.lm_only: true}, {share: 0.7}]."
+        yield "finetune.lm_only is for opening phases: phases=[{share: 0.3, finetune.lm_only: true}, {share: 0.7}]."
     if settings.lm_weight_decay and not settings.lm_weight:
         yield "finetune.lm_weight_decay has no effect without finetune.lm_weight. Remove it."
     if settings.features and any(phase.unfreeze_epochs or phase.sgd_rates or phase.new_words for phase in phases):

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from pipeline.config.continual import ContinualObjective
 from pipeline.config.entities import EntityObjective
+from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import (
     CausalObjective,
     CausalStreamObjective,
@@ -19,8 +20,15 @@ from pipeline.config.objectives import (
     SummaryObjective,
     UnifiedObjective,
 )
-from pipeline.config.model import TransformerConfig
-from pipeline.config.recurrent import BidirectionalObjective, BilmConfig, LstmConfig, RegularisedObjective, SentenceObjective, TranslationObjective, TranslatorConfig
+from pipeline.config.recurrent import (
+    BidirectionalObjective,
+    BilmConfig,
+    LstmConfig,
+    RegularisedObjective,
+    SentenceObjective,
+    TranslationObjective,
+    TranslatorConfig,
+)
 
 Objective = Annotated[
     PairObjective
@@ -35,7 +43,11 @@ Objective = Annotated[
     | PermutationObjective
     | FragmentObjective
     | ContinualObjective
-    | EntityObjective | RegularisedObjective | SentenceObjective | BidirectionalObjective | TranslationObjective,
+    | EntityObjective
+    | RegularisedObjective
+    | SentenceObjective
+    | BidirectionalObjective
+    | TranslationObjective,
     Field(discriminator="kind"),
 ]
 

@@ -20,7 +20,13 @@ _MAY_DIFFER = (
     "train.clip",
     "train.optimizer.",
 )
-_MUST_NOT_DIFFER = ("objective.kind", "objective.span_boundary", "objective.units", "objective.vectors", "train.optimizer.kind")
+_MUST_NOT_DIFFER = (
+    "objective.kind",
+    "objective.span_boundary",
+    "objective.units",
+    "objective.vectors",
+    "train.optimizer.kind",
+)
 
 
 def read_phases(written: Any) -> list[Settings]:

@@ -69,7 +69,9 @@ class Source(Section):
     @property
     def reading(self) -> dict[str, Any]:
         """The settings that decide what documents a file gives."""
-        return self.model_dump(mode="json", exclude={"path", "name", "weight", "max_bad_share", "parallel"}, exclude_defaults=True)
+        return self.model_dump(
+            mode="json", exclude={"path", "name", "weight", "max_bad_share", "parallel"}, exclude_defaults=True
+        )
 
 
 def as_sources(value: Any) -> list[Any]:

@@ -106,3 +106,8 @@ class FinetuneConfig(Section):
     def rows_together(self) -> int:
         """Rows that interact, and that no micro-batch may divide."""
         return self.norm_group if self.head == "concat" else 1
+
+    def lm_weight_in(self, epoch: int) -> float:
+        """`epoch` counts from 0."""
+        share, last = self.lm_weight_decay or (1, 2)
+        return self.lm_weight * share ** min(1, epoch / (last - 1))

@@ -11,8 +11,8 @@ from pipeline.samplers.packing import DocumentSentencesSampler, FullSentencesSam
 from pipeline.samplers.pairs import PairSampler
 from pipeline.samplers.permutation import PermutationSampler
 from pipeline.samplers.recurrent import BidirectionalSampler, RegularisedSampler, SentenceSampler
-from pipeline.samplers.translation import TranslationSampler
 from pipeline.samplers.task import TaskFiller
+from pipeline.samplers.translation import TranslationSampler
 from pipeline.samplers.unified import UnifiedSampler
 from pipeline.shards.dataset import Dataset
 from pipeline.tokenizer.base import Tokenizer

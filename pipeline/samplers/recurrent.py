@@ -25,7 +25,10 @@ class RegularisedSampler(CausalSampler):
 
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
         assert isinstance(self.objective, RegularisedObjective)
-        stream, key = stream_of(store, self.shuffled(documents, pass_number, shard)), self.key("length", pass_number, shard)
+        stream, key = (
+            stream_of(store, self.shuffled(documents, pass_number, shard)),
+            self.key("length", pass_number, shard),
+        )
         return Cuts(Ragged(*_cut_windows(stream, self.seq_len, float(self.objective.window_spread), key)), cut_off=0)
 
 
@@ -36,7 +39,9 @@ class SentenceSampler(Sampler[SentenceObjective]):
         return Cuts(Ragged(*_cut_sentences(_sentences(store, documents), self.seq_len)), cut_off=0)
 
     def fill(self, row: Rows, plan: Plan) -> Example:
-        return predicting_next(row, row.marks, [_following(row.store, plan["ranges"][-1], self.tokenizer.specials.separator)])
+        return predicting_next(
+            row, row.marks, [_following(row.store, plan["ranges"][-1], self.tokenizer.specials.separator)]
+        )
 
     def fewest_examples(self, tokens: int, sentences: int) -> float:
         return math.inf  # Every pass is the same, so one is stored.
@@ -67,7 +72,10 @@ class BidirectionalSampler(Sampler[BidirectionalObjective]):
 def _sentences(store: Store, documents: np.ndarray) -> np.ndarray:
     """[sentences, 3]: each one's document, start and length."""
     firsts, counts = store.first_sentences[documents], np.diff(store.first_sentences)[documents]
-    numbers, owners = np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts), documents.repeat(counts)
+    numbers, owners = (
+        np.arange(counts.sum()) + (firsts - counts.cumsum() + counts).repeat(counts),
+        documents.repeat(counts),
+    )
     starts, ends = store.sentence_bounds[numbers], store.sentence_bounds[numbers + 1]
     return np.column_stack([owners, starts - store.tokens.offsets[owners], ends - starts]).astype(np.int64)
 

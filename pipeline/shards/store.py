@@ -1,5 +1,6 @@
 """The token store: one row for each document, tokenised once for every method."""
 
+import builtins
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -52,12 +53,14 @@ class Store:
     def document_id(self, document: int) -> str:
         return self.id[document].tobytes().decode()
 
-    def unknown_words(self, document: int, start: int, length: int) -> list[bytes]:
+    def unknown_words(self, document: int, start: int, length: int) -> list[builtins.bytes]:
         """Those among so many tokens, if the store keeps them."""
         if self.unknown_at is None or self.spellings is None:
             return []
         first, end = self.unknown_at.offsets[document] + self.unknown_at[document].searchsorted([start, start + length])
-        return self.spellings.values[self._spelling_starts[first] : self._spelling_starts[end]].tobytes().split(b"\n")[:-1]
+        return (
+            self.spellings.values[self._spelling_starts[first] : self._spelling_starts[end]].tobytes().split(b"\n")[:-1]
+        )
 
     @cached_property
     def _spelling_starts(self) -> np.ndarray:

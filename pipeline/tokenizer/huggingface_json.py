@@ -83,7 +83,9 @@ def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
 
 
 def _splits_into_words(spec: dict[str, Any]) -> bool:
-    return spec["model"].get("type") == "WordLevel" and (spec["pre_tokenizer"] or {}).get("pretokenizers") == _WORD_SPLITS
+    return (
+        spec["model"].get("type") == "WordLevel" and (spec["pre_tokenizer"] or {}).get("pretokenizers") == _WORD_SPLITS
+    )
 
 
 def _find_word_separators(spec: dict[str, Any]) -> bytes:

@@ -45,6 +45,8 @@ def by_frequency(counts: Mapping[str, int]) -> list[str]:
 def with_new_words(tokenizer: Tokenizer, texts: Iterable[bytes], at_least: int) -> Tokenizer:
     spec = json.loads(tokenizer.serialized)
     known = spec["model"]["vocab"]
-    new = {word: count for word, count in count_words(texts, tokenizer).items() if count >= at_least and word not in known}
+    new = {
+        word: count for word, count in count_words(texts, tokenizer).items() if count >= at_least and word not in known
+    }
     known |= {word: token for token, word in enumerate(by_frequency(new), tokenizer.vocab_size)}
     return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials)

@@ -50,7 +50,11 @@ def _idle_settings(source: Source, forms: Collection[Form]) -> dict[str, str]:
     given = {key: _APPLIES_TO[key] for key in source.reading if key in _APPLIES_TO}
     idle = {key: name for key, (needed, name) in given.items() if formats.isdisjoint(needed)}
     encodings = {form.encoding for form in forms if form.unit == "line"}
-    if source.encoding != "auto" and not source.parallel and not any(name.startswith(source.encoding) for name in encodings):
+    if (
+        source.encoding != "auto"
+        and not source.parallel
+        and not any(name.startswith(source.encoding) for name in encodings)
+    ):
         idle["encoding"] = f"text file in {source.encoding}"
     return idle
 

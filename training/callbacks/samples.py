@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from pipeline import journal
-from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.objectives import ShiftedObjective
 from pipeline.run_folder import RunFolder
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
@@ -40,7 +40,7 @@ class Samples:
         place = int(batch.target_indices[target])
         row = int(torch.searchsorted(batch.row_offsets, place, right=True)) - 1
         start, end = batch.row_offsets[row : row + 2].tolist()
-        if isinstance(self._engine.config.objective, NextTokenObjective):
+        if isinstance(self._engine.config.objective, ShiftedObjective):
             place = end = place + 1
         before = batch.input_ids[max(start, place - _REACH) : place].tolist()
         after = batch.input_ids[place + 1 : min(end, place + 1 + _REACH)].tolist()

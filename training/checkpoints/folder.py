@@ -61,10 +61,11 @@ class Checkpoint:
             files = [stack.enter_context(safe_open(self.local_path(file), "pt")) for file in self.marker.files]
             yield {name: partial(file.get_tensor, name) for file in files for name in file.keys()}  # noqa: SIM118
 
-    def load_weights(self, model: "nn.Module") -> None:
+    def load_weights(self, model: "nn.Module", averaged: bool = False) -> None:
+        """Averaged SGD's mean is the model to use, though training goes on from the weights."""
         with self.tensors() as readers:
             for name, weight in model.state_dict().items():
-                weight.copy_(readers[f"weight/{name}"]())
+                weight.copy_(((averaged and readers.get(f"average/{name}")) or readers[f"weight/{name}"])())
 
 
 def step_folder(run: RunFolder, step: int) -> Path:

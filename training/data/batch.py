@@ -37,6 +37,8 @@ class Batch:
     task: int = 0  # All rows have the same.
     longest_sequence: int = 0
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
+    key: int = 0  # For draws that all the micro-batches of a step share.
+    epoch: int = 0  # Of a fine-tuning, from 0 in each phase.
 
     @classmethod
     def of(cls, examples: Sequence[Example], continues: bool = False) -> Self:

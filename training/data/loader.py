@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 
+from pipeline.draws import derive_key
 from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
@@ -28,7 +30,7 @@ class Loader:
     ) -> None:
         dataset = Dataset("train", phase)
         self._order = training_order(manifest, phase, batch_size)
-        self._rollbacks, self._phase = Rollbacks.of(run), phase
+        self._rollbacks, self._phase, self._seed = Rollbacks.of(run), phase, manifest.config.seed
         share = batch_size // layout.processes
         self._rows = range(rank * share, (rank + 1) * share)
         self._micro_batch_size = layout.micro_batch_size
@@ -47,8 +49,10 @@ class Loader:
             self._has_started = True
         examples = [self._reader.read(*address) for address in addresses]
         size, continues = self._micro_batch_size, batch % self._order.strand_length > 0 and batch == before + 1
+        key, epoch = derive_key(self._seed, "step", self._phase, batch), addresses[0].pass_number
         return {
-            self._rows[i] // size: Batch.of(examples[i : i + size], continues) for i in range(0, len(examples), size)
+            self._rows[i] // size: replace(Batch.of(examples[i : i + size], continues), key=key, epoch=epoch)
+            for i in range(0, len(examples), size)
         }
 
     def prefetch(self, steps: range) -> Generator[dict[int, Batch], None, None]:

@@ -39,7 +39,9 @@ class Architecture:
             key: value if isinstance(value, tuple | range) else (value,) for key, value in self.requires.items()
         }
         return [
-            f"model.{key}={values[0]}" for key, values in accepted.items() if getattr(config.model, key) not in values
+            f"model.{key}={values[0]}"
+            for key, values in accepted.items()
+            if getattr(config.transformer, key) not in values
         ]
 
     def names_for(self, ours: str) -> list[str]:
@@ -67,7 +69,7 @@ class Architecture:
 def shared_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     return {
         "vocab_size": tokenizer.vocab_size,
-        "initializer_range": config.model.init_std,
+        "initializer_range": config.transformer.init_std,
         "pad_token_id": tokenizer.specials.pad,
         "tie_word_embeddings": True,
         "dtype": "float32",

@@ -21,7 +21,8 @@ BY_MODEL_TYPE = {
 
 
 def architecture_of(config: Config) -> Architecture:
-    candidates = [known for known in _ARCHITECTURES if isinstance(config.objective, known.objective)]
+    known = _ARCHITECTURES if config.model.kind == "transformer" else ()
+    candidates = [one for one in known if isinstance(config.objective, one.objective)]
     nearest = min(candidates, key=lambda candidate: len(candidate.mismatches(config)), default=None)
     needed = nearest.mismatches(config) if nearest else []
     if nearest and not needed:

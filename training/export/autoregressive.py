@@ -15,7 +15,7 @@ _LIKE_GPT |= dict.fromkeys(["local_window", "block_size", "compression"])
 
 
 def _causal_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    model = config.model
+    model = config.transformer
     return shared_settings(config, tokenizer) | {
         "n_embd": model.width,
         "n_layer": model.layers,
@@ -32,7 +32,7 @@ def _gpt_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     return _causal_settings(config, tokenizer) | {
         "architectures": ["OpenAIGPTLMHeadModel"],
         "model_type": "openai-gpt",
-        "afn": config.model.activation.removesuffix("_tanh"),  # Its `gelu` is the tanh form.
+        "afn": config.transformer.activation.removesuffix("_tanh"),  # Its `gelu` is the tanh form.
     }
 
 
@@ -40,13 +40,13 @@ def _gpt2_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     return _causal_settings(config, tokenizer) | {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
-        "n_inner": config.model.inner_width,
-        "activation_function": ACTIVATIONS[config.model.activation],
+        "n_inner": config.transformer.inner_width,
+        "activation_function": ACTIVATIONS[config.transformer.activation],
     }
 
 
 def _xlnet_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    model, objective = config.model, config.objective
+    model, objective = config.transformer, config.objective
     assert isinstance(objective, PermutationObjective)
     return shared_settings(config, tokenizer) | {
         "architectures": ["XLNetLMHeadModel"],

@@ -102,7 +102,12 @@ def _without_paths(config: Config) -> Config:
     )
     if (origin := config.model.init_from) and (origin.startswith("/") or "://" in origin):  # A hub name is no secret.
         config = config.updated("model", init_from=os.path.basename(origin))
-    for section, key in (("tokenizer", "pretrained"), ("data", "dictionary"), ("objective", "units")):
+    for section, key in (
+        ("tokenizer", "pretrained"),
+        ("data", "dictionary"),
+        ("objective", "units"),
+        ("objective", "vectors"),
+    ):
         if path := getattr(getattr(config, section), key, None):
             config = config.updated(section, **{key: os.path.basename(path.rstrip("/")) or "given"})
     return config

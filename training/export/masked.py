@@ -15,7 +15,7 @@ _LIKE_BERT = _ENCODER | {"norm": "post", "positions": "learned", "gated": False,
 
 
 def _encoder_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    model = config.model
+    model = config.transformer
     return shared_settings(config, tokenizer) | {
         "hidden_size": model.width,
         "num_hidden_layers": model.layers,
@@ -26,7 +26,7 @@ def _encoder_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _bert_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    model = config.model
+    model = config.transformer
     return _encoder_settings(config, tokenizer) | {
         "architectures": ["BertForPreTraining" if isinstance(config.objective, PairedObjective) else "BertForMaskedLM"],
         "model_type": "bert",
@@ -54,7 +54,7 @@ def _roberta_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _modernbert_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    model, specials = config.model, tokenizer.specials
+    model, specials = config.transformer, tokenizer.specials
     return _encoder_settings(config, tokenizer) | {
         "architectures": ["ModernBertForMaskedLM"],
         "model_type": "modernbert",

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from pipeline.config.objectives import NextTokenObjective, SummaryObjective, UnifiedObjective
+from pipeline.config.recurrent import SentenceObjective
 from pipeline.errors import InputError
 from pipeline.samplers.example import Example
 from pipeline.samplers.unified import SEQUENCE_TO_SEQUENCE, SOURCE_SEGMENT, TARGET_SEGMENT
 from training.data.batch import Batch
 from training.layers.state import Cache
 from training.models.encoder_decoder import EncoderDecoder
+from training.models.transformer_lm import TransformerLM
+from training.models.translator import Translator
 from training.trained import Trained
 
 
@@ -26,7 +29,7 @@ class Writer(ABC):
 
     def __init__(self, trained: Trained, prompt: list[int]) -> None:
         self.model, self.config, self.specials = trained.model, trained.config, trained.tokenizer.specials
-        self.device = self.model.embeddings.device
+        self.device = trained.device
         self.cache = Cache()
         self.position = 0
         # The prompt's tokens on either side of what is written. A source text is on neither.
@@ -71,6 +74,8 @@ class CausalWriter(Writer):
         is_summary = isinstance(self.config.objective, SummaryObjective) or self.config.writes_translations
         opening = [self.specials.cls, *prompt, self.specials.sep] if is_summary else prompt or [self.stop]
         opening = prompt if self.config.writes_translations else opening  # Its tokenizer has framed it.
+        if isinstance(self.config.objective, SentenceObjective) and not is_summary:
+            opening = [self.stop, *prompt]
         self._summary_from = len(opening) if is_summary else None
         self.before = [] if is_summary else prompt
         self._slides = self.config.model.positions == "relative"
@@ -85,15 +90,13 @@ class CausalWriter(Writer):
 
     def _logits(self, ids: Tensor) -> Tensor:
         if self._slides:  # No key lies further back than any did in training.
-            self.cache.keep(tokens=slice(max(0, self._cached + ids.shape[1] - 1 - self.model.encoder.farthest), None))
+            assert isinstance(self.model, TransformerLM)
+            cached, farthest = self.cache.length(self.model.encoder.blocks[0]), self.model.encoder.farthest
+            self.cache.keep(tokens=slice(max(0, cached + ids.shape[1] - 1 - farthest), None))
         batch = Batch.of_grid(ids, self.position)
         if self._summary_from is not None:
             batch = replace(batch, segment_ids=(batch.positions >= self._summary_from).long())
         return self.model.logits(batch, cache=self.cache)
-
-    @property
-    def _cached(self) -> int:
-        return self.cache.length(self.model.encoder.blocks[0])
 
 
 class ClozeWriter(Writer):
@@ -142,15 +145,29 @@ class DecoderWriter(Writer):
         return self.model.token_logits(self.model.decode(Batch.of_grid(ids, self.position), self._source, self.cache))
 
 
+class TranslationWriter(Writer):
+    def _open(self, prompt: list[int]) -> list[int]:
+        assert isinstance(self.model, Translator)
+        ids = torch.tensor([prompt], device=self.device)
+        self._source = self.model.encode(ids, ids.new_tensor([len(prompt)]))
+        self.stop, self.room = self.specials.sep, None
+        return [self.specials.cls]
+
+    def _logits(self, ids: Tensor) -> Tensor:
+        assert isinstance(self.model, Translator)
+        return self.model.token_logits(self.model.decoder(ids, self._source, self.cache)[:, -1])
+
+
 def start_writing(trained: Trained, text: str | list[int]) -> Writer:
     """From a prompt, or its ids as the tokenizer frames them."""
     objective, prompt = trained.config.objective, trained.read_prompt(text).ids if isinstance(text, str) else text
     if isinstance(trained.model, EncoderDecoder):
         return DecoderWriter(trained, prompt)
+    if isinstance(trained.model, Translator):
+        return TranslationWriter(trained, prompt)
     if isinstance(objective, UnifiedObjective):
         return ClozeWriter(trained, prompt)
     if isinstance(objective, NextTokenObjective):
         return CausalWriter(trained, prompt)
-    raise InputError(
-        f"A `{trained.config.recipe}` model does not write from left to right. Use `maskwright fill-mask`."
-    )
+    other = "fill-mask" if trained.config.model.kind == "transformer" else "embed"
+    raise InputError(f"A `{trained.config.recipe}` model does not write from left to right. Use `maskwright {other}`.")

@@ -44,6 +44,10 @@ class Cache:
     def get(self, owner: Hashable) -> tuple[Tensor, Tensor] | None:
         return self._entries.get(owner)
 
+    def put(self, owner: Hashable, entry: tuple[Tensor, Tensor]) -> None:
+        """A recurrent layer keeps only its last state."""
+        self._entries[owner] = entry
+
     def extend(self, owner: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if earlier := self._entries.get(owner):
             key, value = torch.cat([earlier[0], key], 1), torch.cat([earlier[1], value], 1)

@@ -1,5 +1,7 @@
 """Models. A new objective adds its model here."""
 
+from collections.abc import Callable
+
 import torch
 
 from pipeline.config.continual import ContinualObjective
@@ -8,18 +10,22 @@ from pipeline.config.objectives import FragmentObjective, MaskedObjective, NextT
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key
 from training.models.base import Model
+from training.models.bidirectional_lm import BidirectionalLM
 from training.models.causal_lm import CausalLM
 from training.models.continual_lm import ContinualLM
 from training.models.encoder_decoder import EncoderDecoder
 from training.models.entity_lm import EntityLM
 from training.models.language_model import LanguageModel
+from training.models.lstm_lm import LstmLM
 from training.models.masked_lm import MaskedLM
 from training.models.permutation_lm import PermutationLM
 from training.models.task_model import TaskModel
 from training.models.transformer import initialise
+from training.models.translator import Translator
 
 _HEAD_STD = 0.02
-_MODELS: dict[type, type[LanguageModel]] = {
+_Builder = Callable[[Config, int], LanguageModel]
+_MODELS: dict[type, _Builder] = {
     ContinualObjective: ContinualLM,
     EntityObjective: EntityLM,
     MaskedObjective: MaskedLM,
@@ -27,11 +33,14 @@ _MODELS: dict[type, type[LanguageModel]] = {
     PermutationObjective: PermutationLM,
     FragmentObjective: EncoderDecoder,
 }
+_RECURRENT: dict[str, _Builder] = {"lstm": LstmLM, "bilm": BidirectionalLM, "translator": Translator}
 
 
 def build_model(config: Config, vocab_size: int) -> LanguageModel:
     """With the initial weights that `config.seed` decides."""
     torch.manual_seed(derive_key(config.seed, "weights"))
+    if config.model.kind != "transformer":
+        return _RECURRENT[config.model.kind](config, vocab_size)
     model = next(model for kind, model in _MODELS.items() if isinstance(config.objective, kind))(config, vocab_size)
     initialise(model, config.model)
     return model
@@ -43,6 +52,7 @@ def with_task_heads(config: Config, model: LanguageModel) -> Model:
         return model
     torch.manual_seed(derive_key(config.seed, "heads"))
     whole = TaskModel(config, model)
-    initialise(whole.heads, config.model.model_copy(update={"init_std": _HEAD_STD}))
-    whole.reuse_pretrained_heads()
+    if config.model.kind == "transformer" and config.finetune.head == "plain":
+        initialise(whole.heads, config.model.model_copy(update={"init_std": _HEAD_STD}))
+        whole.reuse_pretrained_heads()
     return whole

@@ -5,8 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
+from pipeline.run_folder import RunFolder
+from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
@@ -34,3 +36,9 @@ class Model(nn.Module, ABC):
 
     def fit_to_corpus(self, count_tokens: Callable[[], np.ndarray]) -> None:
         """Called once, before the first step."""
+
+    def fit_to_vocabulary(self, tokenizer: Tokenizer, run: RunFolder) -> None:
+        """The same, for a model that starts from more than its tokens' ids."""
+
+    def after_step(self, add_up: Callable[[Tensor], Tensor]) -> None:
+        """For statistics that no gradient moves. `add_up` sums over all processes, which must call it alike."""

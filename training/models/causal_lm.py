@@ -11,16 +11,16 @@ from training.data.batch import Batch
 from training.layers.adaptive_softmax import AdaptiveSoftmax
 from training.layers.cross_entropy import Score
 from training.layers.state import Cache, Memory
-from training.models.language_model import LanguageModel
+from training.models.transformer_lm import TransformerLM
 
 
-class CausalLM(LanguageModel):
+class CausalLM(TransformerLM):
     TERM = "lm_loss"
     CAUSAL = True
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         super().__init__(config, vocab_size)
-        cutoffs = config.model.adaptive_cutoffs
+        cutoffs = config.transformer.adaptive_cutoffs
         self.adaptive = AdaptiveSoftmax(cutoffs, vocab_size, config.model.width) if cutoffs else None
 
     def fit_to_corpus(self, count_tokens: Callable[[], np.ndarray]) -> None:

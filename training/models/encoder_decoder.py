@@ -9,16 +9,16 @@ from training.data.batch import Batch
 from training.layers.block import Source
 from training.layers.state import Cache, Memory
 from training.layers.visibility import Grid, additive
-from training.models.language_model import LanguageModel
 from training.models.transformer import Transformer
+from training.models.transformer_lm import TransformerLM
 
 
-class EncoderDecoder(LanguageModel):
+class EncoderDecoder(TransformerLM):
     TERM = "fragment_loss"
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         super().__init__(config, vocab_size)
-        self.decoder = Transformer(config.model, config.context, vocab_size=None, causal=True)
+        self.decoder = Transformer(config.transformer, config.context, vocab_size=None, causal=True)
 
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
         return self.decode(batch.for_decoder(), self.encode(batch), cache)

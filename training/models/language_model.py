@@ -1,38 +1,33 @@
-"""What every Transformer method shares: it predicts tokens through its own embeddings. M = targets, H = width."""
+"""A pretrained model: it gives each token a state, and predicts tokens. T = tokens, M = targets, H = width."""
 
 from abc import abstractmethod
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from pipeline.config.schema import Config
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score, vocabulary_loss
-from training.layers.state import Cache, Carried, Memory
+from training.layers.state import Cache, Carried
 from training.models.base import Model
-from training.models.transformer import Transformer
 
 
 class LanguageModel(Model):
     TERM: ClassVar[str]  # the name of the loss on tokens
-    CAUSAL: ClassVar[bool] = False
+    vocabulary_bias: Tensor | None
 
-    def __init__(self, config: Config, vocab_size: int) -> None:
-        super().__init__()
-        self.encoder = Transformer(config.model, config.context, vocab_size, self.CAUSAL)
-        self.vocabulary_bias = nn.Parameter(torch.zeros(vocab_size)) if config.model.output_bias else None
-        self.memory_size = config.model.memory  # Evaluation may raise it.
-        self.advance = config.data.seq_len  # tokens from one segment of a stream to the next
+    @property
+    @abstractmethod
+    def embeddings(self) -> Tensor:
+        """[V, H]: the vectors that give the logits."""
 
     @abstractmethod
-    def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
+    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
         """[M, H]: the state from which each target is predicted."""
 
+    @abstractmethod
     def states(self, batch: Batch, wanted: Tensor | None = None, layers: list[Tensor] | None = None) -> Tensor:
-        """The encoder's final states [T, H], or those of the tokens `wanted`. `layers` is as for the encoder."""
-        return self.encoder(batch, wanted, layers=layers)
+        """The encoder's final states [T, H], or those of the tokens `wanted`. `layers` is given each layer's input."""
 
     def layer_states(self, batch: Batch) -> list[Tensor]:
         """[T, H] each: the embeddings, and then each block's output, as transformers' `hidden_states`."""
@@ -44,7 +39,7 @@ class LanguageModel(Model):
         return {self.TERM: len(batch.target_ids)}
 
     def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
-        return {self.TERM: self.score_targets(self.predict(batch, self._memory(batch, carried), None), batch)}
+        return {self.TERM: self.score_targets(self.target_states(batch, carried), batch)}
 
     def score_targets(self, states: Tensor, batch: Batch) -> Score:
         score = self.token_loss(states, batch.target_ids)
@@ -54,19 +49,10 @@ class LanguageModel(Model):
 
     def logits(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
         """[M, V]."""
-        return self.token_logits(self.predict(batch, self._memory(batch, carried), cache))
+        return self.token_logits(self.target_states(batch, carried, cache))
 
     def token_loss(self, states: Tensor, targets: Tensor) -> Score:
         return vocabulary_loss(states, self.embeddings, self.vocabulary_bias, targets)
 
     def token_logits(self, states: Tensor) -> Tensor:
         return F.linear(states, self.embeddings, self.vocabulary_bias)
-
-    @property
-    def embeddings(self) -> Tensor:
-        return self.encoder.tokens.weight
-
-    def _memory(self, batch: Batch, carried: Carried | None) -> Memory | None:
-        return (
-            Memory(carried, batch.continues, self.memory_size, self.advance) if carried and self.memory_size else None
-        )

@@ -13,7 +13,7 @@ from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS, layer_norm
 from training.layers.cross_entropy import Score, vocabulary_loss
 from training.layers.state import Cache, Carried, Memory
-from training.models.language_model import LanguageModel
+from training.models.transformer_lm import TransformerLM
 
 _OFFSET_WIDTH = 200
 
@@ -40,12 +40,12 @@ class BoundaryHead(nn.Module):
         return vocabulary_loss(states, embeddings, self.vocabulary_bias, targets)
 
 
-class MaskedLM(LanguageModel):
+class MaskedLM(TransformerLM):
     TERM = "mlm_loss"
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         super().__init__(config, vocab_size)
-        model, objective = config.model, config.objective
+        model, objective = config.transformer, config.objective
         assert isinstance(objective, MaskedObjective)
         self.head_dense = nn.Linear(model.width, model.width, model.bias)
         self.head_norm = layer_norm(model)

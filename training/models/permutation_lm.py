@@ -7,10 +7,10 @@ from pipeline.config.objectives import PermutationObjective
 from pipeline.config.schema import Config
 from training.data.batch import Batch
 from training.layers.state import Cache, Memory
-from training.models.language_model import LanguageModel
+from training.models.transformer_lm import TransformerLM
 
 
-class PermutationLM(LanguageModel):
+class PermutationLM(TransformerLM):
     TERM = "plm_loss"
 
     def __init__(self, config: Config, vocab_size: int) -> None:

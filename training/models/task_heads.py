@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from pipeline.config.objectives import MaskedObjective, NextTokenObjective
 from pipeline.config.schema import Config
-from pipeline.config.tasks import Task
+from pipeline.config.tasks import POOLED, Task
 from pipeline.marks import SPECIAL
 from pipeline.tasks.examples import END, START
 from training.data.batch import Batch
@@ -15,33 +15,33 @@ from training.layers.cross_entropy import Score
 from training.layers.dropout import dropout
 from training.layers.visibility import Grid
 
-POOLED = ("classify", "regress", "choice", "rank")
 _STEP_DROPOUT = 0.1
 
 
 class Head(nn.Module):
     """Shaped as the transformers class of its family has it, so that it can be exported."""
 
-    def __init__(self, config: Config, task: Task) -> None:
+    def __init__(self, config: Config, task: Task, width: int) -> None:
         super().__init__()
         model, is_causal, is_frozen = (
             config.model,
             isinstance(config.objective, NextTokenObjective),
             config.finetune.features,
         )
-        self.task, self.dropout, self.activate = task, model.dropout, ACTIVATIONS[model.activation]
-        is_modern = isinstance(config.objective, MaskedObjective) and model.norm == "pre" and not is_frozen
+        self.task, self.dropout = task, model.dropout
+        is_modern = isinstance(config.objective, MaskedObjective) and config.transformer.norm == "pre" and not is_frozen
+        self.activate = ACTIVATIONS[config.transformer.activation] if is_modern else torch.tanh
         has_dense = is_modern or is_frozen or (task.task in POOLED and not is_causal)
-        self.dense = nn.Linear(model.width, model.width, model.bias or not is_modern) if has_dense else None
-        self.norm = layer_norm(model) if is_modern else None
+        self.dense = nn.Linear(width, width, not is_modern or config.transformer.bias) if has_dense else None
+        self.norm = layer_norm(config.transformer) if is_modern else None
         has_bias = has_dense or task.task not in ("classify", "regress", "rank")
-        self.out = nn.Linear(model.width, len(task.labels) or (2 if task.task == "span" else 1), has_bias)
+        self.out = nn.Linear(width, len(task.labels) or (2 if task.task == "span" else 1), has_bias)
 
     def forward(self, states: Tensor) -> Tensor:
         """[M, H] to [M, C], or for both orders [M / 2, C]."""
         if self.dense is not None:
-            states = self.dense(states)
-            states = states.tanh() if self.norm is None else self.norm(self.activate(states))
+            states = self.activate(self.dense(states))
+            states = states if self.norm is None else self.norm(states)
         outputs = self.out(dropout(states, self.dropout, self.training)).float()
         return outputs.view(-1, 2, outputs.shape[1]).sum(1) if self.task.both_orders is True else outputs
 
@@ -49,9 +49,9 @@ class Head(nn.Module):
 class AnswerNetwork(nn.Module):
     """MT-DNN's: a summary of the second text reads the first, again and again, and answers each time."""
 
-    def __init__(self, config: Config, task: Task) -> None:
+    def __init__(self, config: Config, task: Task, width: int) -> None:
         super().__init__()
-        width, self.steps, self.dropout = config.model.width, config.finetune.answer_steps or 0, config.model.dropout
+        self.steps, self.dropout = config.finetune.answer_steps or 0, config.model.dropout
         self.summary, self.query = nn.Linear(width, 1, bias=False), nn.Linear(width, width)
         self.cell, self.out = nn.GRUCell(width, width), nn.Linear(4 * width, len(task.labels))
 

@@ -1,5 +1,6 @@
 """A pretrained model under a head for each task. T = tokens, M = targets, N = sequences, H = width."""
 
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -7,12 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.schema import Config
+from pipeline.config.tasks import POOLED
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 from training.models.base import Model
 from training.models.language_model import LanguageModel
-from training.models.task_heads import POOLED, AnswerNetwork, Head, count_predictions, score_outputs
+from training.models.lstm_lm import LstmLM
+from training.models.pooling_heads import POOLING_HEADS, GroupedBatchNorm, PoolingHead
+from training.models.task_heads import AnswerNetwork, Head, count_predictions, score_outputs
 
 
 class LayerMix(nn.Module):
@@ -34,19 +38,25 @@ def has_answer_network(config: Config, index: int) -> bool:
     )
 
 
+def _build_head(config: Config, index: int, width: int) -> nn.Module:
+    task = config.tasks[index]
+    if task.task == "seq2seq":
+        return nn.Identity()
+    if task.task in POOLED and config.finetune.head in POOLING_HEADS:
+        return POOLING_HEADS[config.finetune.head](config, task, width)
+    return (AnswerNetwork if has_answer_network(config, index) else Head)(config, task, width)
+
+
 class TaskModel(Model):
     def __init__(self, config: Config, lm: LanguageModel) -> None:
         super().__init__()
         self.lm, self.tasks, self.settings = lm, config.tasks, config.finetune
         self.terms = [f"{name}_loss" for name in config.task_names]
-        self.heads = nn.ModuleList(
-            nn.Identity()
-            if task.task == "seq2seq"
-            else (AnswerNetwork if has_answer_network(config, i) else Head)(config, task)
-            for i, task in enumerate(config.tasks)
-        )
-        self.mixes = nn.ModuleList(LayerMix(config.model.layers + 1) for _ in config.tasks if self.settings.features)
-        predicts_tokens = bool(self.settings.lm_weight) or config.writes_translations
+        self.mixed = self.settings.layers or range(config.model.layers + 1)
+        width = config.model.layer_widths[self.mixed[-1]]
+        self.heads = nn.ModuleList(_build_head(config, index, width) for index in range(len(config.tasks)))
+        self.mixes = nn.ModuleList(LayerMix(len(self.mixed)) for _ in config.tasks if self.settings.features)
+        predicts_tokens = bool(self.settings.lm_weight) or self.settings.lm_only or config.writes_translations
         for name, parameter in lm.named_parameters():
             parameter.requires_grad = not self.settings.features and (predicts_tokens or name.startswith("encoder."))
 
@@ -65,36 +75,50 @@ class TaskModel(Model):
         self.lm.train(mode and not self.settings.features)
         return self
 
+    def depths(self) -> dict[str, int]:
+        """An LSTM's vocabulary head is no new layer, and goes with the last LSTM."""
+        least = int(isinstance(self.lm, LstmLM))
+        return {name: max(depth, least * name.startswith("lm.")) for name, depth in super().depths().items()}
+
+    def after_step(self, add_up: Callable[[Tensor], Tensor]) -> None:
+        for norm in (module for module in self.heads.modules() if isinstance(module, GroupedBatchNorm)):
+            norm.after_step(add_up)
+
     def counts(self, batch: Batch) -> dict[str, int]:
+        if self.settings.lm_only:
+            return {"lm_loss": len(_followed(batch))}
         counts = {self.terms[batch.task]: count_predictions(self.tasks[batch.task], batch)}
         return counts | ({"lm_loss": len(_followed(batch))} if self._adds_own_loss(batch) else {})
 
     def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
         task, term = self.tasks[batch.task], self.terms[batch.task]
         if task.task == "seq2seq":
-            return {term: self.lm.token_loss(self.lm.predict(batch, None, None), batch.target_ids)}
-        if not self._adds_own_loss(batch):
+            return {term: self.lm.token_loss(self.lm.target_states(batch), batch.target_ids)}
+        if not (self._adds_own_loss(batch) or self.settings.lm_only):
             return {term: score_outputs(task, self.outputs(batch), batch)}
         states, followed = self.lm.states(batch.by_sequence()), _followed(batch)
         own = self.lm.token_loss(states[followed], batch.input_ids[followed + 1])
+        if self.settings.lm_only:
+            return {"lm_loss": own}
         return {
             term: score_outputs(task, self._answer(states, batch), batch),
-            "lm_loss": own._replace(loss=self.settings.lm_weight * own.loss),
+            "lm_loss": own._replace(loss=self.settings.lm_weight_in(batch.epoch) * own.loss),
         }
 
     def outputs(self, batch: Batch) -> Tensor:
         """What the task's head makes of the targets."""
         head, apart = self.heads[batch.task], batch.by_sequence()
         if self.settings.features:
-            return self._answer(self.mixes[batch.task](self.lm.layer_states(apart)), batch)
-        if isinstance(head, AnswerNetwork):
+            layers = self.lm.layer_states(apart)
+            return self._answer(self.mixes[batch.task]([layers[layer] for layer in self.mixed]), batch)
+        if isinstance(head, AnswerNetwork | PoolingHead):
             return head(self.lm.states(apart), batch)
         return head(self.lm.states(apart, batch.target_indices))
 
     def _answer(self, states: Tensor, batch: Batch) -> Tensor:
         """From all the tokens' states, [T, H]."""
         head = self.heads[batch.task]
-        if isinstance(head, AnswerNetwork):
+        if isinstance(head, AnswerNetwork | PoolingHead):
             return head(states, batch)
         if self.settings.features and self.tasks[batch.task].task in POOLED:
             # A frozen model has not learned to gather a text into one token.

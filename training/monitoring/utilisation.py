@@ -1,5 +1,6 @@
 """How much of the hardware a run uses."""
 
+import math
 import resource
 import sys
 import time
@@ -41,7 +42,14 @@ def count_flops() -> FlopCounterMode:
     def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
         return sdpa_flop_count(query, key, value)
 
-    unknown_to_torch = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    def lstm(inputs: Any, input_weight: Any, state_weight: Any, *_: Any, **__: Any) -> int:
+        return 2 * math.prod(inputs[:2]) * (math.prod(input_weight) + math.prod(state_weight))
+
+    unknown_to_torch = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
+        torch.ops.aten.mkldnn_rnn_layer: lstm,
+        torch.ops.aten._cudnn_rnn: lambda inputs, weights, *_, **__: lstm(inputs, *weights[:2]),
+    }
     return FlopCounterMode(display=False, custom_mapping=unknown_to_torch)
 
 

@@ -1,0 +1,41 @@
+"""What every Transformer method shares: it predicts tokens through its own embeddings. M = targets, H = width."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.config.schema import Config
+from training.data.batch import Batch
+from training.layers.state import Cache, Carried, Memory
+from training.models.language_model import LanguageModel
+from training.models.transformer import Transformer
+
+
+class TransformerLM(LanguageModel):
+    CAUSAL: ClassVar[bool] = False
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__()
+        self.encoder = Transformer(config.transformer, config.context, vocab_size, self.CAUSAL)
+        self.vocabulary_bias = nn.Parameter(torch.zeros(vocab_size)) if config.transformer.output_bias else None
+        self.memory_size = config.model.memory  # Evaluation may raise it.
+        self.advance = config.data.seq_len  # tokens from one segment of a stream to the next
+
+    @abstractmethod
+    def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
+        """[M, H]: the state from which each target is predicted."""
+
+    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+        size = self.memory_size
+        return self.predict(
+            batch, Memory(carried, batch.continues, size, self.advance) if carried and size else None, cache
+        )
+
+    def states(self, batch: Batch, wanted: Tensor | None = None, layers: list[Tensor] | None = None) -> Tensor:
+        return self.encoder(batch, wanted, layers=layers)
+
+    @property
+    def embeddings(self) -> Tensor:
+        return self.encoder.tokens.weight
