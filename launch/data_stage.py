@@ -17,7 +17,7 @@ from preprocess.groups import Corpus
 from preprocess.task_stage import as_pinned, prepare_tasks
 
 _NOTABLE_SHARE = 0.3
-_NOTABLE_UNKNOWN = 0.03
+_NOTABLE_UNKNOWN, _NOTABLE_UNKNOWN_WORDS = 0.03, 0.15
 
 
 def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Config:
@@ -69,7 +69,10 @@ def _summarise(manifest: Manifest) -> None:
         say(f"Unicode repair changed {manifest.repaired:,} documents.")
     if config.source_weights:
         _describe_mix(manifest)
-    if unknown > _NOTABLE_UNKNOWN:
+    if config.tokenizer.algorithm == "words":
+        if unknown > _NOTABLE_UNKNOWN_WORDS:
+            say("Many words are outside the vocabulary. Raise tokenizer.vocab_size.")
+    elif unknown > _NOTABLE_UNKNOWN:
         say("The tokenizer does not know much of this text. Train one on it, or choose another tokenizer.pretrained.")
     held_out, asked = valid["tokens"] / manifest.tokens, config.data.valid_fraction
     if asked and held_out > asked + _NOTABLE_SHARE:

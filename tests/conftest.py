@@ -102,14 +102,29 @@ def corpus(once):
 
 
 @pytest.fixture(scope="session")
-def prepared(corpus, once):
+def parallel(once):
+    """A source whose 600 lines are translated by reversing their letters."""
+
+    def write(folder):
+        lines = [line.partition(".")[0][:60] + "!" for text in make_texts(200, seed=9) for line in text.split("\n")][
+            :600
+        ]
+        (folder / "a.txt").write_text("".join(f"{line}\n" for line in lines))
+        (folder / "b.txt").write_text("".join(f"{line[::-1]}\n" for line in lines))
+
+    folder = once("parallel", write)
+    return {"corpus": folder / "a.txt", "corpus__parallel": folder / "b.txt"}
+
+
+@pytest.fixture(scope="session")
+def prepared(corpus, parallel, once):
     """A recipe's preprocessed run, which tests only read. `bert`'s is made by the real command."""
 
     def prepare(recipe, run):
         if recipe == "bert":
             maskwright("preprocess", recipe, *settings(recipe, corpus=corpus, output=run, preprocess__workers=2))
         else:
-            prepare_here(recipe, corpus=corpus, output=run)
+            prepare_here(recipe, output=run, **(parallel if recipe == "cove" else {"corpus": corpus}))
 
     return cache(lambda recipe: once(f"prepared-{recipe}", lambda folder: prepare(recipe, folder / "run")) / "run")
 

@@ -47,6 +47,7 @@ SMALL = {
     "train.precision": "fp32",
     "wandb.mode": "disabled",
 }
+_LSTM = {"model.ffn_width": None, "model.cells": 40}
 # Windows that these short sequences outgrow.
 PER_RECIPE = {
     "modernbert": {"model.local_window": 8},
@@ -55,7 +56,14 @@ PER_RECIPE = {
     # Step 5 of 10 lies inside a strand, and the memory takes two steps to fill.
     "transformer-xl": {"objective.strand_length": 4, "model.memory": 60, "model.adaptive_cutoffs": "[20, 70]"},
     "xlnet": {"objective.strand_length": 4, "model.memory": 30},
+    # A few words stay unknown.
+    "elmo": _LSTM
+    | {"objective.strand_length": 4, "model.filters": "[8, 8, 8]", "tokenizer.vocab_size": 301, "data.seq_len": 24},
+    "ulmfit": _LSTM | {"objective.strand_length": 4},
+    "siatl": _LSTM,
+    "cove": _LSTM,
 }
+RECURRENT = ("elmo", "ulmfit", "siatl", "cove")
 
 # Enough of a tokenizer for a sampler.
 PLAIN_VOCABULARY = SimpleNamespace(specials=Specials(pad=0, unk=1, cls=2, sep=3, mask=4, eod=59_999), vocab_size=60_000)
@@ -65,6 +73,13 @@ def settings(recipe, **changes):
     """Arguments for a small run. In `changes`, write `train__lr` for `train.lr`; None removes a key."""
     chosen = SMALL | PER_RECIPE.get(recipe, {}) | {key.replace("__", "."): value for key, value in changes.items()}
     return [f"{key}={value}" for key, value in chosen.items() if value is not None]
+
+
+def dropouts(recipe, rate):
+    """Every kind that its model has, as `changes`."""
+    lstm = ("input_", "output_", "word_", "weight_")
+    kinds = {"ulmfit": lstm, "siatl": lstm, "elmo": (), "cove": ()}.get(recipe, ("attention_",))
+    return {f"model__{kind}dropout": rate for kind in ("", *kinds)}
 
 
 def prepare_here(recipe, **changes):

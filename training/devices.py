@@ -11,6 +11,7 @@ from pipeline.errors import InputError
 from training.layout import MICRO_BATCH_TOKENS, Layout, Machine, Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_RECURRENT_FACTOR = 4  # An LSTM's products have only as many rows as the micro-batch.
 
 
 def this_machine() -> Machine:
@@ -43,7 +44,8 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
         share = train.batch_size // processes
         # Dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
         kept = earlier and earlier.device == device and earlier.micro_batch_size
-        most = kept or max(1, MICRO_BATCH_TOKENS[device] // config.data.seq_len)
+        tokens = MICRO_BATCH_TOKENS[device] * (1 if config.model.kind == "transformer" else _RECURRENT_FACTOR)
+        most = kept or max(1, tokens // config.data.seq_len)
         micro = next(
             size for size in range(max(together, min(most, share)), 0, -1) if not share % size + size % together
         )

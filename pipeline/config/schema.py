@@ -111,7 +111,7 @@ class TrainConfig(Section):
     """Sequences per step, over all processes."""
     micro_batch_size: Count | Auto = "auto"
     """Sequences per forward pass in one process. `auto` takes the largest divisor of a process's share that holds at
-    most 2,048 tokens on a CPU or 16,384 on a GPU."""
+    most 2,048 tokens on a CPU or 16,384 on a GPU, and four times that for an LSTM."""
     lr: Positive
     """The peak learning rate."""
     warmup: NonNegative = 0.01

@@ -104,7 +104,7 @@ COMMON_KEYS = {"tokens", "input_ids", "pieces", "word_starts", "phrase_starts", 
 OWN_KEYS = {
     **{key: {"spans", "pair_label"} for key in ["bert", "bert-wwm", "ernie"]},
     **{key: {"spans"} for key in ["modernbert", "roberta", "spanbert", "mass"]},
-    **{key: set() for key in ["gpt", "gpt2", "transformer-xl", "t-dmca"]},
+    **{key: set() for key in ["gpt", "gpt2", "transformer-xl", "t-dmca", "elmo", "ulmfit", "siatl", "cove"]},
     "unilm": {"spans", "mode_label", "pair_label"},
     "xlnet": {"spans", "order", "reversed", "pair_label"},
 }

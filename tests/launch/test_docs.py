@@ -21,6 +21,10 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
     Path("text.jsonl").write_text(first_block("json", METHODS))
     Path("units.txt").write_text("Cape Wrath\nNew Orleans\n")
     given = [word for word in first_block("sh", METHODS).split() if "=" in word]
+    if recipe == "cove":
+        Path("text.en").write_text("Storms rattled the shutters.\n")
+        Path("text.de").write_text("Der Sturm war laut.\n")
+        given += ["corpus=text.en", "corpus.parallel=text.de"]
     with preprocessing_in_process():
         run = run_stages(
             load_config(recipe, given + ["objective.units=units.txt"] * (recipe == "ernie")), ["preprocess"]

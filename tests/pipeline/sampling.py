@@ -69,6 +69,7 @@ def store_of(documents):
 @cache
 def sampler_for(recipe, seq_len, *overrides, dataset=TRAIN):
     seq_len = max(seq_len, 9) if recipe == "xlnet" else seq_len  # Its two segments need one place more.
+    overrides = (f"objective.window_spread={seq_len / 8}", *overrides) if recipe == "ulmfit" else overrides
     return build_sampler(load_config(recipe, [f"data.seq_len={seq_len}", *overrides]), PLAIN_VOCABULARY, dataset)
 
 

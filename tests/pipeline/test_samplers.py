@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.objectives import ShiftedObjective
 from pipeline.marks import SEQUENCE, SPECIAL
-from pipeline.samplers.layout import OPENS_DOCUMENT
+from pipeline.samplers.layout import CLS_BEFORE, OPENS_DOCUMENT
 from pipeline.shards.dataset import Dataset
 from tests.pipeline.sampling import (
+    CLS,
     EOD,
     MASK,
     SEP,
@@ -30,8 +31,8 @@ from tests.support import PLAIN_VOCABULARY
 
 RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0}
 # These mask by a rule of their own: the tokens that they may predict beside the text's.
-SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}} | {
-    name: {EOD} for name in ("gpt", "gpt2", "transformer-xl")
+SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}, "elmo": {CLS, SEP}, "cove": {SEP}} | {
+    name: {EOD} for name in ("gpt", "gpt2", "transformer-xl", "ulmfit", "siatl")
 }
 
 
@@ -39,6 +40,8 @@ def own_places(recipe, sampler, example):
     """The text for which the example is there, without what it borrows."""
     if recipe == "xlnet":
         return places(example.tokens[: sampler.seq_len // 2])
+    if recipe == "elmo":
+        return places(example.tokens[example.segment_ids == 0])
     if example.labels.get("pair_label", -1) == RANDOM_LABEL.get(recipe):
         return parts_of(example)[0]
     return places(example.tokens)
@@ -54,7 +57,7 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
     document, start, length, flags = cuts.ranges.values.astype(int).T
     assert np.isin(document, chosen).all()
     assert (start + length <= store.tokens.lengths[document]).all()
-    assert ((length > 0) | (flags & OPENS_DOCUMENT > 0)).all()
+    assert ((length > 0) | (flags & (OPENS_DOCUMENT | CLS_BEFORE * (recipe == "elmo")) > 0)).all()
 
     own, false_turns = [], 0
     for row, example in enumerate(examples_of(sampler, store, cuts, pass_number)):
@@ -68,7 +71,7 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
         assert set(np.flatnonzero(example.input_ids != example.tokens)) <= set(targets)
         assert set(example.target_ids[~is_text(example.target_ids)]) <= SPECIAL_TARGETS.get(recipe, set())
         assert (example.input_ids < PLAIN_VOCABULARY.vocab_size).all() and MASK not in example.tokens
-        if not isinstance(sampler.objective, NextTokenObjective):
+        if not isinstance(sampler.objective, ShiftedObjective):
             assert (example.target_ids == example.tokens[targets]).all()
         own += own_places(recipe, sampler, example)
         false_turns += example.labels.get("dialogue_label") == 0
@@ -79,7 +82,7 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
     else:
         assert len(set(own)) == reached
         assert len(own) == reached or recipe == "xlnet"  # Its last P runs on into the stream's start.
-    assert not cuts.cut_off or recipe in {*RANDOM_LABEL, "xlnet"}
+    assert not cuts.cut_off or recipe in {*RANDOM_LABEL, "xlnet", "cove"}
 
 
 @settings(max_examples=8)
@@ -111,8 +114,8 @@ def test_draws_differ_by_pass_shard_seed_and_split(recipe):
         cuts.add(other.cut(store, np.arange(len(store)), pass_number, shard).ranges.values.tobytes())
         columns = other.corrupt(rows, pass_number, shard).values()
         corruptions.add(tuple(getattr(column, "values", column).tobytes() for column in columns))
-    assert len(cuts) == (1 if recipe in ("mass", "t-dmca") else 5)
-    assert len(corruptions) == (1 if isinstance(sampler.objective, NextTokenObjective) else 5)
+    assert len(cuts) == (1 if recipe in ("mass", "t-dmca", "siatl", "cove") else 5)
+    assert len(corruptions) == (1 if isinstance(sampler.objective, ShiftedObjective) else 5)
 
 
 def test_each_phase_trains_on_draws_of_its_own_and_validates_alike():
@@ -125,6 +128,8 @@ def test_each_phase_trains_on_draws_of_its_own_and_validates_alike():
 
 @pytest.mark.parametrize("rates", [(0.7, 0.05, 0.2), (0, 0, 0)], ids=["sentences", "one-word"])
 def test_a_million_tokens_beside_documents_of_one(recipe, rates):
+    if recipe == "cove":
+        pytest.skip("None of these is a pair that fits")
     store = store_of([sentences(1), random_marks(1_000_001, *rates, False, 0), sentences(1)])
     sampler = sampler_for(recipe, 127)
     cuts = cut_all(sampler, store)
@@ -145,7 +150,7 @@ def test_a_million_tokens_beside_documents_of_one(recipe, rates):
 
 
 def test_a_row_without_targets_keeps_none_in_any_column(recipe):
-    example = examples_of(sampler_for(recipe, 64), store_of([sentences(20, 20, 20)] * 3))[0]
+    example = examples_of(sampler_for(recipe, 64), store_of([np.tile(sentences(15, 15), 2)] * 3))[0]
     empty = example.without_targets()
     for column in (empty.target_positions, empty.target_ids, empty.boundaries, empty.decoder_ids):
         assert column is None or len(column) == 0

@@ -7,7 +7,7 @@ import pytest
 
 from launch.verification import verify_run
 from pipeline import recipes
-from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.objectives import ShiftedObjective
 from pipeline.errors import DamagedError, InputError
 from pipeline.run_folder import open_run
 from pipeline.samplers.example import NO_LABEL
@@ -64,8 +64,8 @@ def read_passes(root, numbers):
 def test_passes_beyond_the_stored_ones_reuse_cuts_with_fresh_masks(prepared, recipe):
     (first, second, third, fifth), masks = read_passes(prepared(recipe), (0, 1, 2, 4))
     assert first == third == fifth
-    assert (first == second) == (recipe in ("mass", "t-dmca"))  # Their cuts leave nothing to chance.
-    is_causal = isinstance(opened(prepared(recipe))[1].config.objective, NextTokenObjective)
+    assert (first == second) == (recipe in ("mass", "t-dmca", "siatl", "cove"))  # Their cuts leave nothing to chance.
+    is_causal = isinstance(opened(prepared(recipe))[1].config.objective, ShiftedObjective)
     assert len({masks[0], masks[2], masks[3]}) == (1 if is_causal else 3)
 
 
@@ -106,14 +106,14 @@ def test_a_stored_pass_of_real_text_is_small(real_data, tmp_path):
     changes = {"corpus": tmp_path / "text.jsonl", "data__dir": tmp_path / "data", "data__shard_size": None}
     changes |= {"tokenizer__vocab_size": 8192, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": False}
     costs = {}
-    for name in recipes.names():
+    for name in sorted({*recipes.names()} - {"cove"}):
         run, manifest = opened(prepare_here(name, output=tmp_path / name, data__seq_len=128, data__passes=1, **changes))
         for phase in range(len(manifest.config.phase_shares)):
             ((_, part),) = manifest.dataset(Dataset("train", phase))
             text_tokens = part.file.read(run.shards)[0]["ranges"].values[:, 2].sum()
             costs[name] = max(costs.get(name, 0), round(float(part.file.size / text_tokens), 2))
     print("Bytes for each example token, without the special ones:", costs)
-    assert all(cost <= (2 if name in ("xlnet", "mass") else 1) for name, cost in costs.items()), costs
+    assert all(cost <= (2 if name in ("xlnet", "mass", "elmo") else 1) for name, cost in costs.items()), costs
 
 
 def test_a_flipped_byte_is_never_read(bert_run):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -17,6 +18,7 @@ from pipeline.shards.dataset import TRAIN, VALID, Dataset
 from pipeline.shards.manifest import Manifest
 from preprocess.encode import DocumentEncoder
 from tests.support import (
+    RECURRENT,
     json_lines,
     jsonl,
     make_texts,
@@ -45,8 +47,13 @@ def test_every_document_is_stored_or_counted(prepared, recipe, capsys):
     report = verify_run(prepared(recipe))
     show_documents(prepared(recipe), None, as_json=True)
     stored = {row["id"]: " ".join(row["text"].split()) for row in map(json.loads, capsys.readouterr().out.splitlines())}
+    if recipe in ("cove", "elmo"):  # One has other text, and the other unknown words.
+        assert (report["documents"], len(stored)) == (600 if recipe == "cove" else 245,) * 2
+        return
     texts = [text for count, seed in ((120, 1), (110, 2), (5, 3), (5, 4), (5, 5)) for text in make_texts(count, seed)]
     assert (report["documents"], report["dropped"]) == (245, {"empty": 2})
+    if recipe in RECURRENT:  # Whole words keep no spaces.
+        texts = [re.sub("([.!?])", r" \1", text) for text in texts]
     assert sorted(text.lower() for text in stored.values()) == sorted(" ".join(text.lower().split()) for text in texts)
     assert {"large-0", "packed-109", "small-0.txt@0"} <= stored.keys()
     assert report["shards"] > 4
@@ -66,7 +73,7 @@ def test_validation_documents_never_reach_training(prepared, recipe):
 
     training, validation = documents("train"), documents("valid")
     assert training.isdisjoint(validation)
-    assert 10 < len(validation) < 40 and len(training) > 200
+    assert 10 < len(validation) < (90 if recipe == "cove" else 40) and len(training) > 200
 
 
 @pytest.mark.parametrize(("recipe_name", "workers"), [("xlnet", 1), ("ernie", 2)])
@@ -99,7 +106,7 @@ def test_runs_that_share_a_folder_tokenise_once_and_mine_once(bert_run, corpus, 
     shared = {"corpus": corpus, "data__dir": data, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": True}
     stores = modified(data / "store")
     with mock.patch.object(DocumentEncoder, "encode", side_effect=AssertionError("tokenised again")):
-        for name in recipes.names():
+        for name in sorted({*recipes.names()} - {*RECURRENT}):
             other = manifest_of(prepare_here(name, output=tmp_path / name, seed=1, **shared))
             assert other.tokenizer == manifest_of(bert_run).tokenizer
         units = modified(data / "units")

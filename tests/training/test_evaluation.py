@@ -62,6 +62,8 @@ def test_a_longer_memory_reaches_across_strands(one_shard):
 def test_the_whole_validation_set_scores_as_in_training(prepared, recipe):
     """Two readers of the same examples, in different orders and batches."""
     root, changes = prepared(recipe), {"model__memory": 0} if recipe == "transformer-xl" else {}
+    if recipe == "ulmfit":
+        pytest.skip("`evaluate` carries its state past the strands' ends, as test_recurrent.py checks")
     model, (_, run), carried = oracle.randomised(root, **changes).model, open_run(root), Carried()
     batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 10**6, oracle.one_process(5), rank=0)]
     total = sum(model(batch, carried)[model.TERM].loss.item() for batch in batches)

@@ -1,6 +1,8 @@
 """Fine-tuning under the real DeepSpeed engine."""
 
 import shutil
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -32,6 +34,12 @@ RUNS = {
     ),
     "features": ("modernbert", ["tag", "classify"], ["finetune.features=true"]),
     "writing": ("unilm", ["seq2seq"], []),
+    "ulmfit": (
+        "ulmfit",
+        ["classify"],
+        ["train.micro_batch_size=2", "finetune.norm_group=2", "finetune.new_words=1", "train.steps=12"],
+    ),
+    "siatl": ("siatl", ["classify"], [NO_DROPOUT, "train.steps=12", "finetune.lm_weight_decay=[0.5, 4]"]),
     "patient": (
         "bert",
         ["classify"],
@@ -64,10 +72,14 @@ def losses(run):
     return [{key: row[key] for key in row if "loss" in key} for row in read_metrics(run / "metrics.jsonl")]
 
 
-@pytest.mark.parametrize("name", ["mt-dnn", "layered", "features", "writing"])
+@pytest.mark.parametrize("name", ["mt-dnn", "layered", "features", "writing", "ulmfit", "siatl"])
 def test_one_curve_on_any_layout_and_across_a_resume(runs, name):
     wanted = [pytest.approx(row, abs=1e-5) for row in losses(runs / f"{name}-3")]
-    assert len(wanted) == 8 and losses(runs / f"{name}-0") == wanted and losses(runs / f"{name}-2") == wanted[4:]
+    assert (
+        len(wanted) == (12 if name in ("ulmfit", "siatl") else 8)
+        and losses(runs / f"{name}-0") == wanted
+        and losses(runs / f"{name}-2") == wanted[4:]
+    )
 
 
 def test_layer_wise_rates_and_unfreezing_match_a_plain_loop(runs):
@@ -89,14 +101,59 @@ def test_layer_wise_rates_and_unfreezing_match_a_plain_loop(runs):
     assert [row["loss"] for row in losses(runs / "layered-3")] == pytest.approx(curve, abs=1e-5)
 
 
-def test_what_is_frozen_does_not_move(runs):
-    def moved(name, step):
-        before, after = before_first_step(runs / name).flat_state(), load_trained(f"{runs}/{name}-3", step).flat_state()
-        return {key for key in before if not torch.equal(before[key], after[key])}
+def moved_by(runs, name, step):
+    before, after = before_first_step(runs / name).flat_state(), load_trained(f"{runs}/{name}-3", step).flat_state()
+    return {key for key in before if not torch.equal(before[key], after[key])}
 
-    assert {key.partition(".")[0] for key in moved("features", 8)} == {"heads", "mixes"}
+
+def test_siatl_matches_three_plain_optimizers(runs):
+    """An epoch has two steps."""
+    model, (_, run) = before_first_step(runs / "siatl").whole, open_run(runs / "siatl")
+    loader, body = Loader(Manifest.of(run), run, 4, oracle.one_process(4), 0), dict(model.lm.named_parameters())
+    from_epoch = {
+        5: torch.optim.SGD([body.pop("encoder.tokens.weight")], 1e-4),
+        2: torch.optim.SGD(body.values(), 0.01),
+        1: torch.optim.Adam(model.heads.parameters(), 2e-3),
+    }
+    curve = []
+    for step in range(12):
+        counts = model.counts(batch := loader.micro_batches(step)[0])
+        task, own = (score.loss / counts[name] for name, score in model(replace(batch, epoch=0)).items())
+        (loss := task + own * 0.5 ** min(1, step // 2 / 3)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in (one for epoch, one in from_epoch.items() if step // 2 + 1 >= epoch):
+            optimizer.step()
+        model.zero_grad()
+        curve.append(loss.item())
+    assert [row["loss"] for row in losses(runs / "siatl-3")] == pytest.approx(curve, abs=1e-5)
+    assert ["encoder.tokens.weight" in moved_by(runs, "siatl", step) for step in (8, 12)] == [False, True]
+
+
+def test_ulmfit_tunes_its_language_model_and_then_thaws_from_the_top(runs):
+    assert [{"lm_loss", "classify_loss"} & {*row} for row in losses(runs / "ulmfit-3")] == [{"lm_loss"}] * 4 + [
+        {"classify_loss"}
+    ] * 8
+    assert not any(key.startswith("heads") for key in moved_by(runs, "ulmfit", 4))
+    states = [load_trained(f"{runs}/ulmfit-3", step).flat_state() for step in (4, 8, 12)]
+    thawed = [
+        {
+            part
+            for part in ("heads", "blocks.1", "blocks.0", "tokens")
+            for key in first
+            if part in key and not torch.equal(first[key], second[key])
+        }
+        for first, second in pairwise(states)
+    ]
+    assert thawed == [{"heads", "blocks.1"}, {"heads", "blocks.1", "blocks.0", "tokens"}]
+    alone = load_trained(f"{runs}/ulmfit-0").flat_state()
+    torch.testing.assert_close(alone["heads.0.first_norm.moments"], states[-1]["heads.0.first_norm.moments"])
+    assert alone["heads.0.first_norm.steps"] == 8
+
+
+def test_what_is_frozen_does_not_move(runs):
+    assert {key.partition(".")[0] for key in moved_by(runs, "features", 8)} == {"heads", "mixes"}
     assert not any("exp_avg/lm." in name for name in final_state(runs / "features-3"))
-    halfway = " ".join(moved("layered", 4))
+    halfway = " ".join(moved_by(runs, "layered", 4))
     assert "blocks.1" in halfway and "blocks.0" not in halfway and "tokens" not in halfway
 
 

@@ -17,6 +17,7 @@ from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
+from tests.support import RECURRENT
 from tests.training import oracle, reference
 from training.data.batch import Batch
 from training.layers.state import Carried
@@ -24,7 +25,7 @@ from training.models import build_model
 from training.models.language_model import LanguageModel
 from training.monitoring.utilisation import count_flops
 
-CAUSAL = ("gpt", "gpt2", "transformer-xl", "t-dmca")
+CAUSAL = ("gpt", "gpt2", "transformer-xl", "t-dmca", "ulmfit", "siatl", "elmo")
 PLAIN_SOFTMAX = {"model__adaptive_cutoffs": None}
 
 
@@ -43,6 +44,10 @@ def may_see(recipe, batch, position):
     inside = (start <= targets) & (targets < end)
     if recipe in CAUSAL:
         return inside & (targets >= position)
+    if recipe == "cove" and not batch.segment_ids[position]:  # The target is the next sequence.
+        return batch.sequence_of(targets) == batch.sequence_of(torch.tensor(position)) + 1
+    if recipe == "cove":
+        return inside & (targets >= position)
     if recipe == "xlnet":
         return inside & (batch.levels[targets] > batch.levels[position])
     if recipe == "unilm":
@@ -59,6 +64,11 @@ def test_no_prediction_sees_what_its_method_hides(prepared, recipe):
     batch = oracle.whole_batch(prepared(recipe), step=1, batch_size=12 if recipe == "unilm" else 4)
     assert recipe != "unilm" or set(batch.labels["mode_label"].tolist()) == {0, 1, 2, 3}
     assert recipe != "modernbert" or len(batch.sequence_offsets) > len(batch.row_offsets)
+    if recipe in RECURRENT:  # Else a word fades from the state, or its spelling outweighs its id.
+        batch = replace(batch, extras={})
+        for name, bias in model.named_parameters():
+            if name.endswith(("gate_bias", "ahead.bias", "back.bias", "blocks.0.bias", "blocks.1.bias")):
+                bias.view(-1, 4, len(bias) // (8 if "gate" in name else 4))[:, 1] = 3
     before = model.logits(batch)
     assert torch.equal(model.logits(replace(batch, target_ids=batch.target_ids.flip(0), labels={})), before)
     for position in range(0, len(batch.input_ids), 3 if recipe == "unilm" else 1):

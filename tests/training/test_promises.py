@@ -11,7 +11,7 @@ from pipeline import recipes
 from pipeline.config.load import load_config
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
-from tests.support import settings
+from tests.support import RECURRENT, dropouts, settings
 from tests.training import oracle
 from tests.training.group import curve, final_state, run_in_group
 from training.checkpoints.folder import Checkpoint
@@ -21,7 +21,6 @@ from training.layers.state import Carried
 STAGES = range(4)
 # The rate, the decay and the clipping are all strong enough to show in ten steps.
 BASE = {
-    "model__dropout": 0,
     "train__lr": 2e-3,
     "train__warmup": 2,
     "train__schedule": "linear",
@@ -31,7 +30,12 @@ BASE = {
     "train__checkpoint_every": 5,
 }
 RATES = [2e-3 * share for share in (0.5, 1, *(eighths / 8 for eighths in range(8, 0, -1)))]
-DROPOUT = {"model__dropout": 0.1, "model__attention_dropout": 0.1}
+DROPOUT = {"dropout": 0.1}
+
+OPTIMIZERS = {
+    "adagrad": ("elmo", {"train__optimizer__kind": "adagrad", "model__softmax": "cnn"}),
+    "asgd": ("ulmfit", {"train__optimizer__kind": "asgd", "train__optimizer__average_after": 0.3, "train__lr": 2}),
+}
 
 
 @dataclass
@@ -44,6 +48,11 @@ class Case:
 
 
 REGROUPED = Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")
+
+
+def settings_of(recipe, changes):
+    changes = BASE | ({"train__clip": 0.05} if recipe in RECURRENT else {}) | changes  # Their gradients start small.
+    return settings(recipe, **dropouts(recipe, changes.pop("dropout", 0)), **changes)
 
 
 def stages_of(recipe):
@@ -60,7 +69,11 @@ def few_cases_on(processes):
 
 def cases_on(processes, recipe):
     if recipe not in ("bert", "modernbert"):
-        return few_cases_on(processes)
+        return few_cases_on(processes) + [
+            Case(f"{kind}-{processes}", 3 if processes == 2 else 1, changes, f"{kind}-2" * (processes == 1))
+            for kind, (owner, changes) in OPTIMIZERS.items()
+            if owner == recipe
+        ]
     stages, fp16 = stages_of(recipe), {"train__precision": "fp16"}
     if processes == 1:
         cases = [REGROUPED]
@@ -97,7 +110,7 @@ def runs(prepared, tmp_path_factory):
                 jobs.append(
                     {
                         "recipe": recipe,
-                        "settings": settings(recipe, output=output, train__zero=case.zero, **(BASE | case.changes)),
+                        "settings": settings_of(recipe, case.changes | {"output": output, "train__zero": case.zero}),
                         "checkpoint": case.resumes and f"{folder}/{recipe}/{case.resumes}/checkpoints/step-00000005",
                         "faults": [{"kind": "infinite", "step": case.poison}],
                     }
@@ -114,7 +127,7 @@ def assert_identical(first, second):
 @cache
 def plain_torch(root, recipe):
     """Curves of a plain loop over whole batches: with transformers' model for two recipes, else with ours."""
-    config, (_, run) = load_config(recipe, settings(recipe, **BASE)), open_run(root)
+    config, (_, run) = load_config(recipe, settings_of(recipe, {})), open_run(root)
     trained, carried = oracle.untrained(root, config), Carried()
     model = (
         oracle.in_transformers(trained, root.parent / "oracle") if recipe in ("bert", "modernbert") else trained.model
@@ -132,8 +145,10 @@ def plain_torch(root, recipe):
         model.get_input_embeddings().padding_idx = None
     lengths = [4, 3, 3] if recipe == "ernie" else [10]
     batches = [oracle.whole_batch(root, step, phase=phase) for phase, n in enumerate(lengths) for step in range(n)]
+    trained.model.train()  # For ELMo's sampling and AWD-LSTM's penalties.
     losses, norms = oracle.plain_loop(list(model.parameters()), mean_loss, batches, RATES, config.train)
     assert mean_loss(batches[0]) < losses[0] - 0.1 and min(norms) > config.train.clip
+    trained.model.eval()
     valid = validation_batches(Manifest.of(run), run, 13, oracle.one_process(13), 0, len(lengths) - 1)
     return {"loss": losses, "grad_norm": norms, "valid_loss": [mean_loss(*(batch for batch, _ in valid)).item()]}
 
@@ -186,6 +201,35 @@ def test_a_checkpoint_holds_every_rows_memory(runs, recipe_name, tokens):
     with Checkpoint.open(runs / recipe_name / "plain-2-3/checkpoints/step-00000005").tensors() as readers:
         shapes = {name: read().shape for name, read in readers.items() if name.startswith("carried/memory-1/")}
     assert shapes == {f"carried/memory-1/{row}-{row + 2}": (2, tokens, 32) for row in range(0, 8, 2)}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_other_optimizers_agree_with_torchs_across_a_resume(runs, prepared, kind):
+    recipe, changes = OPTIMIZERS[kind]
+    config = load_config(recipe, settings_of(recipe, changes))
+    model, carried, losses, kept = oracle.untrained(prepared(recipe), config).model.train(), Carried(), [], []
+    groups = [{"params": [one], "weight_decay": 0.3 * (one.ndim > 1)} for one in model.parameters()]
+    optimizer = (
+        torch.optim.SGD(groups)
+        if kind == "asgd"
+        else torch.optim.Adagrad(groups, initial_accumulator_value=1 / 400, eps=1e-6)
+    )
+    for step, rate in enumerate(RATES):
+        counts = model.counts(batch := oracle.whole_batch(prepared(recipe), step))
+        (loss := sum(score.loss / counts[name] for name, score in model(batch, carried).items())).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = rate / 2e-3 * config.train.lr
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        kept.append(model.vocabulary_bias.detach().clone())
+    for processes, steps in ((2, 10), (1, 5)):
+        assert curve(runs / recipe / f"{kind}-{processes}") == pytest.approx(losses[-steps:], abs=1e-5, rel=0)
+        checkpoint = Checkpoint.open(runs / recipe / f"{kind}-{processes}/checkpoints/step-00000010")
+        with torch.no_grad():
+            checkpoint.load_weights(model, averaged=True)
+        torch.testing.assert_close(model.vocabulary_bias.data, torch.stack(kept[3 if kind == "asgd" else 9 :]).mean(0))
 
 
 def test_each_phase_takes_its_share(runs):

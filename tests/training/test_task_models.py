@@ -9,6 +9,7 @@ from pipeline.errors import InputError
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
 from preprocess.task_files import read_task
+from tests.support import dropouts
 from tests.tasks import KINDS, before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
 from training import task_metrics
@@ -16,7 +17,7 @@ from training.data.loader import Loader
 from training.prediction import predict
 from training.trained import load_trained
 
-WRITERS = {"gpt", "gpt2", "transformer-xl", "t-dmca", "mass", "unilm"}
+WRITERS = {"gpt", "gpt2", "transformer-xl", "t-dmca", "mass", "unilm", "ulmfit", "siatl"}
 ONE_OF_EACH_CLASS = ["bert", "ernie", "roberta", "modernbert", "gpt", "gpt2", "xlnet"]
 
 
@@ -36,11 +37,15 @@ def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
     """From the files, through the shards, to the decoded answers: a label or a position that is off would show."""
     model, kinds = pretrained(prepared(recipe), tmp_path / "model"), KINDS[: 6 + (recipe in WRITERS)]
     if recipe not in WRITERS:
-        with pytest.raises(InputError, match="does not write text"):
+        with pytest.raises(InputError, match=r"does not write text|To go on translating"):
             prepare_finetuning(model, tmp_path / "run", [task_of("seq2seq", tmp_path)])
+    plain = [f"{key.replace('__', '.')}=0" for key in dropouts(recipe, 0)]
+    if recipe in ("ulmfit", "siatl"):  # Their own ways have their own tests.
+        plain += ["phases=[]", "finetune.lm_weight=0", "finetune.head=plain"]
+    kinds = {"elmo": ["tag", "choice"], "cove": ["span"], "ulmfit": ["seq2seq"], "siatl": ["tag"]}.get(recipe, kinds)
     # The recipes that only mask differently have the bodies of the others.
     for kind in kinds[:1] if recipe in ("bert-wwm", "spanbert", "ernie") else kinds:
-        root = prepare_finetuning(model, tmp_path / kind, [task_of(kind, tmp_path)], "model.dropout=0")
+        root = prepare_finetuning(model, tmp_path / kind, [task_of(kind, tmp_path)], *plain)
         trained = before_first_step(root)
         batch_at = batches_by_step(root, Manifest.of(open_run(root)[1]).shards[0].examples["train"].file.rows[0])
         optimizer = torch.optim.Adam(trained.whole.parameters(), 4e-3, (0.9, 0.95), fused=True)

@@ -107,7 +107,7 @@ class Translator(LanguageModel):
         if not (weight := self.encoder.tokens.weight).requires_grad:
             if (vectors := load_vectors(run)).shape != weight.shape:
                 raise InputError(f"objective.vectors are {vectors.shape[1]} wide. Set model.width to that.")
-            weight.copy_(torch.tensor(vectors))
+            weight.data.copy_(torch.tensor(vectors))
 
     @property
     def embeddings(self) -> Tensor:
