@@ -6,6 +6,7 @@ from launch.display import say
 from launch.job import Job
 from launch.nodes.base import Nodes
 from launch.stage_processes import preprocess_on
+from launch.task_mix import describe_tasks
 from pipeline.config.changes import refuse_data_changes
 from pipeline.config.schema import Config
 from pipeline.config.source import Source
@@ -53,6 +54,8 @@ def provide_data(config: Config, manifest: Manifest | None, job: Job, nodes: Nod
         manifest = Manifest.of(run)
     if not config.tasks:
         _summarise(manifest)
+        for line in describe_tasks(manifest, run):
+            say(line)
     return manifest
 
 

@@ -89,7 +89,7 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
         "preprocess": PreprocessConfig(),
         "launch": LaunchConfig(backend="local"),
         "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
-        "objective": used.objective.for_validation(),
+        "objective": used.objective.across(trained.config).for_validation(),
     }
     config: Config = used.model_copy(update=ours).updated("data", dir=None, valid=[], valid_fraction=0, passes=1)
     config = config.updated("model", init_from=None).updated("train", early_stopping=None)

@@ -54,6 +54,7 @@ class ExampleView:
             "target_positions": example.target_positions.tolist(),
             "target_ids": example.target_ids.tolist(),
             **self._facts(example),
+            **{name: values.tolist() for name, values in example.extras.items()},
             **({} if self._is_causal else {"spans": example.spans.tolist()}),
             **({"order": _order_of(example)} if self._is_permuted else {}),
         }

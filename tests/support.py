@@ -57,8 +57,17 @@ PER_RECIPE = {
     "xlnet": {"objective.strand_length": 4, "model.memory": 30},
 }
 
-# Enough of a tokenizer for a sampler.
-PLAIN_VOCABULARY = SimpleNamespace(specials=Specials(pad=0, unk=1, cls=2, sep=3, mask=4, eod=59_999), vocab_size=60_000)
+
+class PlainVocabulary:
+    """Enough of a tokenizer for a sampler. It knows no word."""
+
+    specials, vocab_size = Specials(pad=0, unk=1, cls=2, sep=3, mask=4, eod=59_999), 60_000
+
+    def encode(self, texts):
+        return SimpleNamespace(ids=np.ones(len(texts), np.int32))
+
+
+PLAIN_VOCABULARY = PlainVocabulary()
 
 
 def settings(recipe, **changes):

@@ -9,7 +9,7 @@ from pipeline.config.objectives import NextTokenObjective, PackedObjective, Perm
 from pipeline.config.schema import Config
 from pipeline.marks import MASKED, SEQUENCE
 from pipeline.ragged import offsets_of
-from pipeline.samplers.example import NO_LABEL, Example
+from pipeline.samplers.example import NO_LABEL, NO_TARGET, Example
 from pipeline.shards.cut_figures import random_pair_label
 from pipeline.tokenizer.framing import has_token_types
 
@@ -43,6 +43,8 @@ def row_of(example: Example, number: int, config: Config) -> Row:
         row["attention_levels"] = example.levels
     if example.boundaries is not None:
         row["span_boundaries"] = example.boundaries
+    for name, values in example.extras.items():
+        row[name] = np.where(values == NO_TARGET, IGNORED, values) if name.endswith("_target") else values
     for name, value in example.labels.items():
         if name == "pair_label":
             is_random = int(value == random_pair_label(objective))

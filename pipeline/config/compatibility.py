@@ -17,6 +17,7 @@ from pipeline.errors import InputError
 
 COIN_MASKINGS = {"basic", "phrase", "entity"}
 SEGMENTS_NEEDED = {"mlm_nsp": 2, "entities": 2, "knowledge": 4, "unified": 6, "summary": 2, "permutation": 3}
+SEGMENTS_NEEDED |= {"continual": 3}
 
 
 def check_compatibility(config: Config) -> None:
@@ -28,6 +29,8 @@ def check_compatibility(config: Config) -> None:
         return
     for problem in (*config.objective.problems(config), *_idle_masking_settings(config)):
         raise InputError(problem)
+    if config.objective.kind != "continual" and any(source.query_field for source in config.sources):
+        raise InputError("`query_field` has no effect, as only `ernie2` learns from search pairs. Remove it.")
     for phase in config.in_phases:
         for problem in (*_model_problems(phase), *_position_problems(phase), *_length_problems(phase)):
             raise InputError(problem)
@@ -65,6 +68,7 @@ def _model_problems(config: Config) -> Iterator[str]:
         ("block_size", is_causal, "a causal method"),
         ("compression", is_causal, "a causal method"),
         ("local_window", not (is_permutation or is_fragment), "a method with one stream and no decoder"),
+        ("task_types", isinstance(objective, MaskedObjective), "a masked method"),
         ("relative_segments", objective.kind in SEGMENTS_NEEDED.keys() - {"summary"}, "pairs of segments"),
     ):
         if getattr(model, key) and not applies:

@@ -19,6 +19,10 @@ class BaseObjective(Section):
     def for_validation(self) -> Self:
         return self
 
+    def across(self, config: "Config") -> Self:
+        """One phase's objective, with what its validation takes from the run's other phases."""
+        return self
+
     def problems(self, config: "Config") -> Iterator[str]:
         """What else in a pretraining run's settings the method cannot honour."""
         return iter(())
@@ -48,6 +52,11 @@ class MaskedObjective(BaseObjective):
     """Also predict each target from the two tokens around its span."""
     static_masks: bool = False
     """When training outlasts the stored passes, repeat their masks and draw no fresh ones."""
+
+    @property
+    def masks(self) -> bool:
+        """A method of several tasks may have a phase without masking."""
+        return True
 
     def for_validation(self) -> Self:
         """Without the settings that only training's masking uses."""

@@ -51,11 +51,26 @@ class Source(Section):
     """The same for its phrases."""
     turns_field: Text | None = None
     """A field that lists a dialogue's turns. A record that has it needs no text."""
+    query_field: Text | None = None
+    """For `ernie2`'s search relevance: the field or column with the query for which the text was shown."""
+    clicked_field: Text | None = None
+    """With `query_field`, the one that says whether the text was then clicked: true or false, 1 or 0, yes or no."""
 
     @model_validator(mode="after")
     def _lines_to_join(self) -> Self:
         if self.wrapped != "auto" and self.layout == "line":
             raise ValueError("`wrapped` has no effect with layout=line. Remove one of them.")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_search_pairs(self) -> Self:
+        if bool(self.query_field) != bool(self.clicked_field):
+            raise ValueError("Search pairs need both `query_field` and `clicked_field`. Set the other one.")
+        for key in ("words_field", "entities_field", "phrases_field", "turns_field"):
+            if self.query_field and getattr(self, key):
+                raise ValueError(f"`{key}` has no effect with `query_field`. Remove one of them.")
+        if self.query_field and self.field in (self.query_field, self.clicked_field):
+            raise ValueError("With `query_field`, `field` names the result that was shown. Give it a field of its own.")
         return self
 
     @property

@@ -37,4 +37,7 @@ def build_filler(config: Config, tokenizer: Tokenizer, dataset: Dataset) -> Fill
 
 
 def build_sampler(config: Config, tokenizer: Tokenizer, dataset: Dataset) -> Sampler:
-    return _SAMPLERS[config.objective.kind](config.in_phases[dataset.phase], tokenizer, dataset)
+    phase = config.in_phases[dataset.phase]
+    if dataset.split == "valid":
+        phase = phase.model_copy(update={"objective": phase.objective.across(config)})
+    return _SAMPLERS[config.objective.kind](phase, tokenizer, dataset)

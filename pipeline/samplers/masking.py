@@ -41,7 +41,9 @@ class MaskedSampler(Sampler[Settings]):
         pool = rows.store.tokens.values if masking == "span" else self._vocabulary
         key = self.key("corrupt", pass_number, shard)
         shared = rows.tokens, rows.marks, rows.offsets, self.tokenizer.specials.mask, pool, key, first_row
-        if masking in _UNIT_MARKS:
+        if not objective.masks:
+            shown = np.full(len(rows.tokens), -1, np.int32)
+        elif masking in _UNIT_MARKS:
             shown = selection.choose_units(*shared, objective.mask_rate, _UNIT_MARKS[masking])
         else:
             cap = objective.max_predictions or self.seq_len

@@ -7,9 +7,11 @@ import numpy as np
 from pipeline.config.objectives import KnowledgeObjective, PairedObjective, PairObjective, PermutationObjective
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Sampler
+from pipeline.samplers.continual import ContinualSampler
 from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.figures import Figure
 from pipeline.shards.sample import StoredPass
+from pipeline.shards.task_figures import task_figures
 
 _MODES = ("bidirectional", "left_to_right", "right_to_left", "sequence_to_sequence")
 
@@ -19,6 +21,9 @@ def random_pair_label(objective: object) -> int:
 
 
 def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
+    if isinstance(sampler, ContinualSampler):
+        yield from task_figures(passes, sampler)
+        return
     if not isinstance(sampler.objective, PairedObjective | PermutationObjective):
         # With no partners to draw, a pass reads each token once.
         read = sum(int(one.columns["ranges"].values[:, 2].sum()) for one in passes)

@@ -17,7 +17,9 @@ _JOINING = {"word": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}
 
 def target_figures(sample: Sample, sampler: Sampler) -> Iterator[Figure]:
     yield Figure.of_rule("overlong_examples", sample.lengths > sampler.seq_len)
-    if isinstance(sampler, MaskedSampler):
+    if isinstance(sampler, MaskedSampler) and not sampler.objective.masks:
+        yield Figure.of_rule("unwanted_targets", sample.is_target)
+    elif isinstance(sampler, MaskedSampler):
         yield from _masked(sample, sampler)
     elif isinstance(sampler.objective, FragmentObjective):
         yield from _fragment(sample, sampler)

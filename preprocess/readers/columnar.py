@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import InputError
 from preprocess.readers.annotations import MalformedRecord, show
-from preprocess.readers.fields import document_of
+from preprocess.readers.fields import document_of, plain_name
 from preprocess.readers.files import CorpusFile
 from preprocess.readers.form import Form
 from preprocess.readers.pieces import Cursor
@@ -53,6 +53,9 @@ def _columns_in_use(form: Form, names: list[str]) -> list[str]:
     field = form.field or ""
     texts = {field, field.partition(".")[0], dict(form.annotations).get("turns")}
     wanted = texts | {"id", *dict(form.annotations).values()}
+    if form.search:
+        searched = {plain_name(part) for name in form.search for part in (name, name.partition(".")[0])}
+        wanted |= {name for name in names if plain_name(name) in searched}
     return [name for name in names if name in wanted] if texts & set(names) else names
 
 

@@ -11,7 +11,7 @@ from preprocess.readers.annotations import named_fields
 from preprocess.readers.columnar import sample_columns
 from preprocess.readers.dialects import Guess, guess_table, hidden_table
 from preprocess.readers.encodings import detect_encoding
-from preprocess.readers.fields import choose_field
+from preprocess.readers.fields import choose_field, search_fields
 from preprocess.readers.files import CorpusFile
 from preprocess.readers.form import UTF8, Form
 from preprocess.readers.json_records import sample_json
@@ -52,6 +52,16 @@ _WIKIEXTRACTOR_KEYS = {"id", "revid", "url", "title", "text"}
 
 
 def detect_form(file: CorpusFile) -> Form:
+    form, search = _detect(file), search_fields(file.source)
+    if search and not form.field:
+        raise InputError(
+            f"{file.location} is {form}, so `query_field` finds no search pairs in it. Give it as a source of its own "
+            f"without that key, or if it is a table, set {file.key}.format."
+        )
+    return replace(form, search=search) if search else form
+
+
+def _detect(file: CorpusFile) -> Form:
     with open_bytes(file) as (stream, compression):
         raw = stream.read(BLOCK_SIZE)
     source, is_whole = file.source, len(raw) < BLOCK_SIZE

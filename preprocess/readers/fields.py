@@ -9,6 +9,7 @@ from pipeline.config.source import Source
 from preprocess.readers.annotations import MalformedRecord, annotate, show
 from preprocess.readers.pieces import Cursor
 from preprocess.readers.records import Document
+from preprocess.readers.search_pairs import search_pair
 
 USUAL_NAMES = ("text", "content", "contents", "raw_content", "body", "document", "article", "sentence")
 
@@ -25,6 +26,8 @@ def match_name(wanted: str, names: Iterable[str]) -> str | None:
 
 def choose_field(source: Source, sample: list[dict[str, Any]]) -> str:
     """Where nothing is plainly the text this says `text`, and the first record's fault lists the choices."""
+    if taken := [plain_name(name) for name in search_fields(source) or ()]:
+        sample = [{name: one for name, one in record.items() if plain_name(name) not in taken} for record in sample]
     names = Counter(name for record in sample for name in record)
     wanted = source.field or "text"
     if (found := match_name(wanted, names)) or source.field or source.turns_field:
@@ -45,6 +48,10 @@ def choose_field(source: Source, sample: list[dict[str, Any]]) -> str:
     if len(wordy) == 1 and sizes[wordy[0]] > sizes.total() / 3 and sizes[wordy[0]] == max(sizes.values()):
         return wordy[0]
     return strings[0] if len(strings) == len(names) == 1 and prose.total() else wanted
+
+
+def search_fields(source: Source) -> tuple[str, str] | None:
+    return (source.query_field, source.clicked_field) if source.query_field and source.clicked_field else None
 
 
 def _is_prose(value: str) -> bool:
@@ -76,6 +83,9 @@ def document_of(record: Any, cursor: Cursor, position: int | str) -> Document:
     try:
         if form.annotations:
             text, annotations = annotate(record, text, dict(form.annotations))
+        elif form.search:
+            query, clicked = _search_values(record, form.search)
+            text, annotations = search_pair(query, text, clicked, form.search)
         elif form.escaped:
             text = unescaped(text)
         given = record.get("id")
@@ -84,6 +94,18 @@ def document_of(record: Any, cursor: Cursor, position: int | str) -> Document:
         return Document(name, text.encode(), annotations)
     except UnicodeEncodeError:
         raise MalformedRecord("it holds half a surrogate pair, which is no character. Mend or remove it.") from None
+
+
+def _search_values(record: dict[str, Any], names: tuple[str, str]) -> list[Any]:
+    values = []
+    for key, name in zip(("query_field", "clicked_field"), names, strict=True):
+        try:
+            values.append(look_up(record, name))
+        except KeyError:
+            raise MalformedRecord(
+                f"no field `{name}`, only {', '.join(list(record)[:20])}. Mend it, or check `{key}`."
+            ) from None
+    return values
 
 
 def unescaped(text: str) -> str:

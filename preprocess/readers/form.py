@@ -34,6 +34,7 @@ class Form:
     lone_returns: bool = False  # Lines end in a carriage return alone.
     field: str | None = None  # For the formats that have records.
     annotations: tuple[tuple[str, str], ...] = ()  # Each kind, and its field.
+    search: tuple[str, str] | None = None  # For search pairs: the fields of the query and of the click.
     escaped: bool = False  # The text has `&amp;` for `&`.
     table: Table | None = None
     layout: str = "line"
@@ -56,6 +57,7 @@ class Form:
             parts = [f"plain text, a document per {unit}", *["hard-wrapped"] * self.wrapped]
         else:
             fields = (("text", self.field), *self.annotations) if self.field else ()
+            fields += tuple(zip(("query", "click"), self.search or (), strict=False))
             parts = [str(self.table or _NAMES[self.format]), *(f"{kind} in `{name}`" for kind, name in fields)]
             parts += ["from wikiextractor"] * self.escaped
         return f"{', '.join(parts)} ({', '.join(filter(None, (self.encoding.upper(), self.compression)))})"

@@ -23,8 +23,8 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
     given = [word for word in first_block("sh", METHODS).split() if "=" in word]
     with preprocessing_in_process():
         run = run_stages(
-            load_config(recipe, given + ["objective.units=units.txt"] * (recipe == "ernie")), ["preprocess"]
+            load_config(recipe, given + ["objective.units=units.txt"] * (recipe in ("ernie", "ernie2"))), ["preprocess"]
         )
-    show_examples(str(run), Dataset("train", 2 if recipe == "ernie" else 0), 0, 5, as_json=False)
+    show_examples(str(run), Dataset("train", {"ernie": 2, "ernie2": 3}.get(recipe, 0)), 0, 5, as_json=False)
     (section,) = (part for part in METHODS.split("\n## ") if f"`{recipe}`" in part.partition("\n")[0])
     assert " ".join(first_block("text", section).split()) in " ".join(capsys.readouterr().out.split())

@@ -163,7 +163,7 @@ def test_zero_shot_scores_are_likelihoods(prepared, tmp_path):
     assert answer["probabilities"] == pytest.approx(probabilities("{x} fa. So", words.values()), abs=1e-4)
 
 
-@pytest.mark.parametrize("recipe", ["bert", "modernbert", "gpt2", "xlnet"])
+@pytest.mark.parametrize("recipe", ["bert", "ernie2", "modernbert", "gpt2", "xlnet"])
 def test_embeddings_are_transformers_hidden_states(recipe, prepared, tmp_path):
     model = pretrained(prepared(recipe), tmp_path / "model", randomise=True)
     theirs = oracle.in_transformers(load_trained(str(model)), tmp_path / "export")
@@ -174,7 +174,7 @@ def test_embeddings_are_transformers_hidden_states(recipe, prepared, tmp_path):
         is_text = inputs.pop("special_tokens_mask")[0] == 0
         states = torch.cat(theirs(**inputs, output_hidden_states=True).hidden_states, -1)[0].detach()
         wanted = {"none": states[is_text], "mean": states[is_text].mean(0), "max": states[is_text].amax(0)}
-        for pool, vector in (wanted | {"cls": states[0 if "bert" in recipe else -1]}).items():
+        for pool, vector in (wanted | {"cls": states[-1 if recipe in ("gpt2", "xlnet") else 0]}).items():
             np.testing.assert_allclose(ours[pool][number], vector, atol=1e-5)
     assert np.isfinite(api.load(model).embed([""])).all() and api.load(model).embed([]).shape == (0, 32)
 

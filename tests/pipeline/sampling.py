@@ -79,7 +79,8 @@ def cut_all(sampler, store, pass_number=0):
 def examples_of(sampler, store, cuts=None, pass_number=0, rows=None):
     """Corrupted together as by the Beam stage, and filled in one by one as by the reader."""
     cuts = cuts or cut_all(sampler, store, pass_number)
-    columns = {"ranges": cuts.ranges, **sampler.corrupt(sampler.lay_out(store, cuts.ranges), pass_number, "shard")}
+    corruption = sampler.corrupt(sampler.lay_out(store, cuts.ranges), pass_number, "shard")
+    columns = {"ranges": cuts.ranges, **cuts.labels, **corruption}
     examples = []
     for row in range(len(cuts.ranges)) if rows is None else rows:
         plan = {name: column[row] for name, column in columns.items()}

@@ -29,6 +29,7 @@ from tests.pipeline.sampling import (
 from tests.support import PLAIN_VOCABULARY
 
 RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0}
+PHASES = {"ernie": 3, "ernie2": 4}
 # These mask by a rule of their own: the tokens that they may predict beside the text's.
 SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}} | {
     name: {EOD} for name in ("gpt", "gpt2", "transformer-xl")
@@ -41,6 +42,8 @@ def own_places(recipe, sampler, example):
         return places(example.tokens[: sampler.seq_len // 2])
     if example.labels.get("pair_label", -1) == RANDOM_LABEL.get(recipe):
         return parts_of(example)[0]
+    if example.labels.get("distance_label") in (1, 2):
+        return parts_of(example)[0]
     return places(example.tokens)
 
 
@@ -49,7 +52,7 @@ def own_places(recipe, sampler, example):
 def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, documents, seq_len, pass_number):
     store = store_of([sentences(5), *documents, sentences(5)])
     chosen = np.arange(1, len(store) - 1)
-    sampler = sampler_for(recipe, seq_len, dataset=Dataset("train", pass_number % 3 if recipe == "ernie" else 0))
+    sampler = sampler_for(recipe, seq_len, dataset=Dataset("train", pass_number % PHASES.get(recipe, 1)))
     cuts = sampler.cut(store, chosen, pass_number, "shard")
     document, start, length, flags = cuts.ranges.values.astype(int).T
     assert np.isin(document, chosen).all()
@@ -79,7 +82,7 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
     else:
         assert len(set(own)) == reached
         assert len(own) == reached or recipe == "xlnet"  # Its last P runs on into the stream's start.
-    assert not cuts.cut_off or recipe in {*RANDOM_LABEL, "xlnet"}
+    assert not cuts.cut_off or recipe in {*RANDOM_LABEL, "xlnet", "ernie2"}
 
 
 @settings(max_examples=8)

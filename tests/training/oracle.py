@@ -74,6 +74,8 @@ def their_logits(model, batch):
         segments, inputs = batch.segment_ids[start:end], {}
         if model.config.model_type in ("bert", "ernie"):
             inputs["token_type_ids"] = segments[None]
+        if "task_type_ids" in batch.extras:
+            inputs["task_type_ids"] = batch.extras["task_type_ids"][None, start:end]
         if batch.levels is not None:
             inputs["attention_mask"] = torch.where(unilm_visibility(segments), 0.0, -torch.inf)[None, None]
         output = model(input_ids=batch.input_ids[None, start:end], **inputs)

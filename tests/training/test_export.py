@@ -30,6 +30,7 @@ def assert_reloads_whole(trained, folder):
         ("roberta", "RobertaForMaskedLM", {}),
         ("spanbert", "BertForMaskedLM", {}),
         ("ernie", "ErnieForPreTraining", {}),
+        ("ernie2", "ErnieForMaskedLM", {}),
         ("unilm", "BertForPreTraining", {}),
         ("gpt", "OpenAIGPTLMHeadModel", {}),
         ("gpt2", "GPT2LMHeadModel", {}),

@@ -261,6 +261,12 @@ def started(recipe, origin, output, *settings):
         ("spanbert", "New, so untrained: the span-boundary head. Dropped: the sentence-pair head.", [0, 1]),
         ("unilm", "The segment embeddings grow from 2 to 6.", [0, 1, 0, 0, 0, 1]),
         ("ernie", "New, so untrained: the dialogue head. The segment embeddings grow from 2 to 4.", [0, 1, 0, 1]),
+        (
+            "ernie2",
+            "New, so untrained: the sentence tasks' heads, the task embeddings, the word tasks' heads. "
+            "Dropped: the sentence-pair head. The segment embeddings grow from 2 to 3.",
+            [0, 1, 0],
+        ),
     ],
 )
 def test_bert_starts_another_method_where_it_left_off(recipe, told, rows, tmp_path, capsys):

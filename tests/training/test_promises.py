@@ -130,7 +130,7 @@ def plain_torch(root, recipe):
     if model is not trained.model:
         # [PAD] can be a random replacement. transformers gives its embedding no gradient there; BERT's code does.
         model.get_input_embeddings().padding_idx = None
-    lengths = [4, 3, 3] if recipe == "ernie" else [10]
+    lengths = {"ernie": [4, 3, 3], "ernie2": [1, 1, 2, 6]}.get(recipe, [10])
     batches = [oracle.whole_batch(root, step, phase=phase) for phase, n in enumerate(lengths) for step in range(n)]
     losses, norms = oracle.plain_loop(list(model.parameters()), mean_loss, batches, RATES, config.train)
     assert mean_loss(batches[0]) < losses[0] - 0.1 and min(norms) > config.train.clip

@@ -17,7 +17,7 @@ from training.prediction import predict
 from training.trained import load_trained
 
 WRITERS = {"gpt", "gpt2", "transformer-xl", "t-dmca", "mass", "unilm"}
-ONE_OF_EACH_CLASS = ["bert", "ernie", "roberta", "modernbert", "gpt", "gpt2", "xlnet"]
+ONE_OF_EACH_CLASS = ["bert", "ernie", "ernie2", "roberta", "modernbert", "gpt", "gpt2", "xlnet"]
 
 
 def answers(trained, index):
@@ -39,7 +39,7 @@ def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
         with pytest.raises(InputError, match="does not write text"):
             prepare_finetuning(model, tmp_path / "run", [task_of("seq2seq", tmp_path)])
     # The recipes that only mask differently have the bodies of the others.
-    for kind in kinds[:1] if recipe in ("bert-wwm", "spanbert", "ernie") else kinds:
+    for kind in kinds[:1] if recipe in ("bert-wwm", "spanbert", "ernie", "ernie2") else kinds:
         root = prepare_finetuning(model, tmp_path / kind, [task_of(kind, tmp_path)], "model.dropout=0")
         trained = before_first_step(root)
         batch_at = batches_by_step(root, Manifest.of(open_run(root)[1]).shards[0].examples["train"].file.rows[0])

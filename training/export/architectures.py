@@ -4,10 +4,10 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from training.export.architecture import Architecture
 from training.export.autoregressive import GPT, GPT2, XLNET
-from training.export.masked import BERT, ERNIE, MODERNBERT, ROBERTA
+from training.export.masked import BERT, ERNIE, ERNIE2, MODERNBERT, ROBERTA
 
 # Of two that fit, the earlier is taken.
-_ARCHITECTURES = (ERNIE, BERT, ROBERTA, MODERNBERT, GPT, GPT2, XLNET)
+_ARCHITECTURES = (ERNIE, BERT, ROBERTA, MODERNBERT, ERNIE2, GPT, GPT2, XLNET)
 _FEW_MISMATCHES = 2
 BY_MODEL_TYPE = {
     "bert": BERT,

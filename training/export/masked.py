@@ -11,6 +11,7 @@ from pipeline.tokenizer.base import Tokenizer
 from training.export.architecture import ACTIVATIONS, UNREAD_POSITIONS, Architecture, shared_settings
 
 _ENCODER = {"embedding_norm": True, "scale_embeddings": False, "attention_bias": True, "output_bias": True}
+_ENCODER |= {"task_types": 0}
 _LIKE_BERT = _ENCODER | {"norm": "post", "positions": "learned", "gated": False, "bias": True, "local_window": None}
 
 
@@ -39,7 +40,9 @@ def _bert_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _ernie_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
-    return _bert_settings(config, tokenizer) | {"architectures": ["ErnieForPreTraining"], "model_type": "ernie"}
+    name = "ErnieForPreTraining" if isinstance(config.objective, PairedObjective) else "ErnieForMaskedLM"
+    tasks = {"use_task_id": True, "task_type_vocab_size": config.model.task_types} if config.model.task_types else {}
+    return _bert_settings(config, tokenizer) | {"architectures": [name], "model_type": "ernie"} | tasks
 
 
 def _roberta_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -110,14 +113,25 @@ def _shift_positions(name: str, weight: Tensor, settings: dict[str, Any], direct
     return F.pad(weight, (0, 0, direction * (settings["pad_token_id"] + 1), 0)) if "position" in name else weight
 
 
+_ERNIES_NAMES = _with_berts_heads("ernie") | {"encoder.tasks": ["ernie.embeddings.task_type_embeddings"]}
+
 ERNIE = Architecture(
     "ERNIE",
     KnowledgeObjective,
-    _LIKE_BERT | {"segments": range(4, 256)},
-    _with_berts_heads("ernie"),
+    _LIKE_BERT | {"segments": range(4, 256), "task_types": range(256)},
+    _ERNIES_NAMES,
     _ernie_settings,
     _swap_pair_labels,
     _swap_pair_labels,
+)
+
+# Also for another method that goes on from ERNIE 2.0, and so keeps its task embeddings.
+ERNIE2 = Architecture(
+    "ERNIE",
+    MaskedObjective,
+    _LIKE_BERT | {"segments": range(2, 256), "task_types": range(1, 256)},
+    _ERNIES_NAMES,
+    _ernie_settings,
 )
 
 BERT = Architecture(

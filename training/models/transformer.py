@@ -36,6 +36,7 @@ class Transformer(nn.Module):
             blocks = [DecoderBlock(config, layer) for layer in range(config.decoder_layers or config.layers)]
         self.positions = nn.Embedding(context, config.width) if config.positions == "learned" else None
         self.segments = nn.Embedding(config.segments, config.width) if config.segments else None
+        self.tasks = nn.Embedding(config.task_types, config.width) if config.task_types else None
         self.embedding_norm = layer_norm(config) if config.embedding_norm else nn.Identity()
         self.blocks = nn.ModuleList(blocks)
         self.final_norm = layer_norm(config) if config.norm == "pre" else nn.Identity()
@@ -83,6 +84,8 @@ class Transformer(nn.Module):
             states = states + sinusoids(batch.positions, config.width)
         if self.segments is not None:
             states = states + self.segments(batch.segment_ids)
+        if self.tasks is not None:  # Text that comes with no task has the first, as in transformers.
+            states = states + self.tasks(batch.extras.get("task_type_ids", torch.zeros_like(batch.segment_ids)))
         return self.embedding_norm(states)
 
     def _rotations(self, batch: Batch) -> dict[bool, Rotation]:
