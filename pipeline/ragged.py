@@ -28,5 +28,12 @@ class Ragged:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    def take(self, rows: np.ndarray) -> "Ragged":
+        lengths = self.lengths[rows]
+        offsets = offsets_of(lengths)
+        return Ragged(
+            self.values[np.arange(offsets[-1]) + (self.offsets[rows] - offsets[:-1]).repeat(lengths)], offsets
+        )
+
 
 Columns = dict[str, Ragged | np.ndarray]

@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.continual import CLASSES, TASKS, WORD_TASKS, ContinualObjective
+from pipeline.config.schema import Config
 from pipeline.marks import QUERY, SPECIAL, TURN, UPPERCASE, WORD
 from pipeline.ragged import Columns, Ragged, offsets_of
 from pipeline.samplers.base import Cuts, Plan
@@ -14,11 +15,19 @@ from pipeline.samplers.example import NO_LABEL, NO_TARGET, Example
 from pipeline.samplers.layout import Rows
 from pipeline.samplers.masking import MaskedSampler
 from pipeline.samplers.targets import pack_chosen
-from pipeline.samplers.task_cuts import FRAME, RELEVANCE, TaskCuts, cut_searches, cut_text, split_long
+from pipeline.samplers.task_cuts import DISCOURSE, FRAME, RELEVANCE, TaskCuts, cut_searches, cut_text, split_long
+from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import Store
+from pipeline.tokenizer.base import Tokenizer
+
+_MOST_COPIES = 4
 
 
 class ContinualSampler(MaskedSampler[ContinualObjective]):
+    def __init__(self, config: Config, tokenizer: Tokenizer, dataset: Dataset) -> None:
+        super().__init__(config, tokenizer, dataset)
+        self._is_training = dataset.split == "train"
+
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
         key, mix = self.key("cut", pass_number, shard), self.objective.tasks
         weights = np.array(mix.weights[:RELEVANCE])
@@ -30,9 +39,12 @@ class ContinualSampler(MaskedSampler[ContinualObjective]):
             by_word = weights * (np.arange(len(weights)) < len(WORD_TASKS))
             parts.append(self._cut_text(store, searches, by_word if by_word.any() else weights, key))
         ranges, offsets, labels, cut_off = zip(*parts, strict=True)
-        tasks, classes = np.concatenate(labels).T
+        cut = Ragged(np.concatenate(ranges), offsets_of(np.concatenate(list(map(np.diff, offsets)))))
+        copies = _copies(labels[0][:, 0], weights) if self._is_training else np.zeros(0, np.int64)
+        rows = np.append(np.arange(len(cut)), copies)
+        tasks, classes = np.concatenate(labels)[rows].T
         return Cuts(
-            Ragged(np.concatenate(ranges), offsets_of(np.concatenate(list(map(np.diff, offsets))))),
+            cut.take(rows),
             sum(cut_off),
             {"task_label": tasks.copy()}
             | {f"{task}_label": np.where(tasks == TASKS.index(task), classes, NO_LABEL) for task in CLASSES},
@@ -70,6 +82,17 @@ class ContinualSampler(MaskedSampler[ContinualObjective]):
             elsewhere = np.where(is_shown, bits, elsewhere)
         extras = {"capitalisation_target": capitals, "token_document_target": elsewhere}
         return replace(example, extras={"task_type_ids": np.full(length, int(plan["task_label"])), **extras})
+
+
+def _copies(tasks: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The discourse examples to repeat, each time with other masks, as few sentences open with a connective.
+
+    Short of its share, the task would have one or two examples in a batch, and their noise would drown the other terms.
+    """
+    own = np.flatnonzero(tasks == DISCOURSE)
+    others = weights.sum() - weights[DISCOURSE]
+    lacking = int((len(tasks) - len(own)) * weights[DISCOURSE] / others) - len(own) if others else 0
+    return np.tile(own, _MOST_COPIES - 1)[: max(0, lacking)]
 
 
 def _searches(store: Store, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

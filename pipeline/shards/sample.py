@@ -124,13 +124,7 @@ class Sample:
 
 
 def _take(column: Ragged | np.ndarray, rows: np.ndarray) -> Ragged | np.ndarray:
-    if not isinstance(column, Ragged):
-        return column[rows]
-    lengths = column.lengths[rows]
-    offsets = offsets_of(lengths)
-    return Ragged(
-        column.values[np.arange(offsets[-1]) + (column.offsets[rows] - offsets[:-1]).repeat(lengths)], offsets
-    )
+    return column.take(rows) if isinstance(column, Ragged) else column[rows]
 
 
 def _shown(rows: Rows, columns: dict[str, Any], mask_id: int) -> np.ndarray:
