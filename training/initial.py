@@ -30,11 +30,15 @@ from training.trained import Trained, load_trained
 
 _WEIGHTS = "model.safetensors"
 _TOKENS, _SEGMENTS = "encoder.tokens.weight", "encoder.segments.weight"
+_TASKS = "encoder.tasks.weight"
 _HEADS = {
     **dict.fromkeys(["head_dense", "head_norm", "vocabulary_bias"], "the vocabulary head"),
     "pair_head": "the sentence-pair head",
     "dialogue_head": "the dialogue head",
     "boundary_head": "the span-boundary head",
+    "word_heads": "the word tasks' heads",
+    "sentence_heads": "the sentence tasks' heads",
+    "encoder": "the task embeddings",  # No other part of it can be new.
     "first_query": "the query stream's start",
 }
 
@@ -100,6 +104,8 @@ def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -
     for key, weight in weights.items():
         if len(weight) < len(wanted[key]) and (key in (_TOKENS, _SEGMENTS) or key.endswith("vocabulary_bias")):
             weights[key] = _grown(key, weight, len(wanted[key]), config)
+    if _TASKS in wanted:  # New ones add nothing, so that the model starts out predicting as it did.
+        weights.setdefault(_TASKS, torch.zeros(wanted[_TASKS].shape))
     for key, weight in wanted.items():
         if (weights[key].shape != weight.shape) if key in weights else key.startswith("encoder."):
             raise InputError(f"{name} has changed since this run's config was made: {key} does not fit. Run again.")

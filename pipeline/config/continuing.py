@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import SEGMENTS_NEEDED
+from pipeline.config.continual import TASKS, ContinualObjective
 from pipeline.config.kinds import Objective
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import (
@@ -85,6 +86,8 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
     settings = defaults | inherited(origin, name, chosen)
     if origin.model.segments:
         settings["model.segments"] = max(origin.model.segments, SEGMENTS_NEEDED.get(kind, 1))
+    if issubclass(objective, ContinualObjective):
+        settings["model.task_types"] = origin.model.task_types or len(TASKS)
     if not issubclass(objective, StreamObjective):
         settings["model.memory"] = 0
     length = min(defaults["data.seq_len"], settings["model.max_positions"] or defaults["data.seq_len"])
@@ -144,7 +147,7 @@ def _agrees(key: str, written: Any, fixed: Any, model: TransformerConfig) -> boo
         return (value or 4 * model.width) == model.inner_width
     if key == "model.segments" and fixed:
         return value >= fixed  # The table may grow.
-    return value == fixed
+    return value == fixed or (key == "model.task_types" and not fixed)  # Task embeddings may be added.
 
 
 def _show(value: Any) -> str:

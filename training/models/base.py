@@ -11,7 +11,7 @@ from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 
-_LAYER = r"(.*\.blocks\.\d+)\.|.*encoder\.(?:tokens|positions|segments|embedding_norm)\."
+_LAYER = r"(.*\.blocks\.\d+)\.|.*encoder\.(?:tokens|positions|segments|tasks|embedding_norm)\."
 
 
 class Model(nn.Module, ABC):
