@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import SEGMENTS_NEEDED
+from pipeline.config.continual import TASKS, ContinualObjective
 from pipeline.config.kinds import Objective
 from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.objectives import (
@@ -93,6 +94,8 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
     settings = defaults | inherited(origin, name, chosen)
     if origin.model.segments:
         settings["model.segments"] = max(origin.model.segments, SEGMENTS_NEEDED.get(kind, 1))
+    if issubclass(objective, ContinualObjective):
+        settings["model.task_types"] = origin.transformer.task_types or len(TASKS)
     if origin.model.memory and not issubclass(objective, StreamObjective):
         settings["model.memory"] = 0
     highest = _HIGHEST_RATE if origin.model.kind == "transformer" else math.inf
@@ -155,7 +158,7 @@ def _agrees(key: str, written: Any, fixed: Any, model: ModelConfig) -> bool:
         return (value or 4 * model.width) == model.inner_width
     if key == "model.segments" and fixed:
         return value >= fixed  # The table may grow.
-    return value == fixed
+    return value == fixed or (key == "model.task_types" and not fixed)  # Task embeddings may be added.
 
 
 def _show(value: Any) -> str:
