@@ -21,6 +21,7 @@ from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import write_text
 from preprocess.curation.curator import Curator
+from preprocess.entities import check_graph, with_pinned_graph
 from preprocess.given_tokenizer import copy_given_tokenizer
 from preprocess.groups import Corpus
 from preprocess.runners import check_runner
@@ -64,6 +65,7 @@ def check_inputs(config: Config, stages: Collection[str]) -> tuple[Config, Origi
     if "preprocess" not in stages:
         Manifest.of(run)
     elif not (config.tasks or run.manifest.is_file() or run.checkpoints.is_dir() or (origin and origin.shares_data)):
+        check_graph(config)
         check_runner(config)
         Corpus.of(config).probe()
         Curator(config.curate).check()
@@ -77,7 +79,7 @@ def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifes
     manifest = Manifest.of(run) if run.manifest.is_file() else None
     if manifest:
         pinned = with_moved_files(manifest, config, open_run(run.root)[0]) if config.tasks else manifest.config
-        config = match_pinned_data(config, pinned, manifest.inputs)
+        config = match_pinned_data(*with_pinned_graph(config, pinned, manifest), manifest.inputs)
         for path in changed_files(config, manifest):
             say(f"{path} has changed. This run keeps the data that it was pinned to; a new output reads the file.")
     if "train" in stages or run.checkpoints.is_dir():
@@ -87,7 +89,7 @@ def reconcile(config: Config, stages: Collection[str]) -> "tuple[Config, Manifes
         if manifest:
             plan.settle(config, manifest)
         elif plan.checkpoint:  # The data was removed, and is made again as it was.
-            config = match_pinned_data(config, plan.checkpoint.marker.config, inputs=None)
+            config = match_pinned_data(*with_pinned_graph(config, plan.checkpoint.marker.config, None), inputs=None)
     return config, manifest, plan
 
 

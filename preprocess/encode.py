@@ -12,7 +12,7 @@ from pipeline.tokenizer.base import Tokenizer
 from preprocess.chinese import ChineseSegmenter
 from preprocess.readers.annotations import Annotations
 from preprocess.segment import SPACE, mark_text
-from preprocess.supplied import mark_spans_and_turns, mark_words, places_of
+from preprocess.supplied import link_tokens, mark_spans_and_turns, mark_words, places_of
 from preprocess.word_table import WordTable
 
 
@@ -22,8 +22,13 @@ class DocumentEncoder:
         self.tokenizer, self._segmenter = tokenizer, segmenter
         self._table = WordTable(tokenizer) if tokenizer.word_separators else None
 
-    def encode(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> tuple[Ragged, Ragged]:
-        """Token ids and marks, a row for each text."""
+    def encode(
+        self,
+        texts: list[bytes],
+        annotations: Sequence[Annotations | None] = (),
+        links: dict[int, np.ndarray] | None = None,
+    ) -> tuple[Ragged, Ragged]:
+        """Token ids and marks, a row for each text. `links` is given the supplied ones, by row, as a store has them."""
         text = np.frombuffer(b"".join(texts), np.uint8)
         text_offsets = offsets_of(list(map(len, texts)))
         byte_marks = mark_text(text, text_offsets)
@@ -50,7 +55,10 @@ class DocumentEncoder:
             gc.enable()
         marks = Ragged(_mark_tokens(byte_marks, text_offsets, starts, offsets), offsets)
         for row, given, places in annotated:
-            mark_spans_and_turns(marks[row], Ragged(starts, offsets)[row] - text_offsets[row], places, given)
+            own_starts = Ragged(starts, offsets)[row] - text_offsets[row]
+            mark_spans_and_turns(marks[row], own_starts, places, given)
+            if links is not None and given.links is not None:
+                links[row] = link_tokens(own_starts, places, given.links)
         return Ragged(ids.astype(self.tokenizer.id_type), offsets), marks
 
 

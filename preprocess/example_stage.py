@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.config.entities import GRAPH_SETTINGS
 from pipeline.errors import InputError
 from pipeline.places import files_under
 from pipeline.ragged import Columns
@@ -19,6 +20,7 @@ from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
 from preprocess.curation.dedup import Removed, removals
+from preprocess.entities import link_files
 from preprocess.job import Job, Stage
 from preprocess.store_stage import StoredShard, stored_groups
 from preprocess.units import unit_files
@@ -41,6 +43,7 @@ class ExampleTask:
     held_out_below: int
     passes: int
     marker: Path
+    links: ArrowFile | None = None
 
     def is_done(self, present: dict[str, int]) -> bool:
         if self.marker.name not in present:
@@ -67,15 +70,17 @@ def all_tasks(job: Job) -> list[ExampleTask]:
         raise InputError(problem)
     copies = removals(job, len(shards))
     passes, thresholds = _count_passes(job, training), _thresholds(job, shards, copies)
-    phases = [[phase.data.seq_len, phase.objective.model_dump(exclude={"units"})] for phase in config.in_phases]
+    in_side_files = {"units", *GRAPH_SETTINGS}
+    phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     side_files = unit_files(job)
     tasks = []
-    for (shard, source), removed in zip(shards, copies, strict=True):
+    for (shard, source), removed, links in zip(shards, copies, link_files(job, len(shards)), strict=True):
         units, below = side_files.get(shard.file.content), thresholds[source]
-        key = digest(settings, [file and file.content for file in (shard.file, units, removed.file)], below)
+        files = shard.file, units, removed.file, *filter(None, [links])
+        key = digest(settings, [file and file.content for file in files], below)
         marker = job.run.shards / "examples" / f"{key}.json"
-        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker))
+        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links))
     return tasks
 
 
@@ -114,7 +119,7 @@ def _plan(job: Job) -> list[ExampleTask]:
 
 
 def _write_examples(job: Job, task: ExampleTask) -> None:
-    store = Store.open(job.run.shards, task.store, task.units, task.removed.file)
+    store = Store.open(job.run.shards, task.store, task.units, task.removed.file, task.links)
     parts = [
         (Dataset(split, phase), documents)
         for phase in range(len(job.config.phase_shares))

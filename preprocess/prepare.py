@@ -20,6 +20,7 @@ from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
+from preprocess.entities import link_stages, report_graph, table_stages
 from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
 from preprocess.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
 from preprocess.groups import Corpus
@@ -45,8 +46,8 @@ def prepare(config: Config, runner: Runner = run_beam) -> None:
     run = RunFolder.of(config)
     corpus = Corpus.of(config)
     job = Job(config, corpus.groups(config.data.shard_size))
-    stages = [*READING_STAGES, *_provide_tokenizer(config, corpus), TOKENISE]
-    stages += [*dedup_stages(config), *unit_stages(config), WRITE_EXAMPLES]
+    stages = [*table_stages(config), *READING_STAGES, *_provide_tokenizer(config, corpus), TOKENISE]
+    stages += [*dedup_stages(config), *unit_stages(config), *link_stages(config), WRITE_EXAMPLES]
     # A large file may yet be divided.
     workers, tasks = (
         config.preprocess.workers,
@@ -113,6 +114,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
             Shard(
                 store=task.store,
                 units=task.units,
+                links=task.links,
                 removed=task.removed.file,
                 source=task.source,
                 held_out_below=task.held_out_below,
@@ -125,6 +127,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         unknown_tokens=sum(shard.unknown_tokens for shard in stored) - sum(t.removed.unknown_tokens for t in tasks),
         repaired=sum(group.repaired for group in groups),
         dropped=sum((Counter(group.dropped) for group in groups), copies),
+        **report_graph(job),
     )
     report_units(job)
     _check_examples(manifest)
@@ -135,13 +138,13 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
 def _check_examples(manifest: Manifest) -> None:
     data, phases = manifest.config.data, range(len(manifest.config.phase_shares))
     if not all(manifest.totals(Dataset("train", phase))["examples"] for phase in phases):
-        raise InputError(
-            "The corpus gives no training examples. Add text, or lower data.valid_fraction or data.seq_len."
-        )
+        keys = "objective.min_links" if manifest.entities else "data.valid_fraction or data.seq_len"
+        raise InputError(f"The corpus gives no training examples. Add text, or lower {keys}.")
     manifest.check_weights()
     if not all(manifest.totals(Dataset("valid", phase))["examples"] for phase in phases):
         if data.valid:
-            raise InputError("data.valid gives no examples. Check its files, or add text to them.")
+            remedy = "lower objective.min_links" if manifest.entities else "add text to them"
+            raise InputError(f"data.valid gives no examples. Check its files, or {remedy}.")
         if data.valid_fraction:
             events.notice("The corpus is too small to hold out validation examples, so there will be no valid_loss.")
     elif data.valid_fraction and manifest.config.source_weights:

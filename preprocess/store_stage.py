@@ -33,6 +33,7 @@ from preprocess.unspaced import library_version
 # Text tokenised at once. It bounds the memory that the tokenizer's Python objects take.
 _BLOCK_SIZE = 1_000_000
 _MARKERS_AT_ONCE = 16
+_NO_LINKS = np.zeros((0, 2), np.int64)
 
 
 class StoredShard(BaseModel):
@@ -166,10 +167,11 @@ def build_store(
 ) -> tuple[Store, list[Document]]:
     """Also returns the documents that it stores, and counts the others in `dropped`."""
     texts = [document for document in documents if document.text.strip()]
-    blocks = [
-        encoder.encode([document.text for document in block], [document.annotations for document in block])
-        for block in runs_of(texts, _BLOCK_SIZE)
-    ]
+    blocks, links = [], []
+    for block in runs_of(texts, _BLOCK_SIZE):
+        linked: dict[int, np.ndarray] = {}
+        blocks.append(encoder.encode([one.text for one in block], [one.annotations for one in block], linked))
+        links += [linked.get(row, _NO_LINKS) for row in range(len(block))]
     blocks = blocks or [encoder.encode([])]
     lengths = np.concatenate([tokens.lengths for tokens, _ in blocks])
     kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
@@ -182,8 +184,13 @@ def build_store(
         text_hash=np.frombuffer(b"".join(hashlib.sha256(document.text).digest()[:8] for document in kept), "<u8"),
         tokens=Ragged(np.concatenate([tokens.values for tokens, _ in blocks]), offsets),
         marks=Ragged(np.concatenate([marks.values for _, marks in blocks]), offsets),
+        supplied_links=_joined([own for own, length in zip(links, lengths.tolist(), strict=True) if length]),
     )
     return store, kept
+
+
+def _joined(links: list[np.ndarray]) -> Ragged | None:
+    return Ragged(np.concatenate(links), offsets_of(list(map(len, links)))) if any(map(len, links)) else None
 
 
 def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredShard:

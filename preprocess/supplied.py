@@ -20,15 +20,27 @@ def mark_words(byte_marks: np.ndarray, word_starts: np.ndarray) -> None:
     byte_marks[~is_start] &= ~np.uint8(WORD | SENTENCE)
 
 
+def _first_tokens(starts: np.ndarray, span_starts: np.ndarray) -> np.ndarray:
+    """A span may begin within a token, and several tokens may begin at one character."""
+    covering = np.maximum(np.searchsorted(starts, span_starts, side="right") - 1, 0)
+    return np.searchsorted(starts, starts[covering])
+
+
+def link_tokens(starts: np.ndarray, places: np.ndarray, links: np.ndarray) -> np.ndarray:
+    """One document's `links` [n, 2], with tokens for places. Of two that begin in one token, the first stays."""
+    if not len(starts):
+        return links[:0]
+    tokens, kept = np.unique(_first_tokens(starts, places[links[:, 0]]), return_index=True)
+    return np.column_stack([tokens, links[kept, 1]])
+
+
 def mark_spans_and_turns(marks: np.ndarray, starts: np.ndarray, places: np.ndarray, given: Annotations) -> None:
     """`marks` and `starts` are those of one document's tokens. `starts` and `places` count bytes alike."""
     if not len(marks):
         return
     for spans, inside in ((given.entities, IN_ENTITY), (given.phrases, IN_PHRASE)):
         if spans is not None:
-            # A span may begin within a token, and several tokens may begin at one character.
-            covering = np.maximum(np.searchsorted(starts, places[spans[:, 0]], side="right") - 1, 0)
-            firsts, afters = np.searchsorted(starts, starts[covering]), np.searchsorted(starts, places[spans[:, 1]])
+            firsts, afters = _first_tokens(starts, places[spans[:, 0]]), np.searchsorted(starts, places[spans[:, 1]])
             for first, after in zip(firsts.tolist(), afters.tolist(), strict=True):
                 marks[first + 1 : after] |= inside
             marks[firsts] &= ~np.uint8(inside)  # A token that two neighbours share goes to the second.

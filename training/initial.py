@@ -36,6 +36,8 @@ _HEADS = {
     "dialogue_head": "the dialogue head",
     "boundary_head": "the span-boundary head",
     "first_query": "the query stream's start",
+    "entity_head": "the entity head",
+    "encoder": "the fusion layers' weights for entities",  # No other part of it may come or go.
 }
 
 
@@ -76,11 +78,16 @@ def load_initial(model: LanguageModel, run: RunFolder) -> None:
     marker = InitialMarker.load(run.initial / INITIAL_MARKER)
     weights, state = load_file(marker.weights.checked(run.initial)), model.state_dict()
     for name, weight in state.items():
-        if name.startswith("encoder.") and name not in weights:
+        if _is_needed(name) and name not in weights:
             raise DamagedError(f"{run.initial} lacks {name}. Remove that folder, and run the same command again.")
         if name in weights and weights[name].shape != weight.shape:
             raise DamagedError(f"{run.initial} has another shape for {name}. Remove that folder, and run again.")
     model.load_state_dict({name: weights[name] for name in state.keys() & weights.keys()}, strict=False)
+
+
+def _is_needed(name: str) -> bool:
+    """Whether the origin must have this weight."""
+    return name.startswith("encoder.") and ".entities." not in name
 
 
 def _needs_specials(config: Config, origin: Trained) -> bool:
@@ -101,7 +108,7 @@ def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -
         if len(weight) < len(wanted[key]) and (key in (_TOKENS, _SEGMENTS) or key.endswith("vocabulary_bias")):
             weights[key] = _grown(key, weight, len(wanted[key]), config)
     for key, weight in wanted.items():
-        if (weights[key].shape != weight.shape) if key in weights else key.startswith("encoder."):
+        if (weights[key].shape != weight.shape) if key in weights else _is_needed(key):
             raise InputError(f"{name} has changed since this run's config was made: {key} does not fit. Run again.")
     if isinstance(origin.config.objective, KnowledgeObjective) != isinstance(config.objective, KnowledgeObjective):
         # To ERNIE 1 is the true pair, and to the others the random one.

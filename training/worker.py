@@ -116,6 +116,8 @@ def start_engine(
     model = with_task_heads(phase.config, body)
     if checkpoint:
         checkpoint.load_weights(model)
+    if (remark := model.attach_data(manifest, run)) and dist.get_rank() == 0:
+        events.notice(remark)
     model.register_forward_hook(count_pass)
     engine = Engine(model, phase, layout, progress)
     if checkpoint:

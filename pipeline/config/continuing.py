@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import SEGMENTS_NEEDED
+from pipeline.config.entities import EntityObjective
 from pipeline.config.kinds import Objective
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import (
@@ -27,6 +28,7 @@ INITIAL_MARKER = "marker.json"
 
 # They neither shape the weights nor change what they mean.
 _FREE = {f"model.{name}" for name in ("dropout", "attention_dropout", "init_std", "position_init_std", "memory")}
+_NO_FUSION: Settings = {"model.fusion_layers": 0, "model.entity_width": None, "model.entity_heads": None}
 # Weights carry over among the methods of one family.
 _FAMILIES: dict[type, str] = {
     MaskedObjective: "fills in masked tokens",
@@ -82,13 +84,15 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
     kind = str(chosen.get("objective.kind", defaults["objective.kind"]))
     objective = _objective_of(kind) or type(origin.objective)  # The schema refuses an unknown kind.
     _check_method(origin, name, objective, f"`{chosen['recipe']}`" if "recipe" in chosen else "this recipe", kind)
-    settings = defaults | inherited(origin, name, chosen)
+    settings = defaults | _with_fusion_as_needed(origin, name, chosen, objective)
     if origin.model.segments:
         settings["model.segments"] = max(origin.model.segments, SEGMENTS_NEEDED.get(kind, 1))
     if not issubclass(objective, StreamObjective):
         settings["model.memory"] = 0
     length = min(defaults["data.seq_len"], settings["model.max_positions"] or defaults["data.seq_len"])
     listed = defaults.get("phases") or []
+    if defaults.get("model.fusion_layers"):  # That recipe's own schedule is for going on from BERT.
+        return settings | {"data.seq_len": length, "train.optimizer.bias_correction": True}
     return settings | {
         # Phases that change the objective are the method itself, as ERNIE's are. The others only save time.
         "phases": phases.without(listed, [key for key in phases.keys_of(listed) if not key.startswith("objective.")]),
@@ -101,6 +105,15 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
         # Without it Adam's first steps are several times the rate, which a trained model can only lose by.
         "train.optimizer.bias_correction": True,
     }
+
+
+def _with_fusion_as_needed(origin: Config, name: str, chosen: Settings, objective: type) -> Settings:
+    """As `inherited`, but fusion layers come and go with the method. New ones are the upper half, as in the paper."""
+    had, has = isinstance(origin.objective, EntityObjective), objective is EntityObjective
+    if had == has:
+        return inherited(origin, name, chosen)
+    settings = inherited(origin, name, {key: value for key, value in chosen.items() if key not in _NO_FUSION})
+    return settings | _NO_FUSION | {"model.fusion_layers": max(1, origin.model.layers // 2) * has}
 
 
 def _batch_that_fits(length: int) -> int:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
+from pipeline.config.entities import GRAPH_FILE_KEYS
 from pipeline.config.finetuning import finetuning_defaults, gather_tasks, with_task_prefixes
 from pipeline.config.kinds import Objective
 from pipeline.config.schema import Config
@@ -34,7 +35,7 @@ from pipeline.places import place
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-_LOCAL_KEYS = ("data.dictionary", "objective.units", "launch.hostfile")
+_LOCAL_KEYS = ("data.dictionary", "objective.units", "launch.hostfile", *GRAPH_FILE_KEYS)
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
 _KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.)?(labels|name|columns)"
@@ -116,6 +117,7 @@ def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:
         defaults = continuing_defaults(_for_objective(recipe.settings_at(size), chosen), origin, name, chosen)
     if chosen["tasks"]:
         defaults = finetuning_defaults(defaults, preset or "finetune", origin.context, chosen)
+        defaults |= dict.fromkeys(defaults.keys() & GRAPH_FILE_KEYS)
     return defaults, chosen
 
 

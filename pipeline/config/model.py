@@ -71,6 +71,12 @@ class TransformerConfig(Section):
     """Layers 1, 3, 5… attend to keys and values shortened by this factor (causal models)."""
     adaptive_cutoffs: list[Count] = Field(default_factory=list)
     """Adaptive softmax: the frequency ranks at which its clusters begin, such as `[2000, 10000]` (causal models)."""
+    fusion_layers: Annotated[int, Field(ge=0)] = 0
+    """How many of the last blocks also take in linked entities, as in `ernie-thu`."""
+    entity_width: Count | None = None
+    """Size of an entity's vector, and of its state in the fusion layers; 100 if unset."""
+    entity_heads: Count | None = None
+    """Heads of the attention among entities; 4 if unset."""
     dropout: Share = 0.0
     """Dropout on the embeddings and on each residual branch."""
     attention_dropout: Share = 0.0
@@ -90,6 +96,11 @@ class TransformerConfig(Section):
             raise ValueError(f"model.width ({self.width}) must be even for {self.positions} positions.")
         if any(first >= second for first, second in pairwise(self.adaptive_cutoffs)):
             raise ValueError(f"model.adaptive_cutoffs={self.adaptive_cutoffs} must rise. Sort them.")
+        if self.fusion_layers > self.layers:
+            raise ValueError(f"model.fusion_layers={self.fusion_layers} exceeds model.layers={self.layers}. Lower it.")
+        if self.fusion_layers and self.entity_shape[0] % self.entity_shape[1]:
+            width, heads = self.entity_shape
+            raise ValueError(f"model.entity_width ({width}) must be a multiple of model.entity_heads ({heads}).")
         learned, relative = self.positions == "learned", self.positions == "relative"
         by_blocks = self.positions in ("learned", "sinusoidal") and not self.local_window
         for key, applies, needs in (
@@ -101,6 +112,9 @@ class TransformerConfig(Section):
             ("compression", by_blocks, "learned or sinusoidal positions and no model.local_window"),
             ("compression", self.layers > 1, "a second layer"),
             ("local_window", self.layers > 1, "a second layer"),
+            ("fusion_layers", not relative, "learned, sinusoidal or rotary positions"),
+            ("entity_width", self.fusion_layers, "model.fusion_layers"),
+            ("entity_heads", self.fusion_layers, "model.fusion_layers"),
             ("rotary_base", rotary, "model.positions=rotary"),
             ("global_every", self.local_window, "model.local_window"),
             ("local_rotary_base", rotary and self.local_window, "rotary positions and model.local_window"),
@@ -121,6 +135,11 @@ class TransformerConfig(Section):
     @property
     def head_width(self) -> int:
         return self.width // self.heads
+
+    @property
+    def entity_shape(self) -> tuple[int, int]:
+        """Width and heads."""
+        return self.entity_width or 100, self.entity_heads or 4
 
     @property
     def global_period(self) -> int:

@@ -37,9 +37,15 @@ class Shard(BaseModel):
     units: ArrowFile | None = None  # The store's marks, with the phrases and entities of a list or the whole corpus.
     removed: ArrowFile | None = None  # Which of its documents are copies. They count as dropped, and not as stored.
     source: int = 0  # an index into `Config.sources`
+    links: ArrowFile | None = None  # Its mentions of the manifest's `entities`.
+
+    @property
+    def store_files(self) -> list[ArrowFile]:
+        """The store's own file, and then its side files."""
+        return list(filter(None, (self.store, self.units, self.removed, self.links)))
 
     def open(self, root: Path) -> Store:
-        return Store.open(root, self.store, self.units, self.removed)
+        return Store.open(root, *self.store_files)
 
 
 class TaskFile(StoredFile):
@@ -61,6 +67,8 @@ class Manifest(Marker):
     dropped: dict[str, int]  # documents, by reason
     repaired: int = 0  # documents whose text Unicode repair changed
     task_files: list[TaskFile] = []  # noqa: RUF012
+    entities: ArrowFile | None = None  # an `EntityTable`
+    graph_files: dict[str, str] = {}  # noqa: RUF012  The SHA-256 of each, by its setting's name.
 
     @classmethod
     def of(cls, run: RunFolder) -> "Manifest":
@@ -107,8 +115,9 @@ class Manifest(Marker):
 
     def files(self) -> Iterator[ArrowFile]:
         for shard in self.shards:
-            yield from filter(None, (shard.store, shard.units, shard.removed))
+            yield from shard.store_files
             yield from (part.file for part in shard.examples.values())
+        yield from filter(None, [self.entities])
 
     def is_present(self, root: Path) -> bool:
         folders = {file.path.partition("/")[0] for file in self.files()}

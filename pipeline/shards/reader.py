@@ -37,7 +37,7 @@ class ExampleReader:
     def fetch(self, index: int) -> None:
         """Brings a shard's files from object storage into this machine's cache."""
         shard, examples = self._shards[index]
-        for file in filter(None, (shard.store, shard.units, shard.removed, examples.file)):
+        for file in (*shard.store_files, examples.file):
             file.checked(self._root)
 
     def read(self, pass_number: int, shard: int, row: int) -> Example:

@@ -12,6 +12,7 @@ from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile, Strings
 
 REMOVALS = ("duplicate", "near_duplicate")
+_FROM_SIDE_FILES = ("removed", "links")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class Store:
     tokens: Ragged  # uint16, or uint32 for a large vocabulary
     marks: Ragged  # uint8, one for each token
     removed: np.ndarray | None = None  # [documents] uint8, from a side file: 0, or 1 + an index into REMOVALS
+    # For each document [n, 2], in the text's order: a mention's first token, counted in the document, and its entity.
+    supplied_links: Ragged | None = None  # int64, with the key of the entity's id
+    links: Ragged | None = None  # uint32, from a side file, with the entity's row in the run's table
 
     @classmethod
     def open(cls, root: Path, file: ArrowFile, *side_files: ArrowFile | None) -> Self:
@@ -38,7 +42,8 @@ class Store:
 
     @property
     def columns(self) -> Columns:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "removed"}
+        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _FROM_SIDE_FILES}
+        return {name: column for name, column in own.items() if column is not None}
 
     @property
     def kept(self) -> np.ndarray:
@@ -57,6 +62,18 @@ class Store:
     def first_sentences(self) -> np.ndarray:
         """[documents + 1] indices into `sentence_bounds`."""
         return np.searchsorted(self.sentence_bounds, self.tokens.offsets)
+
+    @cached_property
+    def link_places(self) -> np.ndarray:
+        """[links] ascending indices into `tokens.values`."""
+        assert self.links is not None
+        return self.tokens.offsets[:-1].astype(np.int64).repeat(self.links.lengths) + self.links.values[:, 0]
+
+    @cached_property
+    def linked_entities(self) -> np.ndarray:
+        """The distinct ones, ascending."""
+        assert self.links is not None
+        return np.unique(self.links.values[:, 1]).astype(np.int32)
 
     def split(self, held_out_below: int) -> dict[str, np.ndarray]:
         """The rows for training and for validation. Equal texts fall on the same side."""

@@ -33,7 +33,7 @@ def read_list(path: Path) -> Iterator[tuple[str, int]]:
 
 def _parse(line: str, path: Path, number: int) -> tuple[str, int]:
     text, _, kind = line.partition("\t")
-    text, kind = _unquoted(text.strip()), _unquoted(kind.strip())
+    text, kind = unquoted(text.strip()), unquoted(kind.strip())
     if _NOT_TEXT.search(line):
         problem = "this is not UTF-8 text. Convert the file, for example with iconv."
     elif not text:
@@ -47,7 +47,7 @@ def _parse(line: str, path: Path, number: int) -> tuple[str, int]:
     raise InputError(f"{path}, line {number}: {problem}")
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     """Spreadsheets put quotes around a cell that has a comma or a quote."""
     if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', ""):
         return cell[1:-1].replace('""', '"').strip()

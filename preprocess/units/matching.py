@@ -43,6 +43,24 @@ def build_table(entries: Iterable[tuple[str, int]], tokenizer: Tokenizer, spelli
     return table, int(np.count_nonzero(table.counts > _GOES_ON)) + unspellable
 
 
+def entry_keys(texts: list[str], tokenizer: Tokenizer, spellings: Ragged) -> np.ndarray:
+    """For each text, the key that `run_keys` gives its mentions."""
+    keys = [np.zeros(0, np.uint64)]
+    for start in range(0, len(texts), _ENTRIES_AT_ONCE):
+        parts = Words.of_texts(_respell(texts[start : start + _ENTRIES_AT_ONCE], tokenizer, spellings))
+        bounds = np.searchsorted(parts.starts, parts.documents)
+        keys.append(run_keys(parts, bounds[:-1], bounds[1:]))
+    return np.concatenate(keys)
+
+
+def run_keys(parts: Words, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    keys, alive = np.zeros(len(starts), np.uint64), np.arange(len(starts))
+    for done in range((ends - starts).max(initial=0)):
+        alive = alive[starts[alive] + done < ends[alive]]
+        keys[alive] = extended(keys[alive], parts.keys[starts[alive] + done])
+    return keys
+
+
 def _has_later_capital(text: str) -> bool:
     return any(rest != rest.lower() for rest in text.split(maxsplit=1)[1:])
 

@@ -3,11 +3,14 @@
 import json
 import re
 from dataclasses import astuple
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 
 UNKNOWN_CHARACTER = "\ufffd"
@@ -16,6 +19,11 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
+
+
+@cache
+def cached_spellings(folder: Path, tokenizer: str) -> Ragged:
+    return spell_vocabulary(cached_tokenizer(folder, tokenizer))
 
 
 def spell_vocabulary(tokenizer: Tokenizer) -> Ragged:

@@ -1,6 +1,6 @@
 """The stages that write the side files, from a list or by mining."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from preprocess.units import matching, mining
 from preprocess.units.list_file import read_list
 from preprocess.units.mentions import KINDS, Mentions
 from preprocess.units.side_files import StoredUnits, UnitPlan, UnitTask, list_path
-from preprocess.units.spelling import spell_vocabulary
+from preprocess.units.spelling import cached_spellings
 from preprocess.units.words import Words
 
 
@@ -30,14 +30,9 @@ def _unfinished(job: Job) -> list[UnitTask]:
     return [task for task in UnitPlan.of(job).tasks if not task.is_done(job.run.shards)]
 
 
-@cache
-def _spellings(folder: Path, tokenizer: str) -> Ragged:
-    return spell_vocabulary(cached_tokenizer(folder, tokenizer))
-
-
 def _open(job: Job, task: UnitTask, split: bool = False) -> tuple[Store, Words]:
     store = Store.open(job.run.shards, task.store)
-    spellings = _spellings(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
+    spellings = cached_spellings(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
     return store, Words.read(store.tokens, store.marks.values, spellings, split)
 
 
@@ -57,7 +52,7 @@ def _plan_index(job: Job) -> list[tuple[Path | None, Path]]:
 def _index_list(job: Job, task: tuple[Path, Path]) -> None:
     path, scratch = task
     tokenizer = job.run.tokenizer, tokenizer_digest(job.run.tokenizer)
-    table, entries = matching.build_table(read_list(path), cached_tokenizer(*tokenizer), _spellings(*tokenizer))
+    table, entries = matching.build_table(read_list(path), cached_tokenizer(*tokenizer), cached_spellings(*tokenizer))
     file = ArrowFile.write(scratch, "list.arrow", [{"keys": table.keys, "counts": table.counts}])
     IndexedList(table=file, entries=entries).save(scratch / "list.json")
 

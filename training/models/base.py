@@ -7,6 +7,8 @@ from collections.abc import Callable
 import numpy as np
 from torch import nn
 
+from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
@@ -31,6 +33,10 @@ class Model(nn.Module, ABC):
             name: 1 + (blocks.index(found[1]) if found[1] else len(blocks)) if found else 0
             for name, found in layers.items()
         }
+
+    def attach_data(self, manifest: Manifest, run: RunFolder) -> str | None:
+        """Takes what the examples refer to, once the weights are loaded. Returns what the user should know of it."""
+        return None
 
     def fit_to_corpus(self, count_tokens: Callable[[], np.ndarray]) -> None:
         """Called once, before the first step."""

@@ -60,14 +60,20 @@ class MaskedLM(LanguageModel):
         )
 
     def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+        return self.score_and_read(batch, batch.target_indices[:0])[0]
+
+    def score_and_read(self, batch: Batch, further: Tensor) -> tuple[dict[str, Score], Tensor]:
+        """Also the final states of the tokens `further`, for a subclass's own head."""
         # Every head runs on every batch, as ZeRO needs all processes to use the same parameters.
         heads, boundaries = self._label_heads(), batch.boundaries
         wanted = [
             batch.target_indices,
             batch.row_offsets[: -1 if heads else 0],
             batch.target_indices[:0] if boundaries is None else boundaries[:, 1:].flatten(),
+            further,
         ]
-        at_targets, at_starts, at_sides = self.encoder(batch, torch.cat(wanted)).split(list(map(len, wanted)))
+        states = self.encoder(batch, torch.cat(wanted))
+        at_targets, at_starts, at_sides, at_further = states.split(list(map(len, wanted)))
         scores = {self.TERM: self.score_targets(self._transform(at_targets), batch)}
         for term, label, head in heads:
             logits = head(at_starts).float()
@@ -78,7 +84,7 @@ class MaskedLM(LanguageModel):
             targets = batch.target_ids[torch.searchsorted(batch.target_indices, inside)]
             sides = at_sides.view(-1, 2 * at_sides.shape[1])
             scores["sbo_loss"] = self.boundary_head(sides, inside - before - 1, self.embeddings, targets)
-        return scores
+        return scores, at_further
 
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
         return self._transform(self.encoder(batch, batch.target_indices, cache=cache))
