@@ -36,10 +36,14 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
     values, count = bytearray(), 0
     for number, line in chain([first], lines):
         count += 1
-        head, *cells = line.rsplit(None, width)
-        # A name may hold spaces, but only a tab tells a number that ends it from one number too many.
-        is_long = b"\t" in head.strip() or (_width_of(head) and not line[len(head) :].lstrip(b" ").startswith(b"\t"))
-        if len(cells) < width or is_long or not _is_number(cells[0]):
+        # A name may hold spaces, so only a tab tells a number that ends it from one number too many.
+        if b"\t" in line:
+            head, _, rest = line.partition(b"\t")
+            is_sound = len(cells := rest.split()) == width
+        else:
+            head, *cells = line.rsplit(None, width)
+            is_sound = len(cells) == width and not _width_of(head) and _is_number(cells[0])
+        if not is_sound:
             raise InputError(
                 f"{path}, line {number}: {_width_of(line)} numbers end this line, but "
                 f"{'the header gives' if header else f'line {first[0]} has'} {width}. "
@@ -59,7 +63,7 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
 
 def _refuse_binary(path: str, line: bytes, has_header: bool) -> None:
     numbers = line.split(None, 1)[-1]
-    if has_header and not _width_of(line) and (_CONTROL.search(numbers) or not numbers.isascii()):
+    if has_header and not _is_number(line.split()[-1]) and (_CONTROL.search(numbers) or not numbers.isascii()):
         raise InputError(
             f"{path}, line 2: this is word2vec's binary form. Save it as text, as with gensim's "
             "KeyedVectors.load_word2vec_format(FILE, binary=True).save_word2vec_format(NEW)."
@@ -71,9 +75,10 @@ def _refuse_binary(path: str, line: bytes, has_header: bool) -> None:
 
 
 def _width_of(line: bytes) -> int:
-    """How many numbers end the line, after its name."""
-    cells = line.partition(b"\t")[2].split() if b"\t" in line else line.split()[1:]
-    return sum(1 for _ in takewhile(_is_number, reversed(cells)))
+    """How many cells follow the name: all after a tab, and else the numbers that end the line."""
+    if b"\t" in line:
+        return len(line.partition(b"\t")[2].split())
+    return sum(1 for _ in takewhile(_is_number, reversed(line.split()[1:])))
 
 
 def _is_number(cell: bytes) -> bool:

@@ -57,6 +57,7 @@ def test_a_tab_lets_a_name_end_in_a_number(read):
         (b"a 1 2\n\nb 1 2 3\n", "line 3: 3 numbers"),
         (b"a\t1\t2\nb\t1\t2\t3\n", "line 2: 3 numbers"),
         (b"1 3\na 1 2\n", "line 2: .* the header gives 3"),
+        (b"a\tN/A\t2\n", "line 1: 'N/A' is not a finite"),
         (b"a 1 2\nb 1 nan\n", "line 2: 'nan' is not a finite"),
         (b"a 1 2\nb 1 1e39\n", "line 2: '1e39' is not a finite"),
         (b"a 1 2\nb 1 2,5\n", "line 2: '2,5' is not a finite"),
