@@ -56,15 +56,20 @@ def _refuse_missing(config: Config, objective: EntityObjective) -> None:
 
 
 def with_pinned_graph(config: Config, pinned: Config, manifest: Manifest | None) -> tuple[Config, Config]:
-    """Both configs, made to agree on a file that is left unnamed, or that has only moved."""
+    """Both configs, made to agree on a file that is left unnamed, is gone, or has only moved."""
     now, before = config.objective, pinned.objective
     if config.tasks or not (isinstance(now, EntityObjective) and isinstance(before, EntityObjective)):
         return config, pinned
-    for name, path in now.files.items() if manifest else ():
-        if manifest and Path(path).is_file() and file_sha256(Path(path)) == manifest.graph_files.get(name):
+    hashes = manifest.graph_files if manifest else {}
+    for name, path in now.files.items():
+        if name not in hashes:
+            continue
+        is_there = Path(path).is_file()
+        is_same = is_there and file_sha256(Path(path)) == hashes[name]
+        if is_same or not is_there:
             pinned = pinned.updated("objective", **{name: path})
-        elif Path(path).is_file() and path == before.files.get(name):
-            events.notice(f"{path} has changed. This run keeps the graph that it was pinned to; a new output reads it.")
+        if not is_same and getattr(pinned.objective, name) == path:
+            events.notice(f"{path} is gone or has changed. This run keeps the graph that it was pinned to.")
     return (config if now.files else config.updated("objective", **before.files)), pinned
 
 

@@ -35,7 +35,7 @@ def read_triples(path: str) -> Iterator[tuple[str, str, str]]:
     for number, cells in _rows(path):
         cells = cells[:3] if cells[3:] == ["."] else cells  # as in N-Triples
         if len(cells) != 3 or not all(cells):
-            found = "a cell is empty" if len(cells) == 3 else f"{len(cells)} cells stand where a triple has 3"
+            found = "a cell is empty" if len(cells) == 3 else f"a triple has 3 cells, not {len(cells)}"
             raise InputError(f"{path}, line {number}: {found}. {_TRIPLE}")
         titled = [at for titles in _TITLES for at in range(3) if cells[at].lower() in titles] if is_first else []
         if sorted(titled) == [0, 1, 2]:
