@@ -80,7 +80,9 @@ def _summarise(manifest: Manifest) -> None:
             f"A pass{f' of phase {phase + 1}' if config.phases else ''} has {train['examples']:,} examples "
             f"and cuts off {cut_off:.1%} of the tokens; {config.data.passes} stored."
         )
-        if cut_off > _NOTABLE_SHARE:
+        if cut_off > _NOTABLE_SHARE and getattr(config.objective, "min_links", None):
+            say("Much is cut off. Examples with fewer links than objective.min_links are left out; lower it for more.")
+        elif cut_off > _NOTABLE_SHARE:
             say("Much is cut off, as sentences are long for data.seq_len. Raise it, or use a recipe with no pairs.")
 
 

@@ -9,6 +9,7 @@ from launch.answering import score_tasks
 from launch.display import say
 from launch.stages import run_stages
 from pipeline.config.curation import CurateConfig
+from pipeline.config.entities import GRAPH_FILE_KEYS
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.load import load_config
 from pipeline.config.objectives import NextTokenObjective
@@ -27,7 +28,7 @@ from training.evaluation import evaluate
 from training.trained import Trained, load_trained
 
 # What `evaluate` takes besides the keys of a corpus. An export does not record where these files are.
-_FILE_KEYS = ("data.dictionary", "objective.units")
+_FILE_KEYS = ("data.dictionary", "objective.units", *GRAPH_FILE_KEYS)
 
 
 def evaluate_model(
@@ -41,9 +42,7 @@ def evaluate_model(
         return score_tasks(trained, settings)
     for key in keys:
         if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
-            raise InputError(
-                f"`evaluate` takes corpus=PATH, the keys under it, {' and '.join(_FILE_KEYS)}; not `{key}`."
-            )
+            raise InputError(f"`evaluate` takes corpus=PATH, the keys under it, {', '.join(_FILE_KEYS)}; not `{key}`.")
     trained.require_vocabulary_head()
     if isinstance(trained.config.objective, NextTokenObjective) and not _is_lossless(trained.tokenizer):
         say("The tokenizer folds case or whitespace, which then cost no bits: bits_per_byte is too low by those.")

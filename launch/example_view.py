@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from launch.display import printable
+from launch.link_view import LINK_LEGEND, links_of
 from pipeline.config.objectives import NextTokenObjective, PermutationObjective
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL, WORD
 from pipeline.run_folder import RunFolder
 from pipeline.samplers.example import NO_LABEL, Example
+from pipeline.shards.entity_table import EntityTable
 from pipeline.shards.manifest import Manifest
 
 
@@ -32,6 +34,8 @@ class ExampleView:
         self._is_permuted = isinstance(objective, PermutationObjective)
         self.legend = _NEXT_LEGEND if self._is_causal else _ORDER_LEGEND if self._is_permuted else _MASK_LEGEND
         self.legend = self.legend if objective else _TASK_LEGEND
+        self._entities = EntityTable.open(run.shards, manifest.entities) if manifest.entities else None
+        self.legend = [*self.legend, Piece(LINK_LEGEND)] if self._entities else self.legend
 
     def heading(self, example: Example, further: dict[str, int]) -> str:
         sizes = f"{len(example.tokens)} tokens, {len(example.target_positions)} targets"
@@ -56,6 +60,7 @@ class ExampleView:
             **self._facts(example),
             **({} if self._is_causal else {"spans": example.spans.tolist()}),
             **({"order": _order_of(example)} if self._is_permuted else {}),
+            **({"links": [link._asdict() for link in links_of(example, self._entities)]} if self._entities else {}),
         }
 
     def pieces(self, example: Example) -> list[Piece]:
@@ -83,6 +88,9 @@ class ExampleView:
             elif example.marks[position] & SPECIAL:
                 roles.append("special")
             pieces.append(Piece(printable(text), tuple(roles)))
+        for link in links_of(example, self._entities) if self._entities else ():
+            text, own_roles = pieces[link.position]
+            pieces[link.position] = Piece(printable(f"{text}{link}"), own_roles)
         return pieces
 
     def _answers(self, example: Example) -> dict[int, str]:

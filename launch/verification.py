@@ -12,6 +12,7 @@ from pipeline.samplers import build_sampler
 from pipeline.shards.audit import REBUILD, audit
 from pipeline.shards.cut_figures import cut_figures
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.link_figures import link_figures
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.sample import Sample, sample_passes
 from pipeline.shards.target_figures import target_figures
@@ -38,7 +39,8 @@ def _figures(manifest: Manifest, run: RunFolder) -> Iterator[dict[str, Any]]:
         for dataset in (Dataset("train", phase), Dataset("valid", phase)):
             if passes := sample_passes(manifest, run.shards, dataset):
                 sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
-                for figure in (*target_figures(Sample.of(passes, sampler), sampler), *cut_figures(passes, sampler)):
+                figures = *target_figures(Sample.of(passes, sampler), sampler), *cut_figures(passes, sampler)
+                for figure in (*figures, *link_figures(passes, sampler)):
                     yield {"dataset": str(dataset), **asdict(figure), "ok": figure.is_ok}
 
 

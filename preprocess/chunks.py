@@ -118,6 +118,6 @@ def _annotations(stored: bytes) -> Annotations:
         **{
             kind.name: np.array(lists[kind.name], np.int64).reshape((-1,) if kind.name == "words" else (-1, 2))
             for kind in fields(Annotations)
-            if lists[kind.name] is not None
+            if lists.get(kind.name) is not None
         }
     )

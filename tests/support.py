@@ -47,10 +47,18 @@ SMALL = {
     "train.precision": "fp32",
     "wandb.mode": "disabled",
 }
+GRAPH = Path(__file__).with_name("graph")
 # Windows that these short sequences outgrow.
 PER_RECIPE = {
     "modernbert": {"model.local_window": 8},
     "gpt": {"model.ffn_width": None},  # Its transformers class has no such setting.
+    "ernie-thu": {
+        "objective.triples": GRAPH / "triples.tsv",
+        "objective.entity_names": GRAPH / "names.tsv",
+        "objective.min_links": 1,
+        "model.fusion_layers": 2,
+        "model.entity_width": 12,
+    },
     "t-dmca": {"model.block_size": 10},
     # Step 5 of 10 lies inside a strand, and the memory takes two steps to fill.
     "transformer-xl": {"objective.strand_length": 4, "model.memory": 60, "model.adaptive_cutoffs": "[20, 70]"},

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from pipeline import events
 from pipeline.config.objectives import NextTokenObjective, StreamObjective
 from pipeline.marks import SPECIAL
 from pipeline.run_folder import RunFolder
@@ -25,6 +26,8 @@ def evaluate(
     model: LanguageModel, manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None = None
 ) -> dict[str, Any]:
     """In fp32, on the first `limit` examples in stored order, or on all."""
+    if remark := model.attach_data(manifest, run):
+        events.notice(remark)
     device = model.embeddings.device
     sums: dict[str, float] = {}
     counts: Counter[str] = Counter()

@@ -4,6 +4,7 @@ import shlex
 import sys
 
 from launch.processes import PYTHON_FLAGS
+from pipeline.config.entities import GRAPH_FILE_KEYS
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.schema import Config
 from pipeline.config.tree import settings_of
@@ -30,7 +31,7 @@ def agent_script(launch: LaunchConfig, run: RunFolder, job: str, prefix: str = "
 def local_paths(config: Config, stage: str) -> dict[str, str]:
     """What a stage's job must find on a disk, each with its key."""
     values, keys = settings_of(config), ["output", "data.dir", "fork_from"]
-    keys += ["data.dictionary", "objective.units"] * (stage == "preprocess")
+    keys += ["data.dictionary", "objective.units", *GRAPH_FILE_KEYS] * (stage == "preprocess")
     found = {values[key]: key for key in keys if values.get(key)}
     for key in ("corpus", "data.valid", "curate.exclude") * (stage == "preprocess"):
         found |= {source["path"]: key for source in values[key]}

@@ -61,6 +61,7 @@ def _model_problems(config: Config) -> Iterator[str]:
     for key, applies, needs in (
         ("memory", isinstance(objective, StreamObjective), "a stream, as in `transformer-xl` and `xlnet`"),
         ("decoder_layers", is_fragment, "a decoder, as in `mass`"),
+        ("fusion_layers", objective.kind == "entities", "linked entities, as in `ernie-thu`"),
         ("adaptive_cutoffs", is_causal, "a causal method"),
         ("block_size", is_causal, "a causal method"),
         ("compression", is_causal, "a causal method"),

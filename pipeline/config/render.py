@@ -93,7 +93,8 @@ def reference() -> str:
             config = load_config(name, [f"model.size={size}"])
             model, train = config.model, config.train
             lengths = ", ".join(dict.fromkeys(f"{phase.data.seq_len}" for phase in config.in_phases))
-            figures = [config.tokenizer.vocab_size, lengths, train.batch_size, train.steps, f"{train.lr:g}"]
+            steps = train.steps or f"{train.epochs:g} epoch"
+            figures = [config.tokenizer.vocab_size, lengths, train.batch_size, steps, f"{train.lr:g}"]
             lines.append(f"| `{name}` | `{size}` | {model.layers} × {model.width} | {' | '.join(map(str, figures))} |")
     return "\n".join(lines)
 

@@ -49,6 +49,8 @@ class Source(Section):
     """A field that lists the text's entities, as `[start, end]` in characters."""
     phrases_field: Text | None = None
     """The same for its phrases."""
+    links_field: Text | None = None
+    """A field that lists the text's mentions of a knowledge graph's entities, as `[start, end, id]` (`ernie-thu`)."""
     turns_field: Text | None = None
     """A field that lists a dialogue's turns. A record that has it needs no text."""
 

@@ -27,7 +27,7 @@ class Example:
     is_reversed: bool = False
     target_values: np.ndarray | None = None  # [targets] float32: a task's answers
     task: int = 0  # an index into `Config.tasks`
-    extras: dict[str, np.ndarray] = field(default_factory=dict)  # [length, ...] whole numbers: a method's own
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # a method's own whole numbers, by token or by link
 
     @classmethod
     def of(cls, ids: np.ndarray, targets: np.ndarray, mask_id: int | None = None) -> Self:

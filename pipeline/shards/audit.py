@@ -28,6 +28,8 @@ def audit(manifest: Manifest, root: Path, vocab_size: int) -> dict[str, Any]:
     """Raises DamagedError at the first fault; otherwise returns the data's statistics."""
     counts = np.zeros(vocab_size, np.int64)
     found: Counter[str] = Counter()
+    if manifest.entities:
+        _read(manifest.entities, root)
     with tempfile.TemporaryDirectory(prefix="maskwright-") as scratch:
         overlap = Overlap(manifest, Path(scratch))
         for index, (store, by_split) in enumerate(_checked_shards(manifest, root, vocab_size)):
@@ -69,7 +71,7 @@ def _checked_shards(manifest: Manifest, root: Path, vocab_size: int) -> Iterator
 
 
 def _check_shard(shard: Shard, manifest: Manifest, root: Path, vocab_size: int) -> _Checked:
-    for file in filter(None, (shard.store, shard.units, shard.removed)):
+    for file in shard.store_files:
         _read(file, root)
     store, place, config = shard.open(root), root / shard.store.path, manifest.config
     splits = store.split(shard.held_out_below)

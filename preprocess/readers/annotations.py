@@ -10,6 +10,7 @@ import orjson
 
 from pipeline.config.source import Source
 from pipeline.ragged import offsets_of
+from pipeline.shards.entity_table import entity_key
 
 
 class MalformedRecord(Exception):
@@ -24,6 +25,7 @@ class Annotations:
     entities: np.ndarray | None = None  # [spans, 2]: start and end, in order and apart
     phrases: np.ndarray | None = None
     turns: np.ndarray | None = None  # [turns, 2]: start, and 1 for a response
+    links: np.ndarray | None = None  # [mentions, 2]: start, in order, and the key of the entity's id
 
 
 def named_fields(source: Source) -> dict[str, str]:
@@ -42,7 +44,7 @@ def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[
     if "turns" in given and (given["turns"] or not isinstance(text, str)):
         turns = _read_turns(given["turns"], names["turns"])
         counted_in = "\n".join(said for said, _ in turns)
-        if text and text != counted_in and (given.get("entities") or given.get("phrases")):
+        if text and text != counted_in and any(map(given.get, ("entities", "phrases", "links"))):
             raise MalformedRecord(
                 f"its spans could count in its text or in `{names['turns']}`, which differ. Remove one of the two."
             )
@@ -51,7 +53,9 @@ def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[
         found["words"] = _read_words(given["words"], names["words"], text)
     for kind in ("entities", "phrases"):
         if kind in given:
-            found[kind] = _read_spans(given[kind], names[kind], counted_in)
+            found[kind] = _longest_first(_read_spans(given[kind], names[kind], counted_in))
+    if "links" in given:
+        found["links"] = _read_links(given["links"], names["links"], counted_in)
     return text, Annotations(**found) if found else None
 
 
@@ -131,7 +135,24 @@ def _read_spans(items: list[Any], name: str, text: str) -> np.ndarray:
             )
         spans.append(span)
     visible_before = offsets_of(~np.strings.isspace(np.frombuffer(text.encode("utf-32-le"), "<U1")))
-    return _longest_first(visible_before[np.array(spans, np.int64).reshape(-1, 2)])
+    return visible_before[np.array(spans, np.int64).reshape(-1, 2)]
+
+
+def _read_links(items: list[Any], name: str, text: str) -> np.ndarray:
+    spans, keys = [], []
+    for item in items:
+        link = [item.get("start"), item.get("end"), item.get("id")] if isinstance(item, dict) else item
+        entity: Any = link[2] if isinstance(link, list) and len(link) == 3 else None
+        if not (_is_whole_number(entity) or (isinstance(entity, str) and entity.strip())):
+            raise MalformedRecord(
+                f'`{name}` holds {show(item)}. Write a link as [start, end, id] or {{"start": …, "end": …, "id": …}}.'
+            )
+        spans.append(link[:2])
+        keys.append(entity_key(entity.strip() if isinstance(entity, str) else f"{int(entity)}"))
+    places = _read_spans(spans, name, text)
+    key_at = dict(zip(map(tuple, places[::-1].tolist()), keys[::-1], strict=True))  # Of two on one span, the first.
+    kept = [(start, key_at[start, end]) for start, end in _longest_first(places).tolist()]
+    return np.array(kept, np.int64).reshape(-1, 2)
 
 
 def _is_whole_number(value: Any) -> bool:

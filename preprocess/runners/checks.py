@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 
+from pipeline.config.entities import GRAPH_FILE_KEYS
 from pipeline.config.runner import VARIABLE, PreprocessConfig
 from pipeline.config.schema import Config
 from pipeline.config.tree import settings_of
@@ -88,7 +89,7 @@ def _check_places(config: Config) -> None:
     for key, path in places:
         if path and "://" not in path:
             raise InputError(f"{key}={path} {unseen}. Use a gs:// or s3:// path.")
-    for key in ("data.dictionary", "objective.units"):
+    for key in ("data.dictionary", "objective.units", *GRAPH_FILE_KEYS):
         if values.get(key) and not settings.image:
             raise InputError(f"{key}={values[key]} {unseen}. Put it at the same path in a preprocess.image.")
     # Given none, Beam would make a bucket.

@@ -105,6 +105,7 @@ OWN_KEYS = {
     **{key: {"spans", "pair_label"} for key in ["bert", "bert-wwm", "ernie"]},
     **{key: {"spans"} for key in ["modernbert", "roberta", "spanbert", "mass"]},
     **{key: set() for key in ["gpt", "gpt2", "transformer-xl", "t-dmca"]},
+    "ernie-thu": {"spans", "pair_label", "links"},
     "unilm": {"spans", "mode_label", "pair_label"},
     "xlnet": {"spans", "order", "reversed", "pair_label"},
 }

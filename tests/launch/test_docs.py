@@ -21,6 +21,10 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
     Path("text.jsonl").write_text(first_block("json", METHODS))
     Path("units.txt").write_text("Cape Wrath\nNew Orleans\n")
     given = [word for word in first_block("sh", METHODS).split() if "=" in word]
+    if recipe == "ernie-thu":
+        Path("triples.tsv").write_text("cape_wrath\tin\tscotland\nnew_orleans\tin\tlouisiana\n")
+        Path("names.tsv").write_text("cape_wrath\tCape Wrath\nnew_orleans\tNew Orleans\n")
+        given += ["objective.triples=triples.tsv", "objective.entity_names=names.tsv", "objective.min_links=1"]
     with preprocessing_in_process():
         run = run_stages(
             load_config(recipe, given + ["objective.units=units.txt"] * (recipe == "ernie")), ["preprocess"]

@@ -63,12 +63,17 @@ def store_of(documents):
     tokens = (np.arange(len(marks)) % (EOD - FIRST_ID) + FIRST_ID).astype(np.uint16)
     for array in (tokens, marks, offsets):
         array.flags.writeable = False  # As in a mapped shard, so that each kernel is compiled once.
-    return replace(store, tokens=Ragged(tokens, offsets), marks=Ragged(marks, offsets))
+    # Every fifth token is linked, to one of seven entities.
+    linked = np.arange(0, len(tokens), 5)
+    links = np.column_stack([linked - offsets[np.searchsorted(offsets, linked, side="right") - 1], linked % 7])
+    links = Ragged(links.astype(np.uint32), np.searchsorted(linked, offsets))
+    return replace(store, tokens=Ragged(tokens, offsets), marks=Ragged(marks, offsets), links=links)
 
 
 @cache
 def sampler_for(recipe, seq_len, *overrides, dataset=TRAIN):
     seq_len = max(seq_len, 9) if recipe == "xlnet" else seq_len  # Its two segments need one place more.
+    overrides = ("objective.min_links=0", *overrides) if recipe == "ernie-thu" else overrides
     return build_sampler(load_config(recipe, [f"data.seq_len={seq_len}", *overrides]), PLAIN_VOCABULARY, dataset)
 
 

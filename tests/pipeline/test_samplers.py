@@ -28,7 +28,7 @@ from tests.pipeline.sampling import (
 )
 from tests.support import PLAIN_VOCABULARY
 
-RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0}
+RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0, "ernie-thu": 1}
 # These mask by a rule of their own: the tokens that they may predict beside the text's.
 SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}} | {
     name: {EOD} for name in ("gpt", "gpt2", "transformer-xl")

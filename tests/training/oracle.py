@@ -24,6 +24,7 @@ def untrained(root, config=None, randomise=False):
     tokenizer = Manifest.of(run).load_tokenizer(run)
     model = build_model(config, tokenizer.vocab_size).eval()
     model.fit_to_corpus(lambda: count_tokens(Manifest.of(run), run, tokenizer.vocab_size))
+    model.attach_data(Manifest.of(run), run)
     if randomise:  # Biases and gains too, and large enough that attention matters.
         for parameter in model.parameters():
             parameter.data += 0.2 * torch.randn_like(parameter)

@@ -27,7 +27,7 @@ class Batch:
     target_offsets: Tensor  # [R + 1] into M
     most_targets: int  # in a row
     labels: dict[str, Tensor] = field(default_factory=dict)  # [R] each
-    extras: dict[str, Tensor] = field(default_factory=dict)  # [T, ...] each
+    extras: dict[str, Tensor] = field(default_factory=dict)  # [T, ...] each, or a row for each link
     levels: Tensor | None = None  # [T]: a token sees those whose level is at most its own
     boundaries: Tensor | None = None  # [n, 3] into T: a target, and the tokens just before and after its span
     decoder_ids: Tensor | None = None  # [M]

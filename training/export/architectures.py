@@ -1,5 +1,6 @@
 """Choosing the transformers class for a model."""
 
+from pipeline.config.entities import EntityObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from training.export.architecture import Architecture
@@ -22,6 +23,8 @@ BY_MODEL_TYPE = {
 
 def architecture_of(config: Config) -> Architecture:
     candidates = [known for known in _ARCHITECTURES if isinstance(config.objective, known.objective)]
+    if isinstance(config.objective, EntityObjective):  # None has fusion layers.
+        candidates = []
     nearest = min(candidates, key=lambda candidate: len(candidate.mismatches(config)), default=None)
     needed = nearest.mismatches(config) if nearest else []
     if nearest and not needed:
