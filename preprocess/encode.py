@@ -13,8 +13,10 @@ from pipeline.tokenizer.base import Tokenizer
 from preprocess.chinese import ChineseSegmenter
 from preprocess.readers.annotations import Annotations
 from preprocess.segment import SPACE, mark_text
-from preprocess.supplied import mark_spans_and_turns, mark_words, places_of
+from preprocess.supplied import link_tokens, mark_spans_and_turns, mark_words, places_of
 from preprocess.word_table import WordTable
+
+_NO_LINKS = np.zeros((0, 2), np.int64)
 
 
 class DocumentEncoder:
@@ -29,7 +31,7 @@ class DocumentEncoder:
         return columns["tokens"], columns["marks"]
 
     def columns(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> dict[str, Ragged]:
-        """The same by their names in a store, with the spellings that it keeps."""
+        """The same by their names in a store, with the supplied links and the spellings."""
         text = np.frombuffer(b"".join(texts), np.uint8)
         text_offsets = offsets_of(list(map(len, texts)))
         byte_marks = mark_text(text, text_offsets)
@@ -55,9 +57,14 @@ class DocumentEncoder:
         finally:
             gc.enable()
         marks = Ragged(_mark_tokens(byte_marks, text_offsets, starts, offsets), offsets)
+        links = [_NO_LINKS] * len(texts)
         for row, given, places in annotated:
-            mark_spans_and_turns(marks[row], Ragged(starts, offsets)[row] - text_offsets[row], places, given)
+            own_starts = Ragged(starts, offsets)[row] - text_offsets[row]
+            mark_spans_and_turns(marks[row], own_starts, places, given)
+            if given.links is not None:
+                links[row] = link_tokens(own_starts, places, given.links)
         columns = {"tokens": Ragged(ids.astype(self.tokenizer.id_type), offsets), "marks": marks}
+        columns["supplied_links"] = Ragged(np.concatenate([_NO_LINKS, *links]), offsets_of(list(map(len, links))))
         if self.tokenizer.has_whole_words:
             within = Ragged(starts - text_offsets[:-1].repeat(np.diff(offsets)), offsets)
             columns |= spelling_columns(texts, columns["tokens"], within, self.tokenizer)

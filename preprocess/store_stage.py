@@ -183,6 +183,8 @@ def build_store(
         )
         for name in blocks[0]
     }
+    if not len(columns["supplied_links"].values):
+        del columns["supplied_links"]
     store = Store(
         id=Strings(np.frombuffer(b"".join(ids), np.uint8), offsets_of(list(map(len, ids)))),
         bytes=np.array([len(document.text) for document in kept], np.uint32),

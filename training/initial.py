@@ -40,8 +40,10 @@ _HEADS = {
     "boundary_head": "the span-boundary head",
     "word_heads": "the word tasks' heads",
     "sentence_heads": "the sentence tasks' heads",
-    "encoder": "the task embeddings",  # No other part of it can be new.
+    "tasks": "the task embeddings",
     "first_query": "the query stream's start",
+    "entity_head": "the entity head",
+    "blocks": "the fusion layers' weights for entities",  # No other part of a block may come or go.
 }
 
 
@@ -86,11 +88,16 @@ def load_initial(model: LanguageModel, run: RunFolder) -> None:
     marker = InitialMarker.load(run.initial / INITIAL_MARKER)
     weights, state = load_file(marker.weights.checked(run.initial)), model.state_dict()
     for name, weight in state.items():
-        if name.startswith("encoder.") and name not in weights:
+        if _is_needed(name) and name not in weights:
             raise DamagedError(f"{run.initial} lacks {name}. Remove that folder, and run the same command again.")
         if name in weights and weights[name].shape != weight.shape:
             raise DamagedError(f"{run.initial} has another shape for {name}. Remove that folder, and run again.")
     model.load_state_dict({name: weights[name] for name in state.keys() & weights.keys()}, strict=False)
+
+
+def _is_needed(name: str) -> bool:
+    """Whether the origin must have this weight."""
+    return name.startswith("encoder.") and ".entities." not in name
 
 
 def _needs_specials(config: Config, origin: Trained) -> bool:
@@ -113,7 +120,7 @@ def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -
     if _TASKS in wanted:  # New ones add nothing, so that the model starts out predicting as it did.
         weights.setdefault(_TASKS, torch.zeros(wanted[_TASKS].shape))
     for key, weight in wanted.items():
-        if (weights[key].shape != weight.shape) if key in weights else key.startswith("encoder."):
+        if (weights[key].shape != weight.shape) if key in weights else _is_needed(key):
             raise InputError(f"{name} has changed since this run's config was made: {key} does not fit. Run again.")
     if isinstance(origin.config.objective, KnowledgeObjective) != isinstance(config.objective, KnowledgeObjective):
         # To ERNIE 1 is the true pair, and to the others the random one.
@@ -151,5 +158,5 @@ def _grown(key: str, table: Tensor, rows: int, config: Config) -> Tensor:
 
 
 def _heads(keys: Iterable[str]) -> str:
-    modules = {key.partition(".")[0] for key in keys}
+    modules = {key.removeprefix("encoder.").partition(".")[0] for key in keys}
     return ", ".join(sorted({_HEADS.get(module, module.replace("_", " ")) for module in modules}))

@@ -66,7 +66,7 @@ class ContinualObjective(MaskedObjective):
             yield "No phase masks, so the model would never learn to predict tokens. Raise objective.tasks.masking."
         if self.span_boundary:
             yield "objective.span_boundary is no task of objective.kind=continual. Set it to false."
-        if 0 < config.model.task_types < len(TASKS):
+        if 0 < config.transformer.task_types < len(TASKS):
             yield f"There are {len(TASKS)} tasks. Set model.task_types to {len(TASKS)}, or to 0 for no task embeddings."
         if any(source.query_field for source in config.sources) and not trained["relevance"]:
             yield "`query_field` has no effect with objective.tasks.relevance=false. Remove one of them."

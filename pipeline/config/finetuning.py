@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pipeline import recipes
+from pipeline.config.kinds import SIDE_FILE_KEYS
 from pipeline.config.objectives import FragmentObjective, NextTokenObjective, UnifiedObjective
 from pipeline.config.phases import keys_of
 from pipeline.config.recurrent import TranslationObjective
@@ -48,7 +49,7 @@ def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chos
     kept = {key: value for key, value in pretraining.items() if key.startswith(("model.", "tokenizer.", "objective."))}
     has_windows = any(task["task"] == "span" for task in chosen["tasks"])
     settings = kept | {"data.seq_len": min(origin.context, _LONGEST_WINDOW if has_windows else _LONGEST)}
-    settings |= {key: None for key in ("objective.units", "objective.vectors") if kept.get(key)}
+    settings |= {key: None for key in SIDE_FILE_KEYS if key.startswith("objective.") and kept.get(key)}
     settings |= recipes.load(preset).settings
     own = recipes.load(origin.recipe).finetuning
     is_frozen = str(chosen.get("finetune.features", own.get("finetune.features"))).lower() in ("true", "yes", "on", "1")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from pipeline.config.continual import ContinualObjective
-from pipeline.config.entities import EntityObjective
+from pipeline.config.entities import GRAPH_FILES, EntityObjective
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import (
     CausalObjective,
@@ -61,3 +61,5 @@ AnyModel = Annotated[
     Field(discriminator="kind"),
     BeforeValidator(_with_kind),
 ]
+# The local files that preprocessing reads beside the corpus.
+SIDE_FILE_KEYS = ("data.dictionary", *(f"objective.{name}" for name in ("units", "vectors", *GRAPH_FILES)))

@@ -15,7 +15,7 @@ from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
 from pipeline.config.finetuning import finetuning_defaults, gather_tasks, with_task_prefixes
-from pipeline.config.kinds import Objective
+from pipeline.config.kinds import SIDE_FILE_KEYS, Objective
 from pipeline.config.schema import Config
 from pipeline.config.source import as_sources
 from pipeline.config.tree import (
@@ -34,7 +34,7 @@ from pipeline.places import place
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-_LOCAL_KEYS = ("data.dictionary", "objective.units", "objective.vectors", "launch.hostfile")
+_LOCAL_KEYS = (*SIDE_FILE_KEYS, "launch.hostfile")
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
 _KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.)?(labels|name|columns)"

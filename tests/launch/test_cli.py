@@ -106,6 +106,7 @@ OWN_KEYS = {
     **{key: {"spans"} for key in ["modernbert", "roberta", "spanbert", "mass"]},
     **{key: set() for key in ["gpt", "gpt2", "transformer-xl", "t-dmca", "elmo", "ulmfit", "siatl", "cove"]},
     "ernie2": {"spans", "task_label", "task_type_ids", "capitalisation_target", "token_document_target"},
+    "ernie-thu": {"spans", "pair_label", "links"},
     "unilm": {"spans", "mode_label", "pair_label"},
     "xlnet": {"spans", "order", "reversed", "pair_label"},
 }

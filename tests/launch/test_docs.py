@@ -25,6 +25,10 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
         Path("text.en").write_text("Storms rattled the shutters.\n")
         Path("text.de").write_text("Der Sturm war laut.\n")
         given += ["corpus=text.en", "corpus.parallel=text.de"]
+    if recipe == "ernie-thu":
+        Path("triples.tsv").write_text("cape_wrath\tin\tscotland\nnew_orleans\tin\tlouisiana\n")
+        Path("names.tsv").write_text("cape_wrath\tCape Wrath\nnew_orleans\tNew Orleans\n")
+        given += ["objective.triples=triples.tsv", "objective.entity_names=names.tsv", "objective.min_links=1"]
     with preprocessing_in_process():
         run = run_stages(
             load_config(recipe, given + ["objective.units=units.txt"] * (recipe in ("ernie", "ernie2"))), ["preprocess"]

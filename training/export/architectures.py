@@ -21,8 +21,8 @@ BY_MODEL_TYPE = {
 
 
 def architecture_of(config: Config) -> Architecture:
-    known = _ARCHITECTURES if config.model.kind == "transformer" else ()
-    candidates = [one for one in known if isinstance(config.objective, one.objective)]
+    is_plain = config.model.kind == "transformer" and not config.transformer.fusion_layers
+    candidates = [one for one in _ARCHITECTURES if is_plain and isinstance(config.objective, one.objective)]
     nearest = min(candidates, key=lambda candidate: len(candidate.mismatches(config)), default=None)
     needed = nearest.mismatches(config) if nearest else []
     if nearest and not needed:

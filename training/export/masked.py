@@ -41,7 +41,11 @@ def _bert_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _ernie_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
     name = "ErnieForPreTraining" if isinstance(config.objective, PairedObjective) else "ErnieForMaskedLM"
-    tasks = {"use_task_id": True, "task_type_vocab_size": config.model.task_types} if config.model.task_types else {}
+    tasks = (
+        {"use_task_id": True, "task_type_vocab_size": config.transformer.task_types}
+        if config.transformer.task_types
+        else {}
+    )
     return _bert_settings(config, tokenizer) | {"architectures": [name], "model_type": "ernie"} | tasks
 
 
