@@ -10,8 +10,13 @@ from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
 from training.export.architecture import ACTIVATIONS, UNREAD_POSITIONS, Architecture, shared_settings
 
-_ENCODER = {"embedding_norm": True, "scale_embeddings": False, "attention_bias": True, "output_bias": True}
-_ENCODER |= {"task_types": 0}
+_ENCODER = {
+    "embedding_norm": True,
+    "scale_embeddings": False,
+    "attention_bias": True,
+    "output_bias": True,
+    "task_types": 0,
+}
 _LIKE_BERT = _ENCODER | {"norm": "post", "positions": "learned", "gated": False, "bias": True, "local_window": None}
 
 
