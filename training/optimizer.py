@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adagrad import adagrad
 
 from pipeline.config.schema import Config, OptimizerConfig
 
@@ -53,7 +54,19 @@ class _Adamax(_Stepping, torch.optim.Adamax):
     pass
 
 
-class _Adagrad(_Stepping, torch.optim.Adagrad):
+class _FunctionalAdagrad(torch.optim.Optimizer):
+    """ZeRO 3 would swap a `torch.optim.Adagrad` for a new one, which has lost our groups, rates and state."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            sums, steps = ([self.state[weight][key] for weight in weights] for key in ("sum", "step"))
+            settings = {key: group[key] for key in ("lr", "weight_decay", "eps")}
+            adagrad(weights, [weight.grad for weight in weights], sums, steps, lr_decay=0, maximize=False, **settings)
+
+
+class _Adagrad(_Stepping, _FunctionalAdagrad):
     pass
 
 
@@ -89,10 +102,9 @@ def build_optimizer(
     builders: dict[str, Callable[[], _Stepping]] = {
         "adamw": lambda: _AdamW(groups, train.lr, settings.betas, settings.eps, fused=True),
         "adamax": lambda: _Adamax(groups, train.lr, settings.betas, settings.eps),
-        "adagrad": lambda: _Adagrad(groups, train.lr, eps=settings.eps),
+        "adagrad": lambda: _Adagrad(groups, {"lr": train.lr, "eps": settings.eps}),
         "asgd": lambda: _AveragedSgd(groups, train.lr),
     }
     optimizer = builders[settings.kind]()
     optimizer.skips = skips
-    optimizer.state.clear()  # Adagrad has made its own, for whole weights.
     return optimizer

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pipeline.config.objectives import KnowledgeObjective, PairedObjective, PairObjective, PermutationObjective
+from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.continual import ContinualSampler
@@ -25,10 +26,7 @@ def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figu
         yield from task_figures(passes, sampler)
         return
     if not isinstance(sampler.objective, PairedObjective | PermutationObjective):
-        # With no partners to draw, a pass reads each token once.
-        read = sum(int(one.columns["ranges"].values[:, 2].sum()) for one in passes)
-        stored = sum(int(one.store.tokens.lengths[one.documents].sum()) for one in passes)
-        yield Figure("reads_per_token", read / stored, 1, 1, 1, stored)
+        yield _reads(passes, sampler)
         return
     yield from _balance(passes, sampler)
     if isinstance(sampler.objective, PairObjective):
@@ -36,6 +34,16 @@ def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figu
     if isinstance(sampler.objective, PairedObjective):
         random = random_pair_label(sampler.objective)
         yield Figure.of_rule("mislabelled_pairs", np.concatenate([_mislabelled(one, random) for one in passes]))
+
+
+def _reads(passes: Sequence[StoredPass], sampler: Sampler) -> Figure:
+    """With no partners to draw, a pass reads each token once in each direction, but for translations too long."""
+    read = sum(int(one.columns["ranges"].values[:, 2].sum()) for one in passes)
+    stored = due = sum(int(one.store.tokens.lengths[one.documents].sum()) for one in passes)
+    if isinstance(sampler.objective, TranslationObjective):
+        due -= sum(sampler.cut(one.store, one.documents, one.fresh_number, one.shard).cut_off for one in passes)
+    expected = (1 + isinstance(sampler.objective, BidirectionalObjective)) * due / stored
+    return Figure("reads_per_token", read / stored, expected, expected, expected, stored)
 
 
 def _balance(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:

@@ -8,7 +8,7 @@ import pytest
 
 from launch.verification import show_verification, verify_run
 from pipeline.config.load import load_config
-from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.objectives import ShiftedObjective
 from pipeline.errors import DamagedError, Failure
 from pipeline.ragged import Ragged
 from pipeline.run_folder import open_run
@@ -43,7 +43,7 @@ def test_every_recipe_passes_in_every_phase(prepared, recipe):
     examples = [reader.read(0, 0, row) for row in range(len(seen.lengths))]
     inputs = np.where(seen.is_target, seen.shown, seen.tokens)
     assert inputs.tolist() == np.concatenate([one.input_ids for one in examples]).tolist()
-    if not isinstance(manifest.config.objective, NextTokenObjective):
+    if not isinstance(manifest.config.objective, ShiftedObjective):
         assert seen.positions[seen.is_target].tolist() == [at for one in examples for at in one.target_positions]
 
 
@@ -76,7 +76,7 @@ def wrong_figures(store, claimed, maker=None, alter=None, shard="shard"):
 
 
 def test_no_false_alarm_on_few_or_short_documents(recipe):
-    draws, samplers = np.random.default_rng(0), [sampler_of(recipe), sampler_of(recipe, "data.seq_len=12")]
+    draws, samplers = np.random.default_rng(0), [sampler_of(recipe), sampler_for(recipe, 12)]
     if recipe in ("bert", "bert-wwm", "roberta", "spanbert", "unilm"):
         samplers += [sampler_of(recipe, "objective.max_predictions=3"), sampler_of(recipe, "objective.mask_rate=0.9")]
     if recipe in ("roberta", "ernie"):

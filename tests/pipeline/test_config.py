@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -252,10 +253,12 @@ def test_mistakes_in_a_file_are_placed(tmp_path, text, message):
 def test_every_size_survives_being_written(recipe, tmp_path):
     file = tmp_path / "run.yaml"
     for size in recipes.load(recipe).sizes:
-        config = load_config(recipe, [f"model.size={size}", "corpus=a b: 'c'\n#d"])
+        config = load_config(
+            recipe, [f"model.size={size}", "corpus=a b: 'c'\n#d", *["corpus.parallel=e"] * (recipe == "cove")]
+        )
         file.write_text(as_yaml(config))
         assert load_config(str(file)) == config
-        file.write_text(describe_recipe(recipe, []).replace("size: base", f"size: {size}"))
+        file.write_text(re.sub(r" size: \w+", f" size: {size}", describe_recipe(recipe, [])))
         assert load_config(str(file)) == load_config(recipe, [f"model.size={size}"])
 
 

@@ -128,8 +128,9 @@ def test_an_unsuited_method_is_named(model_type, recipe, message, tmp_path):
 
 
 def test_every_recipes_run_can_be_continued(recipe, tmp_path):
-    origin = load_config(recipe, ["model.size=small"])
+    origin = load_config(recipe, ["model.size=mini" if recipe == "cove" else "model.size=small"])
     (tmp_path / "config.yaml").write_text(as_yaml(origin))
     config = continuing(recipe, tmp_path)
     assert config.context == origin.context
-    assert config.model.model_copy(update={"init_from": None, "max_positions": None}) == origin.model
+    unset = {"init_from", "max_positions"}
+    assert config.model.model_dump(exclude=unset) == origin.model.model_dump(exclude=unset)

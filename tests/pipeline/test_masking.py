@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -130,7 +131,7 @@ def test_where_random_tokens_come_from(recipe_name):
     store = replace(store, tokens=Ragged(tokens, store.tokens.offsets))
     sampler = sampler_for.__wrapped__(recipe_name, 128)
     specials = replace(PLAIN_VOCABULARY.specials, eod=19)
-    sampler.tokenizer = type(PLAIN_VOCABULARY)(specials=specials, vocab_size=20)
+    sampler.tokenizer = SimpleNamespace(specials=specials, vocab_size=20)
     shown = np.concatenate([one.input_ids[one.target_positions] for one in copies(sampler, store, 3000)])
     counts = np.bincount(shown[~np.isin(shown, [MASK, 5, 3])], minlength=20)
     expected = np.zeros(20)

@@ -113,7 +113,7 @@ def test_a_stored_pass_of_real_text_is_small(real_data, tmp_path):
             text_tokens = part.file.read(run.shards)[0]["ranges"].values[:, 2].sum()
             costs[name] = max(costs.get(name, 0), round(float(part.file.size / text_tokens), 2))
     print("Bytes for each example token, without the special ones:", costs)
-    assert all(cost <= (2 if name in ("xlnet", "mass", "elmo") else 1) for name, cost in costs.items()), costs
+    assert all(cost <= (2 if name in ("xlnet", "mass", "ernie2") else 1) for name, cost in costs.items()), costs
 
 
 def test_a_flipped_byte_is_never_read(bert_run):

@@ -37,7 +37,14 @@ RUNS = {
     "ulmfit": (
         "ulmfit",
         ["classify"],
-        ["train.micro_batch_size=2", "finetune.norm_group=2", "finetune.new_words=1", "train.steps=12"],
+        # A bias before batch norm has a gradient of mere rounding, of which a tiny epsilon would make whole steps.
+        [
+            "train.micro_batch_size=2",
+            "finetune.norm_group=2",
+            "finetune.new_words=1",
+            "train.steps=12",
+            "train.optimizer.eps=1e-4",
+        ],
     ),
     "siatl": ("siatl", ["classify"], [NO_DROPOUT, "train.steps=12", "finetune.lm_weight_decay=[0.5, 4]"]),
     "patient": (

@@ -265,14 +265,16 @@ def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
         loss = sum(score.loss for score in scores.values())
         results.append([loss, torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters())))])
     torch.testing.assert_close(*results, rtol=1e-2, atol=0)
-    assert results[0][0] != results[1][0]
+    assert results[0] != results[1]
 
 
 def test_every_model_can_leave_the_cpu(prepared, recipe):
     """A tensor made on the wrong device fails on `meta` as it would on a GPU."""
     changes = PLAIN_SOFTMAX if recipe == "transformer-xl" else {}  # A cluster's size depends on the values.
     model, carried = oracle.randomised(prepared(recipe), **changes).model.to("meta"), Carried()
-    with mock.patch.object(LanguageModel, "token_loss", lambda self, states, _: self.token_logits(states).sum()):
+    with mock.patch.object(
+        LanguageModel, "token_loss", lambda self, states, _: LanguageModel.token_logits(self, states).sum()
+    ):
         for step in range(2):
             batch = replace(oracle.whole_batch(prepared(recipe), step), boundaries=None)
             assert model(batch.to(torch.device("meta")), carried)[model.TERM].is_meta

@@ -29,7 +29,7 @@ BASE = {
     "train__micro_batch_size": 2,
     "train__checkpoint_every": 5,
 }
-RATES = [2e-3 * share for share in (0.5, 1, *(eighths / 8 for eighths in range(8, 0, -1)))]
+SCHEDULE = (0.5, 1, *(eighths / 8 for eighths in range(8, 0, -1)))
 DROPOUT = {"dropout": 0.1}
 
 OPTIMIZERS = {
@@ -52,6 +52,8 @@ REGROUPED = Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")
 
 def settings_of(recipe, changes):
     changes = BASE | ({"train__clip": 0.05} if recipe in RECURRENT else {}) | changes  # Their gradients start small.
+    if recipe in ("ulmfit", "siatl") and changes["train__lr"] == BASE["train__lr"]:  # And so do their states.
+        changes["train__lr"] = 2e-2
     return settings(recipe, **dropouts(recipe, changes.pop("dropout", 0)), **changes)
 
 
@@ -146,11 +148,13 @@ def plain_torch(root, recipe):
     lengths = {"ernie": [4, 3, 3], "ernie2": [1, 1, 2, 6]}.get(recipe, [10])
     batches = [oracle.whole_batch(root, step, phase=phase) for phase, n in enumerate(lengths) for step in range(n)]
     trained.model.train()  # For ELMo's sampling and AWD-LSTM's penalties.
-    losses, norms = oracle.plain_loop(list(model.parameters()), mean_loss, batches, RATES, config.train)
+    rates = [config.train.lr * share for share in SCHEDULE]
+    losses, norms = oracle.plain_loop(list(model.parameters()), mean_loss, batches, rates, config.train)
     assert mean_loss(batches[0]) < losses[0] - 0.1 and min(norms) > config.train.clip
     trained.model.eval()
     valid = validation_batches(Manifest.of(run), run, 13, oracle.one_process(13), 0, len(lengths) - 1)
-    return {"loss": losses, "grad_norm": norms, "valid_loss": [mean_loss(*(batch for batch, _ in valid)).item()]}
+    valid_loss = mean_loss(*(batch for batch, _ in valid)).item()
+    return {"loss": losses, "grad_norm": norms, "lr": rates, "valid_loss": [valid_loss]}
 
 
 @each("plain", "regrouped")
@@ -159,7 +163,7 @@ def test_fp32_agrees_with_a_plain_torch_loop(runs, prepared, recipe, name):
     for key, expected in plain_torch(prepared(recipe), recipe).items():
         expected = expected[-steps:]
         assert curve(run, key)[-len(expected) :] == pytest.approx(expected, abs=1e-5, rel=0), key
-    assert curve(run, "lr") == pytest.approx(RATES[-steps:])
+    assert curve(run, "lr") == pytest.approx(plain_torch(prepared(recipe), recipe)["lr"][-steps:])
 
 
 @pytest.mark.parametrize("zero", STAGES)
@@ -214,12 +218,12 @@ def test_other_optimizers_agree_with_torchs_across_a_resume(runs, prepared, kind
         if kind == "asgd"
         else torch.optim.Adagrad(groups, initial_accumulator_value=1 / 400, eps=1e-6)
     )
-    for step, rate in enumerate(RATES):
+    for step, share in enumerate(SCHEDULE):
         counts = model.counts(batch := oracle.whole_batch(prepared(recipe), step))
         (loss := sum(score.loss / counts[name] for name, score in model(batch, carried).items())).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
         for group in optimizer.param_groups:
-            group["lr"] = rate / 2e-3 * config.train.lr
+            group["lr"] = share * config.train.lr
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
