@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from pipeline.config.phases import keys_of
+from pipeline.config.phases import keys_of, read_phases
 from pipeline.config.tree import Settings, flatten
 from pipeline.errors import InputError
 
@@ -50,16 +50,21 @@ def finetuning_names() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("finetuning/*.yaml"))
 
 
+def _layer(tree: Settings) -> Settings:
+    """With dotted keys, inside its phases too."""
+    return {key: read_phases(value) if key == "phases" else value for key, value in flatten(tree).items()}
+
+
 @cache
 def load(name: str) -> Recipe:
     if name not in names() + finetuning_names():
         raise InputError(f"There is no recipe `{name}`. Choose from {', '.join(names())}.")
     tree = yaml.safe_load(next(_FOLDER.rglob(f"{name}.yaml")).read_bytes())
     summary, parent = tree.pop("summary"), tree.pop("extends", None)
-    sizes = {size: flatten(changes) for size, changes in tree.pop("sizes", {}).items()}
-    finetuning = flatten(tree.pop("finetuning", {}))
+    sizes = {size: _layer(changes) for size, changes in tree.pop("sizes", {}).items()}
+    finetuning = _layer(tree.pop("finetuning", {}))
     if parent is None:
-        return Recipe(name, summary, flatten(tree), sizes, finetuning)
+        return Recipe(name, summary, _layer(tree), sizes, finetuning)
     base = load(parent)
     merged = {size: base.sizes.get(size, {}) | sizes.get(size, {}) for size in base.sizes | sizes}
-    return Recipe(name, summary, base.settings | flatten(tree), merged, base.finetuning | finetuning)
+    return Recipe(name, summary, base.settings | _layer(tree), merged, base.finetuning | finetuning)
