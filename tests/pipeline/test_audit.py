@@ -42,7 +42,11 @@ def test_every_recipe_passes_in_every_phase(prepared, recipe):
     seen = Sample.of([stored], build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN))
     examples = [reader.read(0, 0, row) for row in range(len(seen.lengths))]
     inputs = np.where(seen.is_target, seen.shown, seen.tokens)
-    assert inputs.tolist() == np.concatenate([one.input_ids for one in examples]).tolist()
+    read = np.concatenate([one.input_ids for one in examples])
+    if recipe == "elmo":  # A backward sentence opens with [SEP], where its plan has [CLS].
+        specials = manifest.load_tokenizer(run).specials
+        read = np.where(read == specials.sep, specials.cls, read)
+    assert inputs.tolist() == read.tolist()
     if not isinstance(manifest.config.objective, ShiftedObjective):
         assert seen.positions[seen.is_target].tolist() == [at for one in examples for at in one.target_positions]
 
