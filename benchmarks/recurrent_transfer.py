@@ -5,7 +5,8 @@
 TASKS is a folder with `trec` and `ud-ewt`. The same command continues where it stopped.
 
 `ulmfit` and `siatl` classify TREC's questions from a few labels. Beside each stands the same network with random
-weights, which trains all its layers from the first step, at each of several rates.
+weights, which trains all its layers from the first step, at each of several rates. The pretrained one is also trained
+in that plain way, which tells the weights' part from the method's.
 `elmo` is frozen under a tagger, which reads either the mix of its layers or only its static word vectors.
 """
 
@@ -17,9 +18,9 @@ import sys
 from pathlib import Path
 
 LABELS = (100, 1000)
-SCRATCH_RATES = (1e-3, 1e-2)
-# What only makes sense for a network that knows something.
-FROM_SCRATCH = {
+PLAIN_RATES = (1e-3, 1e-2)
+# Without the stages, which only make sense for a network that knows something.
+PLAINLY = {
     "ulmfit": ["phases=[]", "finetune.unfreeze_epochs=null", "train.layer_decay=1"],
     "siatl": ["finetune.lm_weight=0", "finetune.unfreeze_epochs=null", "finetune.sgd_rates=null"],
 }
@@ -55,9 +56,12 @@ def few_labels(recipe: str, trained: Path, untrained: Path, tasks: Path, seeds: 
         train = write_questions(tasks / "trec" / "train.txt", folder / f"train-{count}.jsonl", count)
         name, task = f"{recipe}, {count:,} labels", ["task=classify", f"train_file={train}", f"valid_file={valid}"]
         report(f"{name}, pretrained", trained, folder / f"tuned-{count}", seeds, *task)
-        for rate in SCRATCH_RATES:
-            settings = [*task, *FROM_SCRATCH[recipe], f"train.lr={rate}"]
+        for rate in PLAIN_RATES:
+            settings = [*task, *PLAINLY[recipe], f"train.lr={rate}"]
             report(f"{name}, from scratch at {rate}", untrained, folder / f"scratch-{count}-{rate}", seeds, *settings)
+            report(
+                f"{name}, pretrained, plainly at {rate}", trained, folder / f"plain-{count}-{rate}", seeds, *settings
+            )
 
 
 def tagging(trained: Path, tasks: Path, seeds: int) -> None:

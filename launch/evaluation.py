@@ -45,7 +45,8 @@ def evaluate_model(
         if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
             raise InputError(f"`evaluate` takes corpus=PATH, the keys under it, {', '.join(_FILE_KEYS)}; not `{key}`.")
     trained.require_vocabulary_head()
-    if isinstance(trained.config.objective, NextTokenObjective) and not _is_lossless(trained.tokenizer):
+    has_bits = isinstance(trained.config.objective, NextTokenObjective) and not trained.tokenizer.has_whole_words
+    if has_bits and not _is_lossless(trained.tokenizer):
         say("The tokenizer folds case or whitespace, which then cost no bits: bits_per_byte is too low by those.")
     if memory is not None:
         if not (trained.config.model.memory and isinstance(trained.model, TransformerLM)):

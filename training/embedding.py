@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pipeline.config.objectives import NextTokenObjective, PermutationObjective
+from pipeline.config.recurrent import SentenceObjective
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.samplers.example import Example
@@ -70,6 +71,8 @@ class Embedder:
         elif isinstance(config.objective, NextTokenObjective):
             is_framed = config.tasks and not config.writes_translations
             before, after = (before, [specials.mask]) if is_framed else ([], [specials.separator] * (not len(ids)))
+            if isinstance(config.objective, SentenceObjective) and not is_framed:
+                before, after = [specials.separator], []
             whole = -1
         reads_characters = config.model.kind == "bilm"
         unknown = iter(unknown_words(text, ids, starts, self.trained.tokenizer) if reads_characters else ())

@@ -41,8 +41,8 @@ def evaluate(
     report: dict[str, Any] = {"loss": sum(terms.values()), **terms}
     report["perplexity"] = math.exp(min(terms[model.TERM], 700)) if model.TERM in terms else None
     report["bits_per_byte"] = None
-    # Only a model that predicts each token exactly once gives the text a probability.
-    if isinstance(manifest.config.objective, NextTokenObjective):
+    # Only a model that predicts each token exactly once gives the text a probability, and only if it spells them all.
+    if isinstance(manifest.config.objective, NextTokenObjective) and not manifest.load_tokenizer(run).has_whole_words:
         share_read = counts["tokens"] / manifest.totals(dataset)["tokens"]
         report["bits_per_byte"] = sums[model.TERM] / math.log(2) / (share_read * _count_bytes(manifest, run, dataset))
     return report | {"examples": counts["examples"], "predictions": counts[model.TERM]}

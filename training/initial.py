@@ -60,9 +60,12 @@ def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
     if config.tasks and all(task.task == "tag" for task in config.tasks):
         tokenizer = with_leading_space(tokenizer)
     if config.finetune.new_words:
-        if not (tokenizer.has_whole_words and config.model.kind == "lstm"):
+        if config.model.kind != "lstm":
             raise InputError(f"finetune.new_words needs an LSTM of whole words, which {name} is not. Set it to null.")
-        tokenizer = with_new_words(tokenizer, task_texts, config.finetune.new_words)
+        if tokenizer.has_whole_words:
+            tokenizer = with_new_words(tokenizer, task_texts, config.finetune.new_words)
+        else:
+            events.notice(f"finetune.new_words adds none, as {name}'s tokenizer spells new words in pieces.")
     if has_data:
         pinned = load_tokenizer(run.tokenizer)
         if (pinned.serialized, pinned.specials) != (tokenizer.serialized, tokenizer.specials):

@@ -63,7 +63,8 @@ def staged_share(config: Config, epoch: int, depth: int, deepest: int) -> float:
     joins, rates, part = config.finetune.unfreeze_epochs, config.finetune.sgd_rates, int(depth == deepest)
     if not depth:
         return 1.0
-    if joins and epoch < (depth if joins == "one_by_one" else joins[part] - 1):
+    # With the heads idle, nothing would train if the layers waited too.
+    if joins and not config.finetune.lm_only and epoch < (depth if joins == "one_by_one" else joins[part] - 1):
         return 0.0
     return rates[part] / config.train.lr if rates else 1.0
 

@@ -55,7 +55,7 @@ def refuse_fork_changes(parent: Config, fork: Config) -> None:
     old, new = (_fixed(config, ("model.", "tokenizer.")) | dict.fromkeys(_FREE_IN_A_FORK) for config in (parent, fork))
     for settings, config in ((old, parent), (new, fork)):
         settings |= _fixed(config, ("train.optimizer.kind", "finetune.features", "finetune.answer_steps"))
-        settings |= _fixed(config, ("finetune.head", "finetune.layers", "finetune.new_words"))
+        settings |= _fixed(config, ("finetune.head", "finetune.layers", "finetune.new_words", "objective.vectors"))
         settings["finetune.lm_weight above 0"] = bool(config.finetune.lm_weight)
         settings |= {key: value for key, value in _of_tasks(config).items() if key.endswith(_SHAPE_A_HEAD)}
     remedy = "A fork keeps the model, its heads, the tokenizer and the kind of optimizer. Restore them."

@@ -51,7 +51,7 @@ def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chos
     settings = kept | {"data.seq_len": min(origin.context, _LONGEST_WINDOW if has_windows else _LONGEST)}
     settings |= {key: None for key in SIDE_FILE_KEYS if key.startswith("objective.") and kept.get(key)}
     settings |= recipes.load(preset).settings
-    own = recipes.load(origin.recipe).finetuning
+    own = recipes.load(chosen["recipe"]).finetuning
     is_frozen = str(chosen.get("finetune.features", own.get("finetune.features"))).lower() in ("true", "yes", "on", "1")
     # A method's own way is for heads, on a model that is frozen or not as it says.
     if is_frozen == own.get("finetune.features", False) and all(task["task"] != "seq2seq" for task in chosen["tasks"]):
@@ -60,8 +60,6 @@ def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chos
         settings.pop("finetune.lm_weight_decay", None)
     if all(task["task"] not in POOLED for task in chosen["tasks"]):
         settings.pop("finetune.head", None)
-    if (origin.tokenizer.algorithm or "words") != "words":
-        settings.pop("finetune.new_words", None)
     if is_frozen and len(set(origin.model.layer_widths)) > 1:
         settings["finetune.layers"] = [-1]
     return settings | ({"train.lr": _RATE_FOR_FEATURES} if is_frozen else {})

@@ -51,6 +51,7 @@ _DISPLACES: dict[str, Settings] = {
     "train.steps": {"train.epochs": None},
     "objective.masking": {"objective.valid_masking": None},
     "objective.fragment_tokens": {"objective.fragment_rate": None},
+    "objective.vectors": {"model.fixed_vectors": True},
     "data.valid": {"data.valid_fraction": 0},
 }
 DISPLACED_KEYS = {key for displaced in _DISPLACES.values() for key in displaced}
@@ -149,7 +150,7 @@ def _override(base: Settings, changes: Settings) -> Settings:
     if "phases" in changes:
         return settings | changes | {"phases": phases.read_phases(changes["phases"] or [])}
     if settings.get("phases"):
-        settings["phases"] = phases.without(phases.read_phases(settings["phases"]), changes)
+        settings["phases"] = phases.overruled(phases.read_phases(settings["phases"]), changes)
     return settings | changes
 
 

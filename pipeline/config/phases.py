@@ -1,7 +1,7 @@
 """The `phases` key as written: what a phase may set, and how other layers of settings act on it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pipeline.config.tree import Settings, flatten
@@ -53,6 +53,15 @@ def keys_of(phases: list[Settings]) -> set[str]:
 
 
 def without(phases: list[Settings], keys: Collection[str]) -> list[Settings]:
+    return _keeping(phases, lambda key, _: key not in keys)
+
+
+def overruled(phases: list[Settings], keys: Collection[str]) -> list[Settings]:
+    """The user's `keys` hold in every phase, except that a task's share does not make it join sooner."""
+    return _keeping(phases, lambda key, value: key not in keys or (key.startswith("objective.tasks.") and not value))
+
+
+def _keeping(phases: list[Settings], stays: Callable[[str, Any], bool]) -> list[Settings]:
     """Phases that have nothing left to set are no phases."""
-    kept = [{key: value for key, value in phase.items() if key not in keys} for phase in phases]
+    kept = [{key: value for key, value in phase.items() if stays(key, value)} for phase in phases]
     return kept if keys_of(kept) else []

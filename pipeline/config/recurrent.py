@@ -83,6 +83,8 @@ class BilmConfig(RecurrentConfig):
 class TranslatorConfig(RecurrentConfig):
     kind: Literal["translator"]
     """or `translator` (a bidirectional LSTM encoder, and a decoder that attends to it)."""
+    fixed_vectors: bool = False
+    """The encoder's word vectors do not train. `objective.vectors` turns it on (`translator`)."""
 
     @property
     def layer_widths(self) -> list[int]:
@@ -124,8 +126,7 @@ class TranslationObjective(ShiftedObjective):
     kind: Literal["translation"]
     """`translation`: a sentence's translation."""
     vectors: Text | None = None
-    """A text file of word vectors, such as GloVe's, which stay fixed as the encoder's input. Unset: they are learned
-    (`translation`)."""
+    """A text file of word vectors, such as GloVe's, as the encoder's input. Unset: they are learned (`translation`)."""
 
     def for_validation(self) -> Self:
         return self.model_copy(update={"vectors": None})

@@ -29,7 +29,6 @@ finetuning:
   phases:
     - share: 0.3333333333333333
       finetune.lm_only: true
-      finetune.unfreeze_epochs: null
       model.dropout: 0.15
       model.input_dropout: 0.2
       model.output_dropout: 0.2

@@ -161,6 +161,11 @@ def test_the_audit_finds_one_wrong_label(column, figure):
     assert {one.name for one in cut_figures([stored], sampler) if not one.is_ok} == {figure}
 
 
+def test_a_tasks_share_does_not_make_it_join_sooner():
+    config = load_config("ernie2", ["objective.tasks.distance=3"])
+    assert [phase.objective.tasks.distance for phase in config.in_phases] == [0, 0, 3, 3]
+
+
 def test_search_pairs_join_in_the_last_phase(tmp_path, capsys):
     draws, words = np.random.default_rng(0), sorted({word.strip(".!?").lower() for word in make_texts(1)[0].split()})
     pairs = {(" ".join(draws.choice(words, 2)), " ".join(draws.choice(words, 3))): i % 2 for i in range(90)}

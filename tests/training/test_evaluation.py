@@ -7,7 +7,7 @@ from pipeline.run_folder import open_run
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from tests.support import jsonl, make_texts, prepare_here
+from tests.support import RECURRENT, jsonl, make_texts, prepare_here
 from tests.training import oracle, reference
 from training.data.loader import validation_batches
 from training.evaluation import evaluate
@@ -70,4 +70,4 @@ def test_the_whole_validation_set_scores_as_in_training(prepared, recipe):
     report = evaluated(model, root)
     assert report["predictions"] == sum(len(batch.target_ids) for batch in batches)
     assert report[model.TERM] == pytest.approx(total / report["predictions"], abs=1e-5)
-    assert (report["bits_per_byte"] is None) == (model.TERM != "lm_loss")
+    assert (report["bits_per_byte"] is None) == (model.TERM != "lm_loss" or recipe in RECURRENT)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from pipeline.config.changes import refuse_fork_changes
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from pipeline.run_folder import open_run
@@ -31,7 +32,7 @@ from training.layers.state import Carried
 from training.models.pooling_heads import GroupedBatchNorm
 from training.monitoring.utilisation import count_flops
 from training.phase import phases_of, rate_at
-from training.schedule import Horizon
+from training.schedule import Horizon, staged_share
 
 
 def assert_close(ours, expected):
@@ -211,6 +212,9 @@ def test_cove_keeps_given_vectors_fixed(parallel, prepared, tmp_path):
     model = oracle.untrained(root).model
     assert model.states(rows_of([token, 3]))[:, :3].tolist() == [[1, 2, 3], [0, 0, 0]]
     assert not model.encoder.tokens.weight.requires_grad
+    assert load_config("cove", [f"model.init_from={root}"]).model.fixed_vectors
+    with pytest.raises(InputError, match=r"objective\.vectors"):
+        refuse_fork_changes(config := open_run(root)[0], config.updated("objective", vectors="other.txt"))
 
 
 def test_grouped_batch_norm_is_torchs_within_each_group():
@@ -249,6 +253,17 @@ def test_ulmfit_adds_the_tasks_words_and_has_a_triangle_for_each_phase(finetunin
     assert choose_layout(trained.config.updated("data", seq_len=512)).micro_batch_size == 16
     with pytest.raises(InputError, match="whole groups"):
         choose_layout(trained.config.updated("train", micro_batch_size=8))
+
+
+def test_no_layer_waits_while_the_language_model_is_tuned(finetuning):
+    config = open_run(finetuning("ulmfit", "phases=[{share: 0.3, finetune.lm_only: true}, {share: 0.7}]"))[0]
+    shares = [[staged_share(phase, 0, depth, 3) for depth in range(4)] for phase in config.in_phases]
+    assert shares == [[1, 1, 1, 1], [1, 0, 0, 0]]
+
+
+def test_another_recipe_brings_its_way_of_fine_tuning(finetuning):
+    config = open_run(finetuning("ulmfit", "recipe=siatl"))[0]
+    assert (config.finetune.head, config.phases) == ("attention", [])
 
 
 def test_siatls_own_loss_fades_by_the_epoch(finetuning):

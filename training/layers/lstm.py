@@ -72,8 +72,9 @@ class Lstm(nn.Module):
         holding = torch.cat([-holding[: self.cells], holding])
         weights = [torch.cat([self.input_weight, holding[:, None]], 1), weight, self.bias, torch.zeros_like(holding)]
         inputs = torch.cat([rows.float(), is_padding[..., None].float()], 2)
-        # Most CPUs have no 16-bit kernel. cuDNN would warn that it copies the weights, which are new at each step.
-        with torch.autocast("cpu", enabled=False), warnings.catch_warnings():
+        # Most CPUs have no 16-bit kernel, and for bf16 autocast gives cuDNN fp16, in which unscaled gradients vanish.
+        # cuDNN would also warn that it copies the weights, which are new at each step.
+        with torch.autocast("cuda" if rows.is_cuda else "cpu", enabled=False), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights")
             start = [part[None].contiguous() for part in state]
             outputs, _, cells = torch.lstm(inputs, start, weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)

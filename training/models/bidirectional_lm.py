@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pipeline.config.recurrent import BilmConfig
 from pipeline.config.schema import Config
 from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
 from pipeline.spelling import WORD_LENGTH, spell_vocabulary
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
@@ -80,6 +81,14 @@ class BidirectionalLM(LanguageModel):
 
     def fit_to_vocabulary(self, tokenizer: Tokenizer, run: RunFolder) -> None:
         self.encoder.spellings.copy_(torch.from_numpy(spell_vocabulary(tokenizer)))
+
+    def attach_data(self, manifest: Manifest, run: RunFolder) -> str | None:
+        if not self.samples or manifest.load_tokenizer(run).has_whole_words:
+            return None
+        return (
+            "The sampled softmax favours low ids, and this tokenizer's are not sorted by frequency, so it trains "
+            "badly. Set model.softmax=full, or tokenizer.algorithm=words."
+        )
 
     def train(self, mode: bool = True) -> Self:
         self._made = None if mode else self._made

@@ -99,12 +99,14 @@ class Translator(LanguageModel):
         model, objective = config.model, config.objective
         assert isinstance(model, TranslatorConfig) and isinstance(objective, TranslationObjective)
         self.encoder, self.decoder = Encoder(model, vocab_size), Decoder(model, vocab_size)
-        self.encoder.tokens.weight.requires_grad = not objective.vectors
+        self.encoder.tokens.weight.requires_grad = not model.fixed_vectors
+        self.has_given_vectors = bool(objective.vectors)
         self.output_weight = uniform_weights(vocab_size, 2 * model.cells, bound=(2 * model.cells) ** -0.5)
         self.vocabulary_bias = nn.Parameter(torch.zeros(vocab_size))
 
     def fit_to_vocabulary(self, tokenizer: Tokenizer, run: RunFolder) -> None:
-        if not (weight := self.encoder.tokens.weight).requires_grad:
+        if self.has_given_vectors:
+            weight = self.encoder.tokens.weight
             if (vectors := load_vectors(run)).shape != weight.shape:
                 raise InputError(f"objective.vectors are {vectors.shape[1]} wide. Set model.width to that.")
             weight.data.copy_(torch.tensor(vectors))
