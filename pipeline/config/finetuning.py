@@ -51,7 +51,8 @@ def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chos
     settings = kept | {"data.seq_len": min(origin.context, _LONGEST_WINDOW if has_windows else _LONGEST)}
     settings |= {key: None for key in SIDE_FILE_KEYS if key.startswith("objective.") and kept.get(key)}
     settings |= recipes.load(preset).settings
-    own = recipes.load(chosen["recipe"]).finetuning
+    recipe = recipes.load(chosen["recipe"])
+    own = recipe.finetuning.get(origin.model.size) or recipe.finetuning[recipe.settings["model.size"]]
     is_frozen = str(chosen.get("finetune.features", own.get("finetune.features"))).lower() in ("true", "yes", "on", "1")
     # A method's own way is for heads, on a model that is frozen or not as it says.
     if is_frozen == own.get("finetune.features", False) and all(task["task"] != "seq2seq" for task in chosen["tasks"]):

@@ -1,7 +1,7 @@
 """A recipe is a YAML file in this folder: a method's settings, and what each `model.size` changes in them.
 
 One that `extends` another starts from that one's settings and sizes. `finetuning` is the method's own way to be
-fine-tuned, which lies over the usual one.
+fine-tuned, which lies over the usual one. A size may add to it.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Recipe:
     summary: str
     settings: Settings
     sizes: dict[str, Settings]
-    finetuning: Settings
+    finetuning: dict[str, Settings]  # by size
 
     @property
     def sized_keys(self) -> set[str]:
@@ -61,10 +61,12 @@ def load(name: str) -> Recipe:
         raise InputError(f"There is no recipe `{name}`. Choose from {', '.join(names())}.")
     tree = yaml.safe_load(next(_FOLDER.rglob(f"{name}.yaml")).read_bytes())
     summary, parent = tree.pop("summary"), tree.pop("extends", None)
-    sizes = {size: _layer(changes) for size, changes in tree.pop("sizes", {}).items()}
-    finetuning = _layer(tree.pop("finetuning", {}))
+    written, own_way = tree.pop("sizes", {}), _layer(tree.pop("finetuning", {}))
+    finetuning = {size: own_way | _layer(changes.pop("finetuning", {})) for size, changes in written.items()}
+    sizes = {size: _layer(changes) for size, changes in written.items()}
     if parent is None:
         return Recipe(name, summary, _layer(tree), sizes, finetuning)
     base = load(parent)
     merged = {size: base.sizes.get(size, {}) | sizes.get(size, {}) for size in base.sizes | sizes}
-    return Recipe(name, summary, base.settings | _layer(tree), merged, base.finetuning | finetuning)
+    finetuning = {size: base.finetuning.get(size, {}) | finetuning.get(size, own_way) for size in merged}
+    return Recipe(name, summary, base.settings | _layer(tree), merged, finetuning)

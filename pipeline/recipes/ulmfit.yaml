@@ -24,16 +24,10 @@ train:
 
 finetuning:
   finetune: {head: concat, new_words: 2, unfreeze_epochs: one_by_one}
-  model: {dropout: 0.3, input_dropout: 0.4, output_dropout: 0.4, word_dropout: 0.05, weight_dropout: 0.5}
   train: {epochs: 15, lr: 0.01, warmup: 0.1, schedule: slanted, schedule_per_phase: true, layer_decay: 0.385, clip: 0.25, optimizer: *adam}
   phases:
-    - share: 0.3333333333333333
-      finetune.lm_only: true
-      model.dropout: 0.15
-      model.input_dropout: 0.2
-      model.output_dropout: 0.2
-      model.weight_dropout: 0.25
-    - share: 0.6666666666666667
+    - &tuning {share: 0.3333333333333333, finetune.lm_only: true}
+    - &classifying {share: 0.6666666666666667}
 
 sizes:
   tiny:
@@ -49,5 +43,13 @@ sizes:
   small:
     model: {layers: 3, width: 300, cells: 768}
     train: {steps: 100000, lr: 2.0e-3}
+    # The paper's dropouts. Under them a narrower model fails to fit its task, so it keeps those of its pretraining.
+    finetuning: &regularised
+      model: {dropout: 0.3, input_dropout: 0.4, output_dropout: 0.4, word_dropout: 0.05, weight_dropout: 0.5}
+      phases:
+        - <<: *tuning
+          model: {dropout: 0.15, input_dropout: 0.2, output_dropout: 0.2, weight_dropout: 0.25}
+        - *classifying
   base:
     model: {layers: 3, width: 400, cells: 1150}
+    finetuning: *regularised
