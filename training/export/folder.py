@@ -32,7 +32,7 @@ def export_model(trained: Trained, folder: Path) -> None:
         tensors[EXPORT_HEADS] = heads
     # A task's class has no use for the heads of pretraining, which is no news.
     if news := {name.partition(".")[0] for name in heads if not trained.config.tasks or name.startswith("heads.")}:
-        names = ", ".join(sorted(news)).replace("_", " ").replace("heads", "place for such a task's head")
+        names = "place for such a task's head" if trained.config.tasks else ", ".join(sorted(news)).replace("_", " ")
         events.notice(f"transformers' {architecture.name} has no {names}. Ours is in {EXPORT_HEADS}, which it ignores.")
     documents = {"config.json": _as_json(settings), **tokenizer_files(trained.config, trained.tokenizer)}
     if trained.config.tasks:
