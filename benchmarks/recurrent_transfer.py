@@ -36,7 +36,7 @@ def maskwright(*arguments: object) -> str:
 def report(name: str, model: Path, output: Path, seeds: int, *settings: str) -> None:
     lines = maskwright("finetune", model, "--json", f"output={output}", f"seeds={seeds}", *settings).splitlines()
     scores = json.loads(lines[-1])
-    print(f"{name:48}{scores['accuracy']:.3f} ± {scores['accuracy_std']:.3f}", flush=True)
+    print(f"{name:56}{scores['accuracy']:.3f} ± {scores['accuracy_std']:.3f}", flush=True)
 
 
 def write_questions(source: Path, target: Path, count: int | None = None) -> Path:
