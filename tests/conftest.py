@@ -59,6 +59,11 @@ def pytest_configure(config):
             compileall.compile_dir(config.rootpath / package, quiet=2)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of the ids: gzip's hold the time, and xdist fails if its workers' ids differ."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_collection_modifyitems(items):
     places = {f"test_{name}.py": place for place, name in enumerate(LONGEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
