@@ -26,6 +26,10 @@ class _Strict:
     def is_dir(self, **_: Any) -> bool:
         return self._kind() == "directory"
 
+    def read_bytes(self: Any) -> bytes:
+        """`open` notes the file's version first, and fails if that is replaced, as leases and heartbeats often are."""
+        return self.fs.cat_file(self.path)
+
 
 class S3(_Strict, S3Path):
     __slots__ = ()

@@ -101,7 +101,7 @@ class Mailbox:
         with _ONE_TASK:
             opened = _open(self)
             try:
-                is_wanted = time.time() - float(self.path("alive").read_text()) < SILENT_SECONDS
+                is_wanted = time.time() - float(self.path("alive").read_bytes()) < SILENT_SECONDS
             except FileNotFoundError:
                 is_wanted = False
             if not is_wanted:  # No runner stops a job whose command was killed.

@@ -98,6 +98,18 @@ def test_a_failed_request_is_never_taken_for_a_missing_file(bucket, s3_service):
     assert "Object storage failed" in maskwright("status", run.root, status=1).stderr
 
 
+def test_a_file_that_is_replaced_while_it_is_read_comes_whole(bucket, s3_service):
+    file = place(bucket) / "heartbeat"
+    file.write_bytes(b"old")
+
+    def replace_before_a_read(method, _):
+        if method == "GET":
+            file.write_bytes(b"newer")
+
+    s3_service.trouble = replace_before_a_read
+    assert file.read_bytes() == b"newer"
+
+
 def test_a_lease_refuses_a_second_job_and_outlasts_no_dead_one(bucket, monkeypatch, tmp_path):
     monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 0.15)
 
