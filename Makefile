@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster lint docs
+.PHONY: install demo test test-long test-cluster lint docs
 
 install: .venv/installed
 
@@ -14,7 +14,10 @@ demo: install
 	$(BIN)/maskwright demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not long'
+
+test-long: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
 
 test-cluster: install
 	tests/cluster/install.sh

@@ -20,6 +20,8 @@ from tests.launch.reference_run import STEPS, arguments
 from tests.support import COMMAND, entries_of, maskwright, start, steady, wait_until, wait_until_gone
 from tests.training.wandb_log import history_of, read_records
 
+pytestmark = pytest.mark.long
+
 ALONE = {"launch__processes": 1}
 
 

@@ -41,6 +41,7 @@ def move_to_machine(monkeypatch, folder):
     return folder
 
 
+@pytest.mark.long
 def test_a_run_lives_in_a_bucket_and_moves_between_machines(
     finished, corpus, bucket, s3_service, monkeypatch, tmp_path
 ):

@@ -64,6 +64,7 @@ def test_the_same_command_skips_what_is_done_and_another_is_refused(copy):
     assert times() == before
 
 
+@pytest.mark.long
 def test_an_extension_on_another_layout_passes_over_a_damaged_checkpoint(finished, copy):
     part = copy / "checkpoints" / "step-00000120" / "part-00001.safetensors"
     part.write_bytes(part.read_bytes()[:-1] + b"\x55")
@@ -85,6 +86,7 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_over(copy):
     assert "no checkpoint to continue from" in maskwright_here(*arguments(copy), status=2).stderr
 
 
+@pytest.mark.long
 def test_removed_data_is_made_again_as_it_was(finished, copy, corpus):
     shutil.rmtree(copy / "data")
     load_trained(str(copy))
@@ -95,6 +97,7 @@ def test_removed_data_is_made_again_as_it_was(finished, copy, corpus):
         shutil.rmtree(finished.parent / "texts")
 
 
+@pytest.mark.long
 def test_a_fork_goes_on_without_the_corpus_and_leaves_its_parent_alone(finished, tmp_path):
     def contents():
         return {path: path.read_bytes() for path in finished.rglob("*") if path.is_file() and "logs" not in path.parts}
@@ -139,6 +142,7 @@ def test_evaluate_agrees_with_training_and_takes_other_text(finished, tmp_path):
     assert other["mlm_loss"] > own["mlm_loss"] + 0.5
 
 
+@pytest.mark.long
 def test_two_phases_of_different_lengths_resume_and_generate(corpus, tmp_path):
     phases = "[{share: 0.5, data.seq_len: 16, train.batch_size: 12}, {share: 0.5}]"
     command = ["run", "gpt2", *settings("gpt2", corpus=corpus, output=tmp_path / "run", phases=phases)]
@@ -154,6 +158,7 @@ def test_two_phases_of_different_lengths_resume_and_generate(corpus, tmp_path):
     assert written["whole"] == "Bado" + written["text"] and len(written["tokens"]) > 16
 
 
+@pytest.mark.long
 def test_the_demo(tmp_path):
     smaller = ["train.steps=40", "train.eval_every=20", "train.batch_size=8", "train.eval_examples=64"]
     shown = maskwright("demo", *smaller, cwd=tmp_path).stdout

@@ -44,6 +44,7 @@ def test_offline_it_gets_the_config_the_data_every_row_and_the_samples(finished)
     assert table["data"] == [list(sample.values()) for sample in entries_of(finished, "samples")[-1]["samples"]]
 
 
+@pytest.mark.long
 def test_sync_and_an_online_job_feed_one_run_each_row_once(copy, service):
     assert f"Sent {STEPS} rows" in maskwright("sync", copy).stderr
     longer = {"launch__processes": 1, "train__steps": STEPS + 5, "wandb__mode": None}
@@ -86,6 +87,7 @@ def test_logged_out_sync_says_so(copy, service, monkeypatch):
 
 
 @pytest.mark.parametrize("trouble", ["silent", "logged out"])
+@pytest.mark.long
 def test_no_trouble_of_the_service_holds_up_training(copy, service, monkeypatch, trouble):
     service.awake.clear() if trouble == "silent" else monkeypatch.delenv("WANDB_API_KEY")
     job = start(*arguments(copy, launch__processes=1, train__steps=STEPS + 5, wandb__mode="online"))

@@ -77,6 +77,7 @@ def test_validation_documents_never_reach_training(prepared, recipe):
 
 
 @pytest.mark.parametrize(("recipe_name", "workers"), [("xlnet", 1), ("ernie", 2)])
+@pytest.mark.long
 def test_content_does_not_depend_on_the_runner_workers_place_or_batch(prepared, corpus, tmp_path, recipe_name, workers):
     moved = shutil.copytree(corpus, tmp_path / "moved")
     preprocess(moved, tmp_path / "run", recipe_name, preprocess__workers=workers, train__batch_size=6)
@@ -115,6 +116,7 @@ def test_runs_that_share_a_folder_tokenise_once_and_mine_once(bert_run, corpus, 
     assert units and modified(data / "units") == units
 
 
+@pytest.mark.long
 def test_runs_may_fill_a_shared_folder_at_the_same_time(prepared, corpus, tmp_path):
     outputs = [tmp_path / "first", tmp_path / "second"]
     shared = {"corpus": corpus, "data__dir": tmp_path / "shared"}

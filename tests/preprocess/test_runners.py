@@ -78,6 +78,7 @@ def make_job(corpus, tmp_path):
     return make
 
 
+@pytest.mark.long
 def test_every_way_of_running_gives_one_fingerprint(cluster, dask, tmp_path):
     texts = make_texts(300)
     copies = texts[:20] + [f"{text} Bada." for text in texts[100:] if len(text) > 500]

@@ -21,6 +21,8 @@ from training.data.loader import Loader
 from training.phase import in_steps
 from training.trained import load_trained
 
+pytestmark = pytest.mark.long
+
 BASE = ["train.steps=8", "train.batch_size=4", "train.micro_batch_size=1", "train.lr=2e-3", "train.log_every=1"]
 BASE += ["train.checkpoint_every=4", "train.keep_checkpoints=0", "train.warmup=0", "train.schedule=constant"]
 NO_DROPOUT = "model.dropout=0"

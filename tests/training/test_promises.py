@@ -18,6 +18,8 @@ from training.checkpoints.folder import Checkpoint
 from training.data.loader import validation_batches
 from training.layers.state import Carried
 
+pytestmark = pytest.mark.long
+
 STAGES = range(4)
 # The rate, the decay and the clipping are all strong enough to show in ten steps.
 BASE = {

@@ -23,6 +23,8 @@ from training.layers.state import Carried
 from training.rollbacks import Rollbacks
 from training.trained import load_trained
 
+pytestmark = pytest.mark.long
+
 BASE = {
     "model__dropout": 0.1,
     "train__steps": 30,

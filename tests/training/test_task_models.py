@@ -33,6 +33,7 @@ def batches_by_step(root, size=16):
     return lambda step: loader.micro_batches(step)[0]
 
 
+@pytest.mark.long
 def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
     """From the files, through the shards, to the decoded answers: a label or a position that is off would show."""
     model, kinds = pretrained(prepared(recipe), tmp_path / "model"), KINDS[: 6 + (recipe in WRITERS)]
