@@ -53,6 +53,7 @@ def _raise_cause(children: Sequence[Child], statuses: list[int | None], reports:
         raise Crash(f"{report['message']}\nThe traceback is in {log}.")
     for status, child in killed or ended:
         if -status in STOP_SIGNALS or status == Stopped.exit_status:
-            raise Stopped(f"{child.title} was told to stop. Run the same command to continue.")
+            means = f" by {signal.Signals(-status).name}" if status < 0 else ""
+            raise Stopped(f"{child.title} was told to stop{means}. Run the same command to continue.")
         ending = "." if killed else f", and ends:\n{last_lines(child.log)}"
         raise Crash(f"{describe_exit(child.title, status)} Its log is {child.log}{ending}")
