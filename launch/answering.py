@@ -27,8 +27,8 @@ from training.prediction import Prediction, predict, write
 from training.trained import Trained
 from training.zero_shot import predict_by_likelihood
 
-_READING = ("columns", "format", "encoding", "header")
-_KEYS = ("task", "name", "valid_file", "labels", *_READING)
+READING = ("columns", "format", "encoding", "header")
+_KEYS = ("task", "name", "valid_file", "labels", *READING)
 _FOR_ZERO_SHOT, _FOR_WRITING = ("template", "label_words"), ("max_tokens", "beams")
 
 
@@ -53,7 +53,9 @@ class Questions:
             not os.path.isabs(path) and "://" not in path for task in trained.config.tasks for path in task.valid_file
         ):
             given["valid_file"] = []  # An export keeps only their names.
-        found = [cls(trained, _task(_over(base, given)), index, options) for index, base in _candidates(trained, given)]
+        found = [
+            cls(trained, task_from(_over(base, given)), index, options) for index, base in _candidates(trained, given)
+        ]
         for key in options.keys() - {"output"}:
             uses = (
                 _FOR_WRITING if one.task.task == "seq2seq" else _FOR_ZERO_SHOT * (one.index is None) for one in found
@@ -145,10 +147,10 @@ def _over(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         for files in (base.get("train_file", ()), given.get("valid_file", ()))
     ]
     is_alike = not kinds[1] or kinds[0] == kinds[1]
-    return {key: value for key, value in base.items() if is_alike or key.partition(".")[0] not in _READING} | given
+    return {key: value for key, value in base.items() if is_alike or key.partition(".")[0] not in READING} | given
 
 
-def _task(settings: dict[str, Any]) -> Task:
+def task_from(settings: dict[str, Any]) -> Task:
     try:
         return Task.model_validate(nest(settings))
     except ValidationError as error:

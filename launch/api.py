@@ -14,6 +14,7 @@ from launch.answering import Questions, score_tasks
 from launch.finetuning import finetune as finetune_configs
 from launch.finetuning import finetuning_configs
 from launch.stages import run_stages
+from launch.transfer import asks_for_transfer, score_transfer
 from pipeline.config.load import load_config
 from pipeline.config.tree import flatten
 from pipeline.errors import InputError
@@ -56,7 +57,7 @@ class Model:
     def __init__(self, location: Location, step: int | None = None) -> None:
         self._trained = load_trained(str(location), step).on_best_device()
 
-    def embed(self, texts: Iterable[str], layers: int | Sequence[int] = -1, pool: str = "mean") -> Any:
+    def embed(self, texts: Iterable[str], layers: int | Sequence[int] | None = None, pool: str | None = None) -> Any:
         """A float32 array [texts, width × layers]; or with pool="none", a list of [tokens, width × layers]."""
         embedder = Embedder(self._trained, [layers] if isinstance(layers, int) else layers, pool)
         left, vectors = enumerate(_several(texts), 1), list[np.ndarray]()
@@ -76,8 +77,9 @@ class Model:
         return [{"prediction": answer.value, **answer.details} for answer in questions.answer(task, records)]
 
     def evaluate(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, float]:
-        """As `maskwright evaluate --json` on a task."""
-        return score_tasks(self._trained, _arguments(settings, more))
+        """As `maskwright evaluate --json` on a task, or on frozen vectors."""
+        arguments = _arguments(settings, more)
+        return (score_transfer if asks_for_transfer(arguments) else score_tasks)(self._trained, arguments)
 
 
 def load(model: Location, step: int | None = None) -> Model:

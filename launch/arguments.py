@@ -1,5 +1,6 @@
 """The `key=value` arguments of commands that take only a few keys."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from pipeline.errors import InputError
@@ -19,3 +20,11 @@ def split_settings(
         else:
             raise InputError(f"`{command}` takes {', '.join([*prefixes, *own])}; not `{key}`.")
     return values, settings
+
+
+def layer_numbers(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"-?\d+(, ?-?\d+)*", numbers := text.removeprefix("[").removesuffix("]")):
+        raise InputError(f"`{text}` is no list of layers. Give numbers, such as -1 or 4,8,12.")
+    return list(map(int, numbers.split(",")))

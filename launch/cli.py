@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -342,7 +341,7 @@ def evaluate(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on a task's valid_file=PATH, or by its loss on held-out corpus=PATH."""
+    """Score a model or its frozen vectors on a task's valid_file=PATH, or its loss on corpus=PATH."""
     from launch.display import show_figures
     from launch.evaluation import evaluate_model
 
@@ -368,16 +367,22 @@ def predict(
 def embed(
     model: Model,
     settings: Annotated[list[str], typer.Argument(metavar="corpus=PATH output=FILE", help="To .parquet or .npy.")],
-    layers: Annotated[str, typer.Option(help="Such as -1,-2: side by side. 0 is the embeddings.")] = "-1",
-    pool: Annotated[Literal["mean", "max", "cls", "none"], typer.Option(help="`none`: a vector per token.")] = "mean",
+    layers: Annotated[
+        str | None, typer.Option(help="Such as -1,-2: side by side. 0 is the embeddings; -1 if unset.")
+    ] = None,
+    pool: Annotated[
+        Literal["mean", "max", "cls", "none"] | None, typer.Option(help="`none`: a vector per token; mean if unset.")
+    ] = None,
     step: Step = None,
 ) -> None:
     """Write a vector for each document, or for each token."""
-    if not re.fullmatch(r"-?\d+(, ?-?\d+)*", layers):
-        raise InputError(f"--layers {layers} is not valid. Give numbers, such as -1 or 4,8,12.")
+    from launch.arguments import layer_numbers
+
+    numbers = layer_numbers(layers)
+
     from launch.embedding import embed_corpus
 
-    print(embed_corpus(model, settings, list(map(int, layers.split(","))), pool, step))
+    print(embed_corpus(model, settings, numbers, pool, step))
 
 
 def main() -> None:

@@ -32,7 +32,9 @@ _SECONDS_BETWEEN_LINES = 15
 Write = Callable[[list[Document], list[Embedded]], None]
 
 
-def embed_corpus(location: str, arguments: Sequence[str], layers: list[int], pool: str, step: int | None) -> Path:
+def embed_corpus(
+    location: str, arguments: Sequence[str], layers: list[int] | None, pool: str | None, step: int | None
+) -> Path:
     own, settings = split_settings(arguments, "embed", "corpus", own=("output",), prefixes=("corpus",))
     output = place(own.get("output") or "").expanduser()
     if output.suffix not in (".parquet", ".npy"):

@@ -8,6 +8,7 @@ from typing import Any
 from launch.answering import score_tasks
 from launch.display import say
 from launch.stages import run_stages
+from launch.transfer import asks_for_transfer, score_transfer
 from pipeline.config.curation import CurateConfig
 from pipeline.config.kinds import SIDE_FILE_KEYS
 from pipeline.config.launch import LaunchConfig
@@ -40,7 +41,7 @@ def evaluate_model(
     if not any(key.partition(".")[0] == "corpus" for key in keys) and (trained.config.tasks or {*keys} - {*_FILE_KEYS}):
         if memory is not None or rows:
             raise InputError("--memory and --rows have no effect on a task. Remove them.")
-        return score_tasks(trained, settings)
+        return (score_transfer if asks_for_transfer(settings) else score_tasks)(trained, settings)
     for key in keys:
         if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
             raise InputError(f"`evaluate` takes corpus=PATH, the keys under it, {', '.join(_FILE_KEYS)}; not `{key}`.")

@@ -1,7 +1,7 @@
 """Texts as vectors. D = the chosen layers' widths, side by side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from pipeline.samplers.example import Example
 from pipeline.spelling import spell_unknown, unknown_words
 from training.data.batch import Batch
 from training.inference import outputs_by_example
+from training.models.text_encoder import TextEncoder
 from training.trained import Trained
 
 POOLS = ("mean", "max", "cls", "none")
@@ -24,16 +25,24 @@ POOLS = ("mean", "max", "cls", "none")
 
 class Embedded(NamedTuple):
     vectors: np.ndarray  # [D], or with no pooling [tokens, D]
-    tokens: np.ndarray  # [tokens], the text's own
+    tokens: np.ndarray  # [tokens], the text's own; none where the model gives the vector
 
 
-@dataclass(frozen=True)
 class Embedder:
-    trained: Trained
-    layers: Sequence[int] = (-1,)  # 0 is the embeddings
-    pool: str = "mean"
+    """A `TextEncoder` gives its own vector. Any other model's `layers` are pooled: by default, the last one's mean."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, trained: Trained, layers: Sequence[int] | None = None, pool: str | None = None) -> None:
+        self.trained = trained
+        self.layers = (-1,) if layers is None else layers  # 0 is the embeddings
+        self.pool = "mean" if pool is None else pool
+        self._encoder = trained.model if isinstance(trained.model, TextEncoder) else None
+        if self._encoder is not None:
+            if layers is not None or pool is not None:
+                raise InputError(
+                    f"This `{trained.config.recipe}` model gives a text its own vector, "
+                    f"so `{'pool' if layers is None else 'layers'}` has no effect. Remove it."
+                )
+            return
         last = self.trained.config.model.layers
         if not self.layers or not all(-last - 1 <= layer <= last for layer in self.layers):
             raise InputError(
@@ -44,12 +53,27 @@ class Embedder:
 
     @property
     def width(self) -> int:
+        if self._encoder is not None:
+            return self._encoder.vector_width
         return sum(self.trained.config.model.layer_widths[layer] for layer in self.layers)
+
+    @property
+    def _reads_characters(self) -> bool:
+        return self.trained.config.model.kind == "bilm"
+
+    def knows(self, word: bytes) -> bool:
+        """Whether the model can tell it from other words."""
+        ids = self.trained.tokenizer.encode([word]).ids.tolist()
+        return bool(ids) and (self._reads_characters or self.trained.tokenizer.specials.unk not in ids)
 
     def embed(self, texts: list[bytes]) -> list[Embedded]:
         """A text too long for the model is read in windows, and pooled over all of them."""
         if not texts:
             return []
+        if self._encoder is not None:
+            with torch.no_grad():
+                vectors = self._encoder.text_vectors(texts, self.trained.tokenizer)
+            return [Embedded(vector, np.empty(0, np.int32)) for vector in vectors.detach().float().cpu().numpy()]
         encoded = self.trained.tokenizer.encode(texts)
         ids = [Ragged(encoded.ids, encoded.offsets)[row] for row in range(len(texts))]
         spans = Ragged(encoded.spans, encoded.offsets)
@@ -74,7 +98,7 @@ class Embedder:
             if isinstance(config.objective, SentenceObjective) and not is_framed:
                 before, after = [specials.separator], []
             whole = -1
-        reads_characters = config.model.kind == "bilm"
+        reads_characters = self._reads_characters
         unknown = iter(unknown_words(text, ids, starts, self.trained.tokenizer) if reads_characters else ())
         room, examples = config.context - len(before + after), []
         for part in np.array_split(ids, max(1, -(-len(ids) // room))):

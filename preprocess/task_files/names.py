@@ -38,7 +38,7 @@ TEXTS = {
 # Names that go together. A choice's two are joined into its prompt.
 PAIRS = {
     "classify": _SENTENCES,
-    "regress": _SENTENCES,
+    "regress": _SENTENCES + _pairs("word1+word2"),
     "choice": _pairs("context+question article+question passage+question sent1+sent2"),
     "seq2seq": _pairs("instruction+input context+question"),
 }
@@ -51,7 +51,9 @@ LABELS = {
         "label labels goldlabel",
         "class category sentiment target quality isduplicate polarity intent topic coarselabel finelabel",
     ),
-    "regress": _tiers("score label labels similarity similarityscore relatednessscore", "target rating stars"),
+    "regress": _tiers(
+        "score label labels similarity similarityscore relatednessscore", "target rating stars humanmean simlex999"
+    ),
     "choice": _tiers(_RIGHT_OPTION),
     "rank": _tiers("relevance label labels rel relevant score", _RIGHT_OPTION),
     "tag": _tiers("tags tag labels label nertags nertag ner postags pos upos xpos chunktags"),
