@@ -1,7 +1,7 @@
 """Deciding where a run's training stands, and taking it to its end and its export."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
 
@@ -12,7 +12,7 @@ from launch.stage_processes import train_on
 from pipeline.config.changes import refuse_training_changes, training_identity
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
-from pipeline.errors import Crash, InputError
+from pipeline.errors import Crash, InputError, is_out_of_memory
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import TRAIN
@@ -21,15 +21,21 @@ from pipeline.storage import write_text
 from training.checkpoints.folder import MARKER_NAME, Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
 from training.devices import choose_layout, fastest_precision
 from training.layout import Layout, Machine
-from training.phase import in_steps
+from training.phase import in_steps, phases_of
+from training.progress import Progress
 from training.rollbacks import Rollbacks
 
 _SHARDS_TO_COMPARE = 4
+_MEMORY_REMEDY = (
+    "To need less memory: train.micro_batch_size=auto, train.activation_checkpointing=true, "
+    "a higher train.zero on more processes, or train.offload."
+)
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
     checkpoint: Checkpoint | None
+    shrunk: dict[int, Layout] = field(default_factory=dict)  # by phase, after memory ran out
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -45,7 +51,7 @@ class TrainingPlan:
     def layouts(self, config: Config, machines: Sequence[Machine]) -> list[Layout]:
         """One for each phase."""
         marker = self.checkpoint.marker if self.checkpoint else None
-        earlier = {marker.progress.phase: marker.layout} if marker else {}
+        earlier = ({marker.progress.phase: marker.layout} if marker else {}) | self.shrunk
         if config.tasks and (run := RunFolder.of(config)).manifest.is_file():  # Most of its rows are far shorter.
             parts = [part for _, part in Manifest.of(run).dataset(TRAIN)]
             config = config.updated(
@@ -80,11 +86,16 @@ class TrainingPlan:
                 plan._attempt(config, nodes, deadline)
                 break
             except Crash as crash:
-                started_from, plan = plan.step, self.of(config)
+                started_from, plan = plan.step, replace(self.of(config), shrunk=plan.shrunk)
+                if is_out_of_memory(crash) and (message := plan._shrink(config, nodes.machines())):
+                    say(message)
+                    job.note("restart", message=message, step=plan.step)
+                    continue
                 restarts = 0 if plan.step > started_from else restarts
                 if restarts == config.launch.max_restarts:
                     tried = f"\n{restarts} restarts in a row reached no new checkpoint." if restarts else ""
-                    raise Crash(f"{crash}{tried}") from None
+                    remedy = f"\n{_MEMORY_REMEDY}" if is_out_of_memory(crash) else ""
+                    raise Crash(f"{crash}{tried}{remedy}") from None
                 restarts += 1
                 say(message := f"{crash}\nRestarting from step {plan.step:,}.")
                 job.note("restart", message=message, step=plan.step)
@@ -98,6 +109,19 @@ class TrainingPlan:
     @property
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
+
+    def _shrink(self, config: Config, machines: Sequence[Machine]) -> str | None:
+        """Halves the micro-batch of the phase at hand, and says so, unless it is the user's or the smallest."""
+        progress = (self.checkpoint.marker.progress if self.checkpoint else Progress()).aimed_at(config.train.steps)
+        for phase in (phase.index for phase in phases_of(config, progress.horizons) if self.step in phase.steps):
+            failed = self.layouts(config, machines)[phase]
+            self.shrunk[phase] = failed.model_copy(update={"micro_batch_size": max(1, failed.micro_batch_size // 2)})
+            if (size := self.layouts(config, machines)[phase].micro_batch_size) < failed.micro_batch_size:
+                return (
+                    f"Memory ran out with micro-batches of {failed.micro_batch_size}. "
+                    f"Trying {size}, from step {self.step:,}."
+                )
+        return None
 
     def _attempt(self, config: Config, nodes: Nodes, deadline: float | None) -> None:
         run, machines = RunFolder.of(config), nodes.machines()
@@ -128,6 +152,8 @@ class TrainingPlan:
                 say(f"The layout has changed ({', '.join(changes)}), so the run goes on alike but not bit for bit.")
         elif read_metrics(RunFolder.of(config).metrics):
             say("Starting from step 0: the last attempt left no checkpoint.")
+        if layout.device == "cpu" and config.train.offload != "none":
+            say("train.offload saves no memory here, as the CPU does the training too.")
         if layout.device == "cpu" and layout.precision not in ("fp32", fastest_precision("cpu")):
             say(f"This CPU emulates {layout.precision}, which is far slower than train.precision=auto.")
         return f"{gist} {layout.processes} × {layout.device}, ZeRO {layout.zero}, {layout.precision}."

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -61,6 +62,11 @@ def as_failure(error: BaseException) -> Failure | None:
 
 def _comes_from_storage(error: BaseException | None) -> bool:
     return type(error).__module__.partition(".")[0] in _STORAGE_LIBRARIES
+
+
+def is_out_of_memory(crash: Crash) -> bool:
+    """By an allocator's own words. A process that was killed may have had another reason."""
+    return bool(re.search(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", str(crash)))
 
 
 def describe_exit(who: str, status: int) -> str:

@@ -51,7 +51,11 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
         )
     slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
     precision = slowest if train.precision == "auto" else train.precision
-    return Layout(device=device, processes=processes, zero=train.zero, precision=precision, micro_batch_size=micro)
+    zero = max(train.least_zero, int(processes > 1)) if train.zero == "auto" else train.zero
+    for key in train.deepspeed:
+        if key.startswith("zero_optimization.") and zero < (needed := 3 if ".stage3_" in key else 1):
+            raise InputError(f"train.deepspeed.{key} has no effect under ZeRO {zero}. Set train.zero={needed}.")
+    return Layout(device=device, processes=processes, zero=zero, precision=precision, micro_batch_size=micro)
 
 
 def fastest_precision(device: str) -> Precision:

@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
 import deepspeed
 import torch
@@ -12,16 +11,19 @@ import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
-from pipeline.config.schema import TrainConfig
 from pipeline.draws import derive_key
 from training.data.batch import Batch
+from training.deepspeed_config import deepspeed_config
 from training.devices import DTYPES
+from training.layers.block import Block
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 from training.layout import Layout
 from training.models.base import Model
 from training.optimizer import MOMENTS, build_optimizer, initial_moments
+from training.partitions import dealt_matrices, flat_groups, shape_of
 from training.phase import Phase
+from training.processes import side_group
 from training.progress import Progress
 from training.schedule import layer_share, mean_share, staged_share
 
@@ -56,16 +58,24 @@ class Engine:
         )
         model.to(self.device)
         self._parameters = {name: one for name, one in model.named_parameters() if one.requires_grad}
-        depths, self._moments = model.depths(), MOMENTS[config.train.optimizer.kind]
+        blocks = [module for module in model.modules() if isinstance(module, Block)]
+        for block in blocks:
+            block.recomputes = config.train.activation_checkpointing
+            if config.train.compile:
+                block.compile_regions()
+        hidden = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
+        depths = model.depths()
         self._deepest = max(depths.values())
         trained = {parameter: depths[name] for name, parameter in self._parameters.items()}
-        self._optimizer = build_optimizer(trained, config, self._is_outlier)
+        self._optimizer = build_optimizer(trained, hidden, config, self._is_outlier)
+        self._optimizer.muon_dtype = torch.bfloat16 if layout.precision == "bf16" else torch.float32
+        self._rules = {one: group["rule"] for group in self._optimizer.param_groups for one in group["params"]}
         self._norm_limit = self._norm = math.inf
         if layout.precision == "fp16":
             for parameter in self._parameters.values():
                 parameter.register_hook(lambda gradient: gradient / self.progress.loss_scale)
         self._engine, *_ = deepspeed.initialize(
-            model=_Autocast(model, layout), optimizer=self._optimizer, config=_deepspeed_config(config.train, layout)
+            model=_Autocast(model, layout), optimizer=self._optimizer, config=deepspeed_config(config.train, layout)
         )
         # Alone at stage 0, DeepSpeed would copy every gradient there and back for an all-reduce with nobody.
         self._engine.enable_backward_allreduce = bool(layout.zero) or layout.processes > 1
@@ -73,7 +83,7 @@ class Engine:
 
     @property
     def num_parameters(self) -> int:
-        return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in self._parameters.values())
+        return sum(shape_of(parameter).numel() for parameter in self._parameters.values())
 
     def train_step(self, batches: dict[int, Batch], lr: float, norm_limit: float) -> dict[str, float]:
         """One optimizer step, which advances `progress`. `batches` are keyed by their index in the global batch.
@@ -82,7 +92,7 @@ class Engine:
         """
         progress, self._norm_limit = self.progress, norm_limit
         self._set_rates(lr, next(iter(batches.values())).epoch)
-        counts = self._sum_over_processes(self._count(batches.values()))
+        counts = self._count_everywhere(batches.values())
         tokens = counts.pop("tokens")
         # DeepSpeed averages gradients over the processes, where we want their sum.
         scale = self.layout.processes * (progress.loss_scale if self.layout.precision == "fp16" else 1)
@@ -91,14 +101,14 @@ class Engine:
         for done, (index, batch) in enumerate(batches.items(), 1):
             torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index))
             scores = self._engine(batch.to(self.device), self.carried[index])
-            loss = sum(score.loss / counts[name].clamp(1) for name, score in scores.items())
+            loss = sum(score.loss / max(1, counts[name]) for name, score in scores.items())
             self._engine.backward(loss * scale, scale_wrt_gas=False)
             _add(sums, scores)
             if done < len(batches):
                 self._engine.step()  # Only counts the micro-batch.
         grad_norm = self._apply_gradients()
         self.model.after_step(lambda sums: self._sum_over_processes({"": sums})[""])
-        self._advance(int(tokens), grad_norm)
+        self._advance(tokens, grad_norm)
         return _means(self._sum_over_processes(sums), counts) | {"grad_norm": grad_norm}
 
     @torch.no_grad()
@@ -113,8 +123,7 @@ class Engine:
         carried = Carried()
         for batch, counts_in in batches:
             _add(sums, self.score(batch, carried), counts_in)
-        counted = self._count(batch for batch, counts_in in batches if counts_in)
-        counts = self._sum_over_processes({name: counted[name] for name in sums})
+        counts = self._count_everywhere((batch for batch, counts_in in batches if counts_in), sums)
         return _means(self._sum_over_processes(sums), counts)
 
     def gather_state(self) -> Iterator[tuple[str, Tensor]]:
@@ -126,13 +135,13 @@ class Engine:
         for name, parameter in self._parameters.items():
             sharded = self.layout.zero > 0
             yield f"weight/{name}", zero.safe_get_full_fp32_param(parameter) if sharded else parameter
-            for key in self._moments:
+            for key in MOMENTS[self._rules[parameter]]:
                 moment = zero.safe_get_full_optimizer_state(parameter, key) if sharded else None
                 yield f"{key}/{name}", self._optimizer.state[parameter][key] if moment is None else moment
 
     def restore_optimizer(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
         for name, parameter in self._parameters.items():
-            for key in self._moments:
+            for key in MOMENTS[self._rules[parameter]]:
                 value = readers[f"{key}/{name}"]().to(self.device)
                 if self.layout.zero == 0:
                     self._optimizer.state[parameter][key].copy_(value)
@@ -151,20 +160,20 @@ class Engine:
         train, place = self.config.train, (self.progress.horizons, self.progress.step + 1)
         for group in self._optimizer.param_groups:
             depths = group["depth"], self._deepest
-            group["lr"] = lr * layer_share(train, *place, *depths) * staged_share(self.config, epoch, *depths)
+            share = layer_share(train, *place, *depths) * staged_share(self.config, epoch, *depths)
+            group["lr"] = lr * share * group["factor"]
             group["mean_share"] = mean_share(train, *place)
 
     def _create_optimizer_state(self) -> None:
         """Adam would make it during its first step, too late for a checkpoint to be restored into."""
         applied_steps = self.progress.step - self.progress.skipped_steps
         step = applied_steps if self.config.train.optimizer.bias_correction else _UNCORRECTED_STEP
-        if self.layout.zero == 3:
-            tensors = self._engine.optimizer.fp32_partitioned_groups_flat
-        else:
-            tensors = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
-        for tensor in tensors:
-            moments = initial_moments(self.config.train.optimizer, tensor)
+        stage = self.layout.zero
+        for tensor, held in flat_groups(self._engine.optimizer, stage) if stage else [(x, [x]) for x in self._rules]:
+            moments = initial_moments(self.config.train.optimizer, rule := self._rules[held[0]], tensor)
             self._optimizer.state[tensor] = {"step": torch.tensor(float(step), device=tensor.device), **moments}
+            if stage and rule == "muon":
+                self._optimizer.dealt[tensor] = dealt_matrices(held, stage, self.device)
         if self.layout.zero in (1, 2):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
@@ -199,14 +208,18 @@ class Engine:
         if self.layout.precision == "fp16" and progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             progress.loss_scale = progress.loss_scale * 2 if is_finite else max(1.0, progress.loss_scale / 2)
 
-    def _count(self, batches: Iterable[Batch]) -> Counter[str]:
+    def _count_everywhere(self, batches: Iterable[Batch], names: Iterable[str] = ()) -> dict[str, int]:
+        """Of the terms `names`, or of all and the tokens. On the CPU, so that nothing waits for the device."""
         counts: Counter[str] = Counter()
         for batch in batches:
             counts.update(self.model.counts(batch), tokens=len(batch.input_ids))
-        return counts
+        names = list(names or counts)
+        totals = torch.tensor([counts[name] for name in names])
+        dist.all_reduce(totals, group=side_group("counts"))
+        return dict(zip(names, totals.tolist(), strict=True))
 
-    def _sum_over_processes(self, values: Mapping[str, Tensor | int]) -> dict[str, Tensor]:
-        totals = torch.stack([torch.as_tensor(value, device=self.device) for value in values.values()])
+    def _sum_over_processes(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        totals = torch.stack(list(values.values())).to(self.device)
         dist.all_reduce(totals)
         return dict(zip(values, totals, strict=True))
 
@@ -221,27 +234,10 @@ def _add(sums: dict[str, Tensor], scores: dict[str, Score], weight: int = 1) -> 
         sums[name] = sums.get(name, 0) + weight * torch.stack([score.loss.detach().double(), score.hits.sum().double()])
 
 
-def _means(sums: dict[str, Tensor], counts: dict[str, Tensor]) -> dict[str, float]:
+def _means(sums: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
     """Leaves out a term that had nothing to predict."""
     means = {name: (total / counts[name]).tolist() for name, total in sums.items() if counts[name]}
     losses = {name: loss for name, (loss, _) in means.items()}
     accuracies = {f"{name.removesuffix('loss')}accuracy": accuracy for name, (_, accuracy) in means.items()}
     accuracies = {name: accuracy for name, accuracy in accuracies.items() if not math.isnan(accuracy)}
     return {"loss": sum(losses.values(), 0.0), **losses, **accuracies}
-
-
-def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
-    # The default buckets take 2 GB each, however small the model.
-    bucket = 50_000_000 if layout.device == "cuda" else 2_000_000
-    return {
-        "train_batch_size": train.batch_size,
-        "train_micro_batch_size_per_gpu": layout.micro_batch_size,
-        "zero_allow_untested_optimizer": True,  # It is torch's, under another name.
-        "gradient_clipping": train.clip if layout.zero else 0.0,  # Left out, it would be 1.
-        "zero_optimization": {
-            "stage": layout.zero,
-            "reduce_bucket_size": bucket,
-            "allgather_bucket_size": bucket,
-            "overlap_comm": layout.device == "cuda",
-        },
-    }

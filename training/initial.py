@@ -27,6 +27,7 @@ from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from pipeline.tokenizer.words import with_new_words
 from training.models import build_model
 from training.models.language_model import LanguageModel
+from training.partitions import assign, shape_of
 from training.trained import Trained, load_trained
 
 _WEIGHTS = "model.safetensors"
@@ -89,13 +90,14 @@ def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
 def load_initial(model: LanguageModel, run: RunFolder) -> None:
     """What the copy lacks, such as a new head, stays as the seed initialised it."""
     marker = InitialMarker.load(run.initial / INITIAL_MARKER)
-    weights, state = load_file(marker.weights.checked(run.initial)), model.state_dict()
+    weights, state = load_file(marker.weights.checked(run.initial)), model.state_dict(keep_vars=True)
     for name, weight in state.items():
         if _is_needed(name) and name not in weights:
             raise DamagedError(f"{run.initial} lacks {name}. Remove that folder, and run the same command again.")
-        if name in weights and weights[name].shape != weight.shape:
+        if name in weights and weights[name].shape != shape_of(weight):
             raise DamagedError(f"{run.initial} has another shape for {name}. Remove that folder, and run again.")
-    model.load_state_dict({name: weights[name] for name in state.keys() & weights.keys()}, strict=False)
+        if name in weights:
+            assign(weight, weights[name])
 
 
 def _is_needed(name: str) -> bool:

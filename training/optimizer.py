@@ -1,7 +1,7 @@
-"""The optimizers. They are torch's own: DeepSpeed's would be compiled at start-up."""
+"""The optimizers. But for Muon they are torch's own: DeepSpeed's would be compiled at start-up."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -9,9 +9,13 @@ from torch import Tensor, nn
 from torch.optim.adagrad import adagrad
 
 from pipeline.config.schema import Config, OptimizerConfig
+from training.muon import MOMENTUM, DealtMatrices, muon_step
+from training.partitions import shape_of
 
 AVERAGE = "average"
+# By a group's rule.
 MOMENTS = {
+    "muon": (MOMENTUM,),
     "adamw": ("exp_avg", "exp_avg_sq"),
     "adamax": ("exp_avg", "exp_inf"),
     "adagrad": ("sum",),
@@ -20,21 +24,26 @@ MOMENTS = {
 _INITIAL_SUM = 0.0025
 
 
-class _Stepping(torch.optim.Optimizer):
+class Stepping(torch.optim.Optimizer):
     """Under ZeRO the gradient's norm is known only inside the engine's step, so the choice to skip falls here.
 
     A group that `takes_sgd` gets plain SGD. With a `mean_share`, its new weights enter their mean by that much.
     """
 
     skips: Callable[[], bool]
+    dealt: dict[Tensor, DealtMatrices]  # Muon's flat tensors
+    muon_dtype: torch.dtype
 
     def step(self, closure: Any = None) -> Any:
         if self.skips():
             return
         groups = self.param_groups
-        for group in (group for group in groups if group["takes_sgd"]):
-            self._descend(group)
-        self.param_groups = [group for group in groups if not group["takes_sgd"]]
+        for group in groups:
+            if group["takes_sgd"]:
+                self._descend(group)
+            elif group["rule"] == "muon":
+                muon_step(group, self.state, self.dealt, self.muon_dtype)
+        self.param_groups = [group for group in groups if not group["takes_sgd"] and group["rule"] != "muon"]
         super().step(closure)
         self.param_groups = groups
 
@@ -46,11 +55,11 @@ class _Stepping(torch.optim.Optimizer):
                 self.state[weight][AVERAGE].lerp_(weight, group["mean_share"])
 
 
-class _AdamW(_Stepping, torch.optim.AdamW):
+class _AdamW(Stepping, torch.optim.AdamW):
     pass
 
 
-class _Adamax(_Stepping, torch.optim.Adamax):
+class _Adamax(Stepping, torch.optim.Adamax):
     pass
 
 
@@ -66,45 +75,49 @@ class _FunctionalAdagrad(torch.optim.Optimizer):
             adagrad(weights, [weight.grad for weight in weights], sums, steps, lr_decay=0, maximize=False, **settings)
 
 
-class _Adagrad(_Stepping, _FunctionalAdagrad):
+class _Adagrad(Stepping, _FunctionalAdagrad):
     pass
 
 
-class _AveragedSgd(_Stepping, torch.optim.SGD):
+class _AveragedSgd(Stepping, torch.optim.SGD):
     pass
 
 
-def initial_moments(settings: OptimizerConfig, weight: Tensor) -> dict[str, Tensor]:
-    if settings.kind == "asgd":
+def initial_moments(settings: OptimizerConfig, rule: str, weight: Tensor) -> dict[str, Tensor]:
+    if rule == "asgd":
         return {AVERAGE: weight.detach().clone()}
-    start = settings.initial_sum or _INITIAL_SUM if settings.kind == "adagrad" else 0
-    return {key: torch.full_like(weight, start) for key in MOMENTS[settings.kind]}
+    start = settings.initial_sum or _INITIAL_SUM if rule == "adagrad" else 0
+    return {key: torch.full_like(weight, start) for key in MOMENTS[rule]}
 
 
 def build_optimizer(
-    depths: dict[nn.Parameter, int], config: Config, skips: Callable[[], bool]
-) -> torch.optim.Optimizer:
-    """`depths` count layers from the top. Each group has its `depth`, where that matters."""
+    depths: dict[nn.Parameter, int], hidden: Collection[Tensor], config: Config, skips: Callable[[], bool]
+) -> Stepping:
+    """`depths` count layers from the top. Each group has its `depth`, where that matters. Muon takes `hidden`."""
     train, finetune, settings = config.train, config.finetune, config.train.optimizer
     by_depth = train.layer_decay < 1 or train.unfreeze_over or finetune.unfreeze_epochs or finetune.sgd_rates
-    members: dict[tuple[int, bool], list[nn.Parameter]] = defaultdict(list)
+    usual_rule = "adamw" if settings.kind == "muon" else settings.kind
+    members: dict[tuple[int, bool, str], list[nn.Parameter]] = defaultdict(list)
     for parameter, depth in depths.items():
-        members[depth if by_depth else 0, parameter.ndim <= 1].append(parameter)
+        rule = settings.kind if parameter in hidden else usual_rule
+        members[depth if by_depth else 0, len(shape_of(parameter)) <= 1, rule].append(parameter)
     groups: list[dict[str, Any]] = [
         {
             "params": parameters,
             "depth": depth,
+            "rule": rule,
+            "factor": (rule == "muon" and settings.muon_factor) or 1.0,
             "weight_decay": 0.0 if is_vector else settings.weight_decay,
             "takes_sgd": settings.kind == "asgd" or bool(depth and finetune.sgd_rates),
         }
-        for (depth, is_vector), parameters in sorted(members.items())
+        for (depth, is_vector, rule), parameters in sorted(members.items())
     ]
-    builders: dict[str, Callable[[], _Stepping]] = {
+    builders: dict[str, Callable[[], Stepping]] = {
         "adamw": lambda: _AdamW(groups, train.lr, settings.betas, settings.eps, fused=True),
         "adamax": lambda: _Adamax(groups, train.lr, settings.betas, settings.eps),
         "adagrad": lambda: _Adagrad(groups, {"lr": train.lr, "eps": settings.eps}),
         "asgd": lambda: _AveragedSgd(groups, train.lr),
     }
-    optimizer = builders[settings.kind]()
-    optimizer.skips = skips
+    optimizer = builders[usual_rule]()
+    optimizer.skips, optimizer.dealt = skips, {}
     return optimizer

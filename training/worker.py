@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import torch.distributed as dist
 
@@ -29,6 +29,7 @@ from training.checkpoints.folder import Checkpoint, step_folder
 from training.checkpoints.saver import Saver
 from training.collective_test import meet_and_test
 from training.data.loader import Loader, count_tokens
+from training.deepspeed_config import deepspeed_config
 from training.devices import DTYPES
 from training.engine import Engine
 from training.initial import load_initial
@@ -40,6 +41,7 @@ from training.models import build_model, with_task_heads
 from training.models.transformer import block_type
 from training.monitoring.heartbeat import count_pass, start_heartbeat
 from training.monitoring.utilisation import peak_tokens_per_second
+from training.partitions import partitioning_blocks
 from training.phase import Phase, phases_of
 from training.processes import join_processes
 from training.progress import Health, Progress
@@ -108,7 +110,8 @@ def start_engine(
     run = RunFolder.of(config)
     manifest = Manifest.of(run)
     vocab_size = (tokenizer := manifest.load_tokenizer(run)).vocab_size
-    body = build_model(phase.config, vocab_size)
+    with partitioning_blocks(deepspeed_config(phase.config.train, layout)) if layout.zero == 3 else nullcontext():
+        body = build_model(phase.config, vocab_size)
     if not checkpoint and config.model.init_from:
         load_initial(body, run)
     elif not checkpoint:

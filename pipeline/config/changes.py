@@ -15,6 +15,10 @@ _SHAPE_THE_TRAINING = ("model.", "train.", "finetune.")
 _FREE = {
     "data.dir",
     "train.zero",
+    "train.offload",
+    "train.activation_checkpointing",
+    "train.compile",
+    "train.deepspeed",
     "train.precision",
     "train.micro_batch_size",
     "train.log_every",

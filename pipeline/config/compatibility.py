@@ -26,7 +26,7 @@ def check_compatibility(config: Config) -> None:
             f"objective.kind={config.objective.kind} needs model.kind={config.objective.MODEL}. "
             "Start from a recipe that has both."
         )
-    for problem in (*finetuning_problems(config), *_stopping_problems(config)):
+    for problem in (*finetuning_problems(config), *_stopping_problems(config), *_block_problems(config)):
         raise InputError(problem)
     if config.tasks:  # The objective then only says what kind of model it is.
         for problem in _position_problems(config):
@@ -95,6 +95,15 @@ def _model_problems(config: Config) -> Iterator[str]:
         yield "objective.isolate_documents cannot hold with model.block_size or model.compression. Remove one."
     if isinstance(objective, MaskedObjective) and objective.span_boundary and objective.kind == "unified":
         yield f"objective.span_boundary would show {kind} the tokens that its attention masks hide. Set it to false."
+
+
+def _block_problems(config: Config) -> Iterator[str]:
+    if config.model.kind == "transformer" and not config.finetune.features:
+        return
+    if config.train.optimizer.kind == "muon":
+        yield "Muon trains a Transformer's blocks, and this run trains none. Set train.optimizer.kind=adamw."
+    for key in (key for key in ("activation_checkpointing", "compile") if getattr(config.train, key)):
+        yield f"train.{key} has no effect, as this run trains no Transformer's blocks. Remove it."
 
 
 def _stopping_problems(config: Config) -> Iterator[str]:

@@ -147,6 +147,8 @@ def _override(base: Settings, changes: Settings) -> Settings:
         settings["tokenizer.sample_size"] = None if algorithm == "words" else size
     if changes.get("train.optimizer.kind") in ("adagrad", "asgd"):  # A recipe's settings for Adam give way.
         settings = {key: value for key, value in settings.items() if key not in _ADAM_KEYS}
+    if changes.get("train.optimizer.kind", "muon") != "muon":
+        settings.pop("train.optimizer.muon_factor", None)
     if "phases" in changes:
         return settings | changes | {"phases": phases.read_phases(changes["phases"] or [])}
     if settings.get("phases"):

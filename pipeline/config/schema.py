@@ -12,6 +12,7 @@ from pipeline.config.kinds import AnyModel, Objective
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import MaskedObjective
+from pipeline.config.passthrough import read_passthrough
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.section import Auto, Count, NonNegative, Positive, Rate, Seconds, Section, Share, Text
 from pipeline.config.source import Source, Sources
@@ -77,8 +78,9 @@ class DataConfig(Section):
 
 
 class OptimizerConfig(Section):
-    kind: Literal["adamw", "adamax", "adagrad", "asgd"] = "adamw"
-    """Adam with decoupled weight decay; or Adamax, Adagrad or averaged SGD, whose decay is part of the gradient."""
+    kind: Literal["adamw", "muon", "adamax", "adagrad", "asgd"] = "adamw"
+    """Adam with decoupled weight decay; Muon for the matrices in a Transformer's blocks, and that Adam for the rest;
+    or Adamax, Adagrad or averaged SGD, whose decay is part of the gradient."""
     betas: tuple[Share, Share] = (0.9, 0.999)
     """Decay rates of Adam's two averages."""
     eps: Positive = 1e-6
@@ -87,6 +89,8 @@ class OptimizerConfig(Section):
     """Times the rate; not on norms and biases."""
     bias_correction: bool = True
     """BERT's Adam goes without."""
+    muon_factor: Positive | None = None
+    """Muon's rate over Adam's, with its updates scaled to the size of Adam's; 1 if unset."""
     initial_sum: Positive | None = None
     """Where Adagrad's sums of squares start; 0.0025 if unset, which is ELMo's 1 for a gradient 20 times ours."""
     average_after: Share | None = None
@@ -94,8 +98,8 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _all_are_used(self) -> Self:
-        adam = ("adamw", "adamax")
-        users = {"betas": adam, "bias_correction": adam, "eps": (*adam, "adagrad")}
+        adam = ("adamw", "muon", "adamax")
+        users = {"betas": adam, "bias_correction": adam, "eps": (*adam, "adagrad"), "muon_factor": ("muon",)}
         for key, kinds in (users | {"initial_sum": ("adagrad",), "average_after": ("asgd",)}).items():
             if self.kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"train.optimizer.{key} has no effect on {self.kind}. Remove it.")
@@ -111,7 +115,8 @@ class TrainConfig(Section):
     """Sequences per step, over all processes."""
     micro_batch_size: Count | Auto = "auto"
     """Sequences per forward pass in one process. `auto` takes the largest divisor of a process's share that holds at
-    most 2,048 tokens on a CPU or 16,384 on a GPU, and four times that for an LSTM."""
+    most 2,048 tokens on a CPU or 16,384 on a GPU, and four times that for an LSTM. It halves that for as long as memory
+    runs out, and the checkpoints record the result."""
     lr: Positive
     """The peak learning rate."""
     warmup: NonNegative = 0.01
@@ -128,8 +133,16 @@ class TrainConfig(Section):
     clip: NonNegative = 1.0
     """Largest gradient norm; 0 for no clipping."""
     optimizer: OptimizerConfig = OptimizerConfig()
-    zero: Annotated[int, Field(ge=0, le=3)] = 1
-    """DeepSpeed ZeRO stage, 0 to 3."""
+    zero: Annotated[int, Field(ge=0, le=3)] | Auto = "auto"
+    """DeepSpeed ZeRO stage, 0 to 3. `auto` is 1, or 0 for a lone process, or the least that `train.offload` needs."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """Keep the optimizer's state, or that and the weights, in the host's memory. They need ZeRO 1 and ZeRO 3."""
+    activation_checkpointing: bool = False
+    """Keep only each Transformer block's input, and work out the rest again during the backward pass."""
+    compile: bool = False
+    """Fuse the work between a Transformer's matrix products with `torch.compile`, which needs a C++ compiler."""
+    deepspeed: Annotated[dict[str, Any], BeforeValidator(read_passthrough)] = Field(default_factory=dict)
+    """Further settings for DeepSpeed, such as `{zero_optimization: {reduce_bucket_size: 2e8}}`."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     """Of the matrix products; weights and gradients stay fp32. `auto` picks what the hardware runs fast."""
     log_every: Count = 10
@@ -161,6 +174,19 @@ class TrainConfig(Section):
     """Steps in trouble, in a row, that make a divergence."""
     max_rollbacks: Annotated[int, Field(ge=0)] = 3
     """Most rollbacks to one checkpoint. At the next divergence the run stops."""
+
+    @property
+    def least_zero(self) -> int:
+        return {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+
+    @model_validator(mode="after")
+    def _can_offload(self) -> Self:
+        if self.zero != "auto" and self.zero < self.least_zero:
+            raise ValueError(f"train.offload={self.offload} needs train.zero={self.least_zero}. Raise or remove that.")
+        for key in self.deepspeed:
+            if ".offload_" in key and self.least_zero < (3 if ".offload_param" in key else 1):
+                raise ValueError(f"train.deepspeed.{key} has no effect with train.offload={self.offload}. Remove it.")
+        return self
 
     @model_validator(mode="after")
     def _outliers_stand_out(self) -> Self:

@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 SOURCE_KEYS = ("corpus", "data.valid", "curate.exclude")
 # Their names are the user's own. A later layer adds to them, and does not replace them.
 MAPPING_KEYS: tuple[str, ...] = ("launch.env", "launch.volumes", "launch.pod_patch", "launch.node_selector")
-MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector")
+MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector", "train.deepspeed")
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:

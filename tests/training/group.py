@@ -18,6 +18,13 @@ from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from tests.support import wait_until
 
+# ZeRO 3 would keep tensors as small as the tests' whole, and so behave as it does for no real model.
+PARTITIONING = {
+    "zero_optimization.stage3_param_persistence_threshold": 2000,
+    "zero_optimization.stage3_max_reuse_distance": 0,
+    "zero_optimization.reduce_bucket_size": 5000,
+}
+
 
 def run_in_group(processes, cases, folder):
     """Each case has a `recipe`, its `settings`, and maybe another run's `checkpoint`, `faults` and `seconds`."""
@@ -58,7 +65,6 @@ def final_state(run):
 
 def main(job):
     from pipeline.config.load import load_config
-    from training import engine as engine_module
     from training import worker
     from training.callbacks import control
     from training.checkpoints.folder import Checkpoint, latest_checkpoint
@@ -68,7 +74,7 @@ def main(job):
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
     control.listen_for_stop_signals()
-    start_engine, deepspeed_config = worker.start_engine, engine_module._deepspeed_config
+    start_engine = worker.start_engine
 
     def start_faulty(*arguments):
         engine = start_engine(*arguments)
@@ -76,21 +82,16 @@ def main(job):
             add_fault(engine, is_last=rank == processes - 1, **fault)
         return engine
 
-    def partitioning_config(*arguments):
-        """ZeRO 3 would keep tensors as small as these whole, and so behave as it does for no real model."""
-        config = deepspeed_config(*arguments)
-        config["zero_optimization"] |= {"stage3_param_persistence_threshold": 2000, "stage3_max_reuse_distance": 0}
-        config["zero_optimization"] |= {"reduce_bucket_size": 5000}
-        return config
-
-    worker.start_engine, engine_module._deepspeed_config = start_faulty, partitioning_config
+    worker.start_engine = start_faulty
     for case in json.loads(Path(job).read_text()):
         config = load_config(case["recipe"], [*case["settings"], f"launch.processes={processes}"])
         run = RunFolder.of(config)
         checkpoint = Checkpoint.open(Path(case["checkpoint"])) if case.get("checkpoint") else latest_checkpoint(run)
         deadline = case.get("seconds") and time.time() + case["seconds"]
+        layouts = list(map(choose_layout, config.in_phases))
+        config = config.updated("train", deepspeed=PARTITIONING | config.train.deepspeed)
         try:
-            worker.run_training(config, list(map(choose_layout, config.in_phases)), checkpoint, deadline)
+            worker.run_training(config, layouts, checkpoint, deadline)
         except Stopped as stop:
             with (run.logs / f"stops-{rank}.txt").open("a") as stops:
                 print(stop, file=stops)

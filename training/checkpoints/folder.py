@@ -63,9 +63,11 @@ class Checkpoint:
 
     def load_weights(self, model: "nn.Module", averaged: bool = False) -> None:
         """Averaged SGD's mean is the model to use, though training goes on from the weights."""
+        from training.partitions import assign
+
         with self.tensors() as readers:
-            for name, weight in model.state_dict().items():
-                weight.copy_(((averaged and readers.get(f"average/{name}")) or readers[f"weight/{name}"])())
+            for name, weight in model.state_dict(keep_vars=True).items():
+                assign(weight, ((averaged and readers.get(f"average/{name}")) or readers[f"weight/{name}"])())
 
 
 def step_folder(run: RunFolder, step: int) -> Path:

@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from pipeline.config.model import TransformerConfig
 from training.layers.attention import attend, attend_rows
@@ -21,6 +23,8 @@ from training.layers.visibility import Grid, Visibility
 
 def _gelu_tanh(x: Tensor) -> Tensor:
     """Inference in fp32 rounds as transformers does: with the fused kernel, GPT-2's logits differ from its by 2e-4."""
+    if x.dtype == torch.bfloat16 and x.device.type == "cpu":
+        return F.gelu(x)  # Three times as fast, and within 5e-4: less than bf16 rounds a value of 1/4 by.
     if torch.is_grad_enabled() or x.dtype != torch.float32:
         return F.gelu(x, approximate="tanh")
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3))))
@@ -68,7 +72,7 @@ class Block(nn.Module, ABC):
 
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
-        self.config, self.layer = config, layer
+        self.config, self.layer, self.recomputes = config, layer, False
         self.reach = (config.local_window or 0) // 2 if config.is_local(layer) else None
         self.attention_out = projection(config)
         # Where the embeddings have just been normalised, a first pre-norm would repeat that.
@@ -78,11 +82,28 @@ class Block(nn.Module, ABC):
         self.ffn_out = nn.Linear(config.inner_width, config.width, config.bias)
         self.ffn_norm = layer_norm(config)
 
+    def __call__(self, *inputs: Any) -> Any:
+        if self.recomputes and torch.is_grad_enabled():
+            # ZeRO 3 empties a weight between its uses, which torch's check of the shapes would take for an error.
+            return checkpoint(super().__call__, *inputs, use_reentrant=False, determinism_check="none")
+        return super().__call__(*inputs)
+
     def forward(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         """[T, H] to [T, H], or to the rows `wanted`: after attention, the others need no more work."""
         mixed = self._attend_wanted(self._enter(self.attention_norm, states), context, wanted)
         states = states if wanted is None else states.index_select(0, wanted)
-        states = self._read_source(self._join(self.attention_norm, states, self.attention_out(mixed)), context)
+        return self._finish(self._read_source(self._add_attention(states, mixed), context))
+
+    def compile_regions(self) -> None:
+        """Those on either side of attention that have only tensors for inputs. All blocks share the compiled code."""
+        # Dropout keeps torch's own draws, so that the curve stays the same.
+        for name in ("_add_attention", "_finish"):
+            setattr(self, name, torch.compile(getattr(self, name), dynamic=True, options={"fallback_random": True}))
+
+    def _add_attention(self, states: Tensor, mixed: Tensor) -> Tensor:
+        return self._join(self.attention_norm, states, self.attention_out(mixed))
+
+    def _finish(self, states: Tensor) -> Tensor:
         return self._join(self.ffn_norm, states, self._feed_forward(self._enter(self.ffn_norm, states)))
 
     @abstractmethod

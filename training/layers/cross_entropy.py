@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}
+_CACHED_LOGITS = 2**19  # So many stay in a core's cache through the passes of a softmax.
 
 
 class Score(NamedTuple):
@@ -26,6 +27,25 @@ def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets
         return Score(*_ChunkedLoss.apply(states, weight, bias, targets, dtype, torch.is_grad_enabled()))
 
 
+def _score_rows(
+    logits: Tensor, wanted: Tensor, exact: torch.dtype, with_gradient: bool, by_bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each row's loss and hit. With the gradient, `logits` [m, V] become that, and their sum is added to `by_bias`."""
+    answers, tops, likeliest = logits.gather(1, wanted)[:, 0].to(exact), [], []
+    size = _CACHED_LOGITS * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits)
+    for part, targets in zip(logits.split(max(1, size)), wanted.split(max(1, size)), strict=True):
+        values = part.to(exact)
+        tops.append(values.amax(1))
+        likeliest.append(torch.softmax(values, 1, out=values).amax(1))
+        if with_gradient:
+            part.copy_(values.scatter_(1, targets, values.gather(1, targets) - 1))
+        if by_bias is not None:
+            by_bias += values.sum(0)
+    margins = torch.cat(tops) - answers
+    # By way of the likeliest token, whose probability cannot underflow as the target's can.
+    return margins - torch.cat(likeliest).log(), margins == 0
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -37,31 +57,27 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype: torch.dtype,
         with_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
-        gradients = [torch.zeros_like(x) for x in (states, weight, bias) if with_gradient and x is not None]
-        total, hits = weight.new_zeros(()), torch.empty_like(targets, dtype=torch.bool)
         exact = weight.dtype
+        total, hits = weight.new_zeros(()), torch.empty_like(targets, dtype=torch.bool)
+        by_state, by_weight = torch.empty_like(states), None
+        by_bias = torch.zeros_like(bias) if with_gradient and bias is not None else None
         states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         # Equal chunks, as a short last one would stream the whole weight for a few rows.
-        num_chunks = max(1, round(len(targets) / max(256, _CHUNK_LOGITS[states.device.type] // len(weight))))
+        num_chunks = max(1, round(len(targets) / max(256, _CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // len(weight))))
         size = max(1, -(-len(targets) // num_chunks))
-        for start in range(0, len(targets), size):
-            chunk, wanted = states[start : start + size], targets[start : start + size, None]
-            logits = F.linear(chunk, weight, bias).to(exact)
-            margin = logits.amax(1) - logits.gather(1, wanted)[:, 0]
-            hits[start : start + size] = margin == 0
-            probabilities = torch.softmax(logits, 1, out=logits)
-            # By way of the likeliest token, whose probability cannot underflow as the target's can.
-            total += (margin - probabilities.amax(1).log()).sum()
+        for rows in (slice(start, start + size) for start in range(0, max(1, len(targets)), size)):
+            logits = F.linear(states[rows], weight, bias)
+            losses, hits[rows] = _score_rows(logits, targets[rows, None], exact, with_gradient, by_bias)
+            total += losses.sum()
             if with_gradient:
-                error = probabilities.scatter_(1, wanted, probabilities.gather(1, wanted) - 1)
-                if bias is not None:
-                    gradients[2] += error.sum(0)
-                error = error.to(dtype)
-                gradients[0][start : start + size] = error @ weight
-                if dtype == exact:
-                    gradients[1].addmm_(error.T, chunk)
+                by_state[rows] = logits @ weight
+                if by_weight is None:
+                    by_weight = (logits.T @ states[rows]).to(exact)
+                elif dtype == exact:
+                    by_weight.addmm_(logits.T, states[rows])
                 else:
-                    gradients[1] += error.T @ chunk
+                    by_weight += logits.T @ states[rows]
+        gradients = [one for one in (by_state, by_weight, by_bias) if one is not None]
         ctx.gradients = gradients
         ctx.mark_non_differentiable(hits)
         return total, hits

@@ -13,5 +13,6 @@ def dropout(states: Tensor, rate: float, training: bool) -> Tensor:
     # torch spends a whole serial draw on each element. One 64-bit draw serves four, with the rate rounded to 1/65,536.
     draws = torch.empty((states.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
     dropped_levels = min(round(rate * _LEVELS), _LEVELS - 1)
-    kept = draws.view(torch.int16)[: states.numel()].view(states.shape) >= dropped_levels - _LEVELS // 2
-    return states * kept.view(torch.uint8).float().mul_(_LEVELS / (_LEVELS - dropped_levels))
+    # Booleans, and products of two types, would take slower paths.
+    kept = draws.view(torch.int16)[: states.numel()].view(states.shape).ge_(dropped_levels - _LEVELS // 2)
+    return (states * kept.to(states.dtype)).mul_(_LEVELS / (_LEVELS - dropped_levels))

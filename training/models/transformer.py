@@ -13,6 +13,7 @@ from training.layers.positions import Rotation, sinusoids
 from training.layers.relative_block import RelativeBlock
 from training.layers.state import Cache, Memory
 from training.layers.visibility import Visibility
+from training.partitions import assign, shape_of
 
 
 def block_type(config: TransformerConfig, layer: int) -> type[Block]:
@@ -104,11 +105,11 @@ def initialise(model: nn.Module, config: TransformerConfig) -> None:
     """Normal weights cut at two deviations, and zero biases."""
     for name, parameter in model.named_parameters():
         module = name.removesuffix(".weight")
-        if parameter.ndim > 1:
+        if len(shape := shape_of(parameter)) > 1:
             std = config.position_init_std if module.endswith(".positions") else None
             std = std or config.init_std
             if config.norm == "pre" and module.endswith("_out"):
                 std /= (2 * config.layers) ** 0.5
-            nn.init.trunc_normal_(parameter, std=std, a=-2 * std, b=2 * std)
+            assign(parameter, nn.init.trunc_normal_(torch.empty(shape), std=std, a=-2 * std, b=2 * std))
         elif name.endswith("bias"):
-            nn.init.zeros_(parameter)
+            assign(parameter, torch.zeros(shape))
