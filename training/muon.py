@@ -109,7 +109,9 @@ def muon_step(
         momentum = state[weight][MOMENTUM].lerp_(weight.grad, 1 - _DECAY)
         directions.append(weight.grad.lerp(momentum, _DECAY).to(dtype))  # Nesterov's look ahead
     if dealt:
-        updates = [dealt[weight].transform(one, orthogonalised) for weight, one in zip(weights, directions, strict=True)]
+        updates = [
+            dealt[weight].transform(one, orthogonalised) for weight, one in zip(weights, directions, strict=True)
+        ]
     else:
         updates = orthogonalised(directions)
     for weight, update in zip(weights, updates, strict=True):

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass, field
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +39,17 @@ OPTIMIZERS = {
     "adagrad": ("elmo", {"train__optimizer__kind": "adagrad", "model__softmax": "cnn"}),
     "asgd": ("ulmfit", {"train__optimizer__kind": "asgd", "train__optimizer__average_after": 0.3, "train__lr": 2}),
 }
+MUON = {"train__optimizer__kind": "muon", "train__optimizer__muon_factor": 2}
+RECOMPUTED = {"train__activation_checkpointing": True}
+# ZeRO 3 then divides each group among several flat tensors.
+SUB_GROUPS = {"train__deepspeed__zero_optimization__sub_group_size": 1500}
+# None of them may move the curve.
+SAVINGS = {
+    0: RECOMPUTED,
+    1: {"train__offload": "optimizer"},
+    2: RECOMPUTED | {"train__offload": "optimizer"},
+    3: RECOMPUTED | {"train__offload": "all"},
+}
 
 
 @dataclass
@@ -72,6 +84,24 @@ def few_cases_on(processes):
 
 
 def cases_on(processes, recipe):
+    return shared_cases_on(processes, recipe) + saving_cases_on(processes, recipe)
+
+
+def saving_cases_on(processes, recipe):
+    """Muon, and what saves memory."""
+    if recipe == "modernbert" and processes == 2:
+        cases = [Case(f"muon-{zero}", zero, MUON | (SUB_GROUPS if zero == 3 else {})) for zero in STAGES]
+        return [*cases, Case("again-muon", 2, MUON, "muon-2"), Case("muon-offloaded", 3, MUON | SAVINGS[3], "muon-1")]
+    if recipe == "modernbert":
+        return [Case("muon-alone", 0, MUON, "muon-3"), Case("muon-flat", 1, MUON, "muon-0")]
+    # These blocks have more inputs and effects than a plain one: a memory, an encoder's states, entities.
+    stages = STAGES if recipe == "bert" else [3] * (recipe in ("xlnet", "mass", "ernie-thu"))
+    if processes == 2:
+        return [Case(f"dropout-saving-{zero}", zero, DROPOUT | SAVINGS[zero]) for zero in stages]
+    return [Case("dropout-compiled", 0, DROPOUT | {"train__compile": True})] * (recipe == "bert")
+
+
+def shared_cases_on(processes, recipe):
     if recipe not in ("bert", "modernbert"):
         return few_cases_on(processes) + [
             Case(f"{kind}-{processes}", 3 if processes == 2 else 1, changes, f"{kind}-2" * (processes == 1))
@@ -236,6 +266,41 @@ def test_other_optimizers_agree_with_torchs_across_a_resume(runs, prepared, kind
         with torch.no_grad():
             checkpoint.load_weights(model, averaged=True)
         torch.testing.assert_close(model.vocabulary_bias.data, torch.stack(kept[3 if kind == "asgd" else 9 :]).mean(0))
+
+
+@cache
+def torchs_muon(root):
+    """The losses under `torch.optim.Muon`, kept from rounding to bf16, and `AdamW`."""
+    config = load_config("modernbert", settings_of("modernbert", MUON))
+    model, train, losses = oracle.untrained(root, config).model.train(), config.train, []
+    hidden = {one for name, one in model.named_parameters() if ".blocks." in name and one.ndim == 2}
+    others = [{"params": [one], "weight_decay": 0.3 * (one.ndim > 1)} for one in {*model.parameters()} - hidden]
+    muon = torch.optim.Muon(list(hidden), weight_decay=0.3, adjust_lr_fn="match_rms_adamw")
+    adam = torch.optim.AdamW(others, betas=train.optimizer.betas, eps=train.optimizer.eps)
+    for step, share in enumerate(SCHEDULE):
+        batch = oracle.whole_batch(root, step)
+        (loss := model(batch)["mlm_loss"].loss / len(batch.target_ids)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
+        for optimizer, factor in ((muon, 2), (adam, 1)):
+            for group in optimizer.param_groups:
+                group["lr"] = factor * share * train.lr
+            with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+                optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+@each("muon")
+def test_muon_agrees_with_torchs_on_any_layout_and_across_a_resume(runs, prepared, recipe, name):
+    losses = curve(runs / recipe / name)
+    assert len(losses) == (10 if name[-1].isdigit() else 5)
+    assert losses == pytest.approx(torchs_muon(prepared(recipe))[-len(losses) :], abs=1e-5, rel=0)
+    assert losses[-1] != pytest.approx(curve(runs / recipe / "plain-2-3")[-1], abs=1e-3)
+
+
+def test_resuming_muon_is_bit_identical(runs):
+    assert_identical(runs / "modernbert" / "again-muon", runs / "modernbert" / "muon-2")
 
 
 def test_each_phase_takes_its_share(runs):

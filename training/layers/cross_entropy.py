@@ -63,7 +63,9 @@ class _ChunkedLoss(torch.autograd.Function):
         by_bias = torch.zeros_like(bias) if with_gradient and bias is not None else None
         states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         # Equal chunks, as a short last one would stream the whole weight for a few rows.
-        num_chunks = max(1, round(len(targets) / max(256, _CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // len(weight))))
+        num_chunks = max(
+            1, round(len(targets) / max(256, _CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // len(weight)))
+        )
         size = max(1, -(-len(targets) // num_chunks))
         for rows in (slice(start, start + size) for start in range(0, max(1, len(targets)), size)):
             logits = F.linear(states[rows], weight, bias)
