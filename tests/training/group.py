@@ -74,7 +74,15 @@ def main(job):
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
     control.listen_for_stop_signals()
-    start_engine = worker.start_engine
+    start_engine, build_model = worker.start_engine, worker.build_model
+
+    def build_and_count(*arguments):
+        """Notes how many weights of the blocks' matrices this process holds, before DeepSpeed's engine has any."""
+        model = build_model(*arguments)
+        linear = [one for name, one in model.named_modules() if ".blocks." in name and hasattr(one, "in_features")]
+        held = sum(one.weight.numel() + len(getattr(one.weight, "ds_tensor", ())) for one in linear)
+        (run.logs / f"held-{rank}.txt").write_text(str(held))
+        return model
 
     def start_faulty(*arguments):
         engine = start_engine(*arguments)
@@ -82,7 +90,7 @@ def main(job):
             add_fault(engine, is_last=rank == processes - 1, **fault)
         return engine
 
-    worker.start_engine = start_faulty
+    worker.start_engine, worker.build_model = start_faulty, build_and_count
     for case in json.loads(Path(job).read_text()):
         config = load_config(case["recipe"], [*case["settings"], f"launch.processes={processes}"])
         run = RunFolder.of(config)

@@ -11,6 +11,7 @@ from pipeline.samplers.example import Example
 from training.data.batch import Batch
 from training.layers import cross_entropy
 from training.layers.attention import attend, attend_varlen
+from training.layers.block import ACTIVATIONS
 from training.layers.dropout import dropout
 from training.layers.visibility import Visibility
 
@@ -82,6 +83,26 @@ def test_chunked_cross_entropy_matches_torch(monkeypatch, spread, with_bias):
     assert ours.item() == pytest.approx(expected.item(), rel=1e-6)
     gradients = [gradient.float() for gradient in torch.autograd.grad(expected, exact)]
     torch.testing.assert_close(torch.autograd.grad(ours, inputs), gradients, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("targets", [0, 300])
+def test_cross_entropy_in_bf16_and_in_parts_of_a_chunk_matches_torchs_autocast(monkeypatch, targets):
+    monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 7 * 50)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((targets, 16), (50, 16), (50,))]
+    answers = torch.randint(50, (targets,))
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = cross_entropy.vocabulary_loss(*inputs, answers).loss
+        expected = F.cross_entropy(F.linear(*inputs), answers, reduction="sum")
+    torch.testing.assert_close(ours, expected)
+    gradients = [torch.autograd.grad(loss, inputs) for loss in (ours, expected)]
+    torch.testing.assert_close(*gradients, rtol=2**-6, atol=2**-6)
+
+
+def test_the_faster_gelu_errs_as_little_as_bf16_does():
+    values = torch.linspace(-8, 8, 10_001).bfloat16()
+    exact = F.gelu(values.double(), approximate="tanh")
+    assert ((ACTIVATIONS["gelu_tanh"](values) - exact).abs() <= 5e-4 + exact.abs() * 2**-8).all()
 
 
 def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean():

@@ -303,6 +303,11 @@ def test_resuming_muon_is_bit_identical(runs):
     assert_identical(runs / "modernbert" / "again-muon", runs / "modernbert" / "muon-2")
 
 
+def test_stage_3_builds_the_blocks_already_partitioned(runs):
+    whole, part = (int((runs / "bert" / f"plain-2-{zero}" / "logs" / "held-1.txt").read_text()) for zero in (2, 3))
+    assert (whole, part) == (2 * (4 * 32 * 32 + 2 * 32 * 48), whole // 2)
+
+
 def test_each_phase_takes_its_share(runs):
     assert curve(runs / "ernie" / "plain-2-3", "phase") == [1] * 4 + [2] * 3 + [3] * 3
     assert not curve(runs / "ernie" / "plain-2-3", "dialogue_loss")
