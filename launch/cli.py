@@ -385,5 +385,13 @@ def embed(
     print(embed_corpus(model, settings, numbers, pool, step))
 
 
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check this machine's devices, attention kernels and collectives."""
+    from launch.doctor import show_examination
+
+    show_examination(as_json)
+
+
 def main() -> None:
     run_as_program(app)

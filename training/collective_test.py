@@ -45,7 +45,8 @@ def meet_and_test(url: str, rank: int, nodes: Sequence[tuple[str, int]], device:
         if members and all(local < counts[member] for member in members):
             # With a connection of its own, which a group that hangs would block.
             own = dist.PrefixStore(f"test/{number}/{members[0]}/{local}", store.clone())
-            if problem := _try_group(own, members.index(node), len(members), device, local, timeout, made):
+            problem = try_group(own, members.index(node), len(members), device, local, timeout, made)
+            if problem := f"no answer within {timeout:g} s (launch.node_timeout)" if problem is None else problem:
                 store.append("test/failures", f"{','.join(map(str, members))} {' '.join(problem.split())[:300]}\n")
     _wait_for_all(store, "test/end", firsts[-1])
     for line in store.get("test/failures").decode().splitlines() if store.check(["test/failures"]) else ():
@@ -85,11 +86,11 @@ def _wait_for_all(store: dist.Store, name: str, processes: int) -> None:
     store.wait([f"{name}/all"])
 
 
-def _try_group(
+def try_group(
     store: dist.Store, rank: int, size: int, device: str, local: int, timeout: float, made: list[Any]
-) -> str:
-    """What went wrong, if anything. In a thread, as NCCL's set-up heeds no time-out."""
-    outcome = [f"no answer within {timeout:g} s (launch.node_timeout)"]
+) -> str | None:
+    """What went wrong, if anything, or None if no answer came. In a thread, as NCCL's set-up heeds no time-out."""
+    outcome: list[str | None] = [None]
 
     def attempt() -> None:
         try:

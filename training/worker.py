@@ -10,7 +10,6 @@ from contextlib import closing, nullcontext
 import torch.distributed as dist
 
 from pipeline import events
-from pipeline.config.objectives import UnifiedObjective
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, Stopped
 from pipeline.places import place
@@ -30,15 +29,13 @@ from training.checkpoints.saver import Saver
 from training.collective_test import meet_and_test
 from training.data.loader import Loader, count_tokens
 from training.deepspeed_config import deepspeed_config
-from training.devices import DTYPES
 from training.engine import Engine
 from training.initial import load_initial
-from training.layers.attention import choose_kernel
-from training.layers.block import PlainBlock
+from training.kernel_check import settle_kernels
+from training.layers.attention import rehearsal
 from training.layout import Layout
 from training.loop import Callback, train
 from training.models import build_model, with_task_heads
-from training.models.transformer import block_type
 from training.monitoring.heartbeat import count_pass, start_heartbeat
 from training.monitoring.utilisation import peak_tokens_per_second
 from training.partitions import partitioning_blocks
@@ -90,14 +87,17 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
     manifest, settings = Manifest.of(run), engine.config.train
     loader = Loader(manifest, run, settings.batch_size, engine.layout, dist.get_rank(), engine.phase.index)
     first_batches = list(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values())
-    peak = peak_tokens_per_second(engine, first_batches[0])
+    with rehearsal() as calls:
+        peak = peak_tokens_per_second(engine, first_batches[0])
+    kernels = settle_kernels(calls, engine.config.transformer.attention_dropout) if calls else []
+    del calls  # They hold masks.
     validation = Validation(engine, manifest, run)
     control = Control(engine, saver, deadline, steps_to_validate=len(validation.batches) / len(first_batches) / 2)
     callbacks: list[Callback] = [validation]
     callbacks += [Samples(engine, run, manifest.load_tokenizer(run), batch) for batch in validation.batches[:1]]
     callbacks += [control, EarlyStopping(engine, run, control)]
     if dist.get_rank() == 0:
-        _describe(engine)
+        _describe(engine, kernels)
         callbacks += [MetricsLog(engine, run, peak), ProgressReport(engine)]
     # Saving comes last: a step is logged, and judged, before its checkpoint exists.
     callbacks += [Guarding(engine, run, validation), Checkpointing(engine, saver, control, config, manifest)]
@@ -137,14 +137,10 @@ def start_engine(
     return engine
 
 
-def _describe(engine: Engine) -> None:
-    model, layout, phase = engine.config.model, engine.layout, engine.phase
+def _describe(engine: Engine, kernels: list[str]) -> None:
+    layout, phase = engine.layout, engine.phase
     parameters = engine.num_parameters
-    attention = ""
-    if model.kind == "transformer":
-        kernel = choose_kernel(engine.device, DTYPES[layout.precision], model.head_width, model.attention_dropout)
-        is_plain = block_type(model, 0) is PlainBlock and not isinstance(engine.config.objective, UnifiedObjective)
-        attention = f", attention by {kernel if is_plain else 'sdpa'}"
+    attention = f", attention by {' and '.join(kernels)}" if kernels else ""
     part = f"Phase {phase.index + 1}, to step {phase.steps.stop:,}. " if phase.is_one_of_several else ""
     events.notice(
         f"{part}Training {parameters:,} parameters on {layout.processes} × {layout.device}: ZeRO {layout.zero}, "

@@ -1,59 +1,101 @@
 """One attention function, which takes a description of who sees whom and picks the kernel that can serve it.
 
-T = tokens, A = heads, D = head width, R = rows, Q = queries in a row, K = keys in a row.
+n = queries, m = keys, A = heads, D = head width, R = rows, Q = queries and K = keys in a row.
 """
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from training.layers.visibility import Visibility
+from pipeline import events
+from pipeline.errors import InputError
+from training.layers.flex import CannotCompile, flex
+from training.layers.kernels import products, sdpa, varlen_flash
+from training.layers.visibility import Pattern
 
-# Puts earlier keys and values before a row's own, all [R, K, A, D].
-Extend = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, Pattern, float, Tensor | None], Tensor]] = {
+    "varlen_flash": varlen_flash,
+    "flex": flex,
+    "sdpa": sdpa,
+    "products": products,
+}
+AVOID_VARIABLE = "MASKWRIGHT_AVOID_KERNELS"
+_WIDEST_FUSED_HEAD = 128
+_MOST_KEYS_FOR_PRODUCTS = 1024  # Beyond that, the weights that they keep outgrow the rest of a layer.
 
 
-def choose_kernel(device: torch.device, dtype: torch.dtype, head_width: int, dropout: float) -> str:
-    flash = device.type == "cuda" and dtype != torch.float32 and head_width % 8 == 0 and head_width <= 128
-    return "varlen_flash" if flash and not dropout and torch.cuda.get_device_capability(device)[0] >= 8 else "sdpa"
+class Call(NamedTuple):
+    """A call of `attend`, without its values."""
+
+    pattern: Pattern
+    query_shape: torch.Size
+    key_shape: torch.Size
+    dtype: torch.dtype
+    has_bias: bool
+
+    def kernels(self, dropout: float = 0.0) -> list[str]:
+        """Those that can serve it, the best first."""
+        device, names = self.pattern.first.device, ["sdpa", "products"]
+        if has_fused_kernels(device, self.dtype):
+            if not dropout and self.query_shape[0] and self.query_shape[-1] <= _WIDEST_FUSED_HEAD:
+                is_plain = self.pattern.sequences and len(self.key_shape) == 3 and not self.has_bias
+                names = ["varlen_flash", "flex", *names] if is_plain else ["flex", *names]
+        # SDPA's CPU kernel has a slow backward pass in bf16, and none for a bias.
+        elif device.type == "cpu" and (
+            self.has_bias or (self.dtype == torch.bfloat16 and self.pattern.keys.shape[1] <= _MOST_KEYS_FOR_PRODUCTS)
+        ):
+            names.reverse()
+        return [name for name in names if name not in avoided()]
+
+
+_rehearsals: list[dict[Call, None]] = []
+
+
+def has_fused_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+@cache
+def avoided() -> set[str]:
+    """The kernels that this process does not use. One that fails is added."""
+    names, known = set(os.environ.get(AVOID_VARIABLE, "").replace(",", " ").split()), ", ".join(KERNELS)
+    if unknown := names - KERNELS.keys():
+        raise InputError(f"{AVOID_VARIABLE} names {min(unknown)}, which is no kernel. Choose from {known}.")
+    if names >= {"sdpa", "products"}:
+        raise InputError(f"{AVOID_VARIABLE} names sdpa and products, and some patterns need one of them. Remove one.")
+    return names
+
+
+@contextmanager
+def rehearsal() -> Iterator[dict[Call, None]]:
+    """Collects the distinct calls, and serves them by SDPA: it needs no compiler, and torch can count its FLOPs."""
+    _rehearsals.append({})
+    try:
+        yield _rehearsals[-1]
+    finally:
+        _rehearsals.pop()
 
 
 def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    visibility: Visibility,
-    reach: int | None,
-    dropout: float,
-    extend: Extend | None = None,
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float, bias: Tensor | None = None
 ) -> Tensor:
-    """All tensors are [T, A, D]. With `reach`, a token sees only that many tokens to each side."""
-    kernel = choose_kernel(query.device, query.dtype, query.shape[-1], dropout)
-    if kernel == "varlen_flash" and visibility.is_plain and extend is None:
-        return attend_varlen(query, key, value, visibility, reach)
-    query, key, value = map(visibility.grid.pad, (query, key, value))
-    if extend:
-        key, value = extend(key, value)
-    mask = visibility.mask(reach, query.dtype)
-    return visibility.grid.unpad(attend_rows(query, key, value, mask, dropout, visibility.causal and mask is None))
+    """`query` and the result are [n, A, D]. `key` and `value` are [m, A, D], or already in rows, [R, K, A, D].
 
-
-def attend_rows(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout: float, causal: bool = False
-) -> Tensor:
-    """`query` and the result are [R, Q, A, D], `key` and `value` [R, K, A, D]; `bias` broadcasts to [R, A, Q, K]."""
-    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, bias, dropout, is_causal=causal).transpose(1, 2)
-
-
-def attend_varlen(query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, reach: int | None) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn  # Takes seconds, as it brings in the compiler.
-
-    offsets, longest = visibility.batch.sequence_offsets, visibility.batch.longest_row
-    side = -1 if reach is None else reach
-    window = side, 0 if visibility.causal else side
-    mixed = varlen_attn(query, key, value, offsets, offsets, longest, longest, window_size=window)
-    assert isinstance(mixed, Tensor)
-    return mixed
+    `bias` [R, A, Q, K] is added to the scores.
+    """
+    call = Call(pattern, query.shape, key.shape, query.dtype, bias is not None)
+    names = call.kernels(dropout)
+    if _rehearsals:
+        _rehearsals[-1][call] = None
+        names = ["sdpa" if "sdpa" in names else "products"]
+    try:
+        return KERNELS[names[0]](query, key, value, pattern, dropout, bias)
+    except CannotCompile as error:  # The check at start-up cannot foresee every shape.
+        avoided().add(names[0])
+        events.notice(f"Warning: attention gives up {names[0]} for {names[1]}. It could not be compiled: {error}")
+        return KERNELS[names[1]](query, key, value, pattern, dropout, bias)

@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.config.model import TransformerConfig
-from training.layers.attention import attend, attend_rows
+from training.layers.attention import attend
 from training.layers.distances import Distances
 from training.layers.dropout import dropout
 from training.layers.positions import Rotation
@@ -43,7 +42,7 @@ class Source:
 
     states: Tensor  # [source tokens, H]
     grid: Grid
-    mask: Tensor  # [R, 1, 1, longest source], additive
+    shown: Tensor  # [R, longest source]: the tokens that it may attend to
 
 
 @dataclass(frozen=True)
@@ -151,8 +150,9 @@ class PlainBlock(Block):
         query, key, value = self._by_heads(self.qkv(states))
         if rotate := context.rotations.get(self.reach is not None):
             query, key = rotate(query), rotate(key)
-        extend = partial(context.cache.extend, self) if context.cache else None
-        return attend(query, key, value, context.visibility, self.reach, self._attention_dropout, extend).flatten(1)
+        if context.cache:
+            key, value = context.cache.extend(self, *map(context.visibility.grid.pad, (key, value)))
+        return attend(query, key, value, context.visibility.of_tokens(self.reach), self._attention_dropout).flatten(1)
 
 
 class DecoderBlock(PlainBlock):
@@ -164,7 +164,7 @@ class DecoderBlock(PlainBlock):
         self.source_out, self.source_norm = projection(config), layer_norm(config)
 
     def _read_source(self, states: Tensor, context: Context) -> Tensor:
-        source, cache, grid = context.source, context.cache, context.visibility.grid
+        source, cache = context.source, context.cache
         assert source is not None
         if cache and (kept := cache.get(self.source_key_value)):
             key, value = kept
@@ -173,5 +173,7 @@ class DecoderBlock(PlainBlock):
             if cache:
                 cache.extend(self.source_key_value, key, value)
         (query,) = self._by_heads(self.source_query(self._enter(self.source_norm, states)))
-        mixed = attend_rows(grid.pad(query), key, value, source.mask.to(query.dtype), self._attention_dropout)
-        return self._join(self.source_norm, states, self.source_out(grid.unpad(mixed).flatten(1)))
+        mixed = attend(
+            query, key, value, context.visibility.of_source(source.grid, source.shown), self._attention_dropout
+        )
+        return self._join(self.source_norm, states, self.source_out(mixed.flatten(1)))

@@ -1,79 +1,84 @@
 """What relative attention needs to know of a batch, worked out once for all layers.
 
-R = rows, Q = queries in a row, K = keys in a row, P = distinct distances, H = width.
+R = rows, S = longest row, Q = queries and K = keys in a row, A = heads, D = head width, H = width.
+P = columns: the query at place i finds key j in column j - i + S - 1.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from training.layers.positions import sinusoids
-from training.layers.visibility import Grid, Visibility, additive
+from training.layers.visibility import Pattern, Visibility, once
 
 
 @dataclass(frozen=True)
-class Queries:
-    """One stream's queries, and how each stands to each key. Tensors broadcast to [R, 1, Q, K]."""
+class Stream:
+    """One stream's queries, and how each stands to each key."""
 
-    grid: Grid
-    distance: Tensor  # a row of `Distances.table`
-    other_segment: Tensor | None
-    mask: Tensor  # additive
-    sees_any: Tensor | None = None  # [R, Q, 1, 1]
+    pattern: Pattern
+    other_segment: Tensor | None  # [R, 1, Q, K] ones and zeros
+    columns: Tensor | None = None  # [R, 1, Q, K]; None if query i is at place i
+
+    def score(self, query: Tensor, by_distance: Tensor) -> Tensor:
+        """[R, Q, A, D] and [R or 1, A, P, D] to [R, A, Q, K]."""
+        if len(by_distance) == 1:
+            scores = query.flatten(0, 1).transpose(0, 1) @ by_distance[0].mT
+            scores = scores.unflatten(1, query.shape[:2]).transpose(0, 1)
+        else:
+            scores = query.transpose(1, 2) @ by_distance.mT
+        if self.columns is not None:
+            return scores.gather(3, self.columns.expand(-1, scores.shape[1], -1, -1))
+        # Each query starts a column before the last one did, which is a view with a shorter stride.
+        rows, heads, length, columns = scores.shape
+        shape = rows, heads, length, self.pattern.keys.shape[1]
+        return scores.as_strided(shape, (*scores.stride()[:2], columns - 1, 1), length - 1)
 
 
 class Distances:
     def __init__(self, visibility: Visibility, width: int, farthest: int, segments: bool) -> None:
         """Distances beyond `farthest`, which training never saw, count as that."""
-        self._visibility, batch = visibility, visibility.batch
-        longest = visibility.grid.shape[1]
-        highest = min(farthest, visibility.past + longest - 1)
+        self._visibility, self.known = visibility, dict[Any, Any]()
+        batch, longest, device = visibility.batch, visibility.grid.shape[1], visibility.batch.input_ids.device
+        self._keys = visibility.past + longest
+        highest = min(farthest, self._keys - 1)
         lowest = 0 if visibility.causal else -min(farthest, longest - 1) if batch.directions is None else -highest
-        self.table = sinusoids(torch.arange(lowest, highest + 1, device=batch.input_ids.device), width)  # [P, H]
-        behind = -visibility.ahead[None]
-        if batch.directions is not None:
-            behind = behind * batch.directions[:, None, None]
-        self._distance = behind.clamp(lowest, highest) - lowest
+        self.table = sinusoids(torch.arange(lowest, highest + 1, device=device), width)  # [distances, H]
+        # A causal query has no columns for the keys ahead. It runs over into the next one's, which its mask hides.
+        behind = torch.arange(self._keys - 1, -1 - (1 if visibility.causal else longest), -1, device=device)[None]
+        behind = behind if batch.directions is None else torch.cat([behind, -behind])
+        self._rows = behind.clamp(lowest, highest) - lowest  # [directions, P] into `table`
         # The memory counts as segment 0.
         self._segments = F.pad(visibility.grid.pad(batch.segment_ids), (visibility.past, 0)) if segments else None
-        self._content: dict[int | None, Queries] = {}
-        self._targets: Queries | None = None
 
-    def of_content(self, reach: int | None) -> Queries:
-        if reach not in self._content:
-            visibility = self._visibility
-            self._content[reach] = Queries(
-                visibility.grid,
-                self._distance[:, None],
-                self._differs_from(visibility.grid.pad(visibility.batch.segment_ids)),
-                additive(visibility.visible(reach), torch.float32),
-            )
-        return self._content[reach]
+    def by_row(self, projected: Tensor) -> Tensor:
+        """`table` as [distances, A, D], to [R, A, P, D]; or to [1, A, P, D] if no row is reversed."""
+        columns = projected.index_select(0, self._rows.flatten()).unflatten(0, self._rows.shape).transpose(1, 2)
+        if (directions := self._visibility.batch.directions) is None:
+            return columns
+        # Chosen by a product, whose backward pass is faster than an index's and sums in fp32.
+        choices = torch.stack([directions > 0, directions < 0], 1).to(columns.dtype)
+        return (choices @ columns.flatten(1)).unflatten(1, columns.shape[1:])
 
-    def of_targets(self) -> Queries:
-        """The query stream: each target sees what lies strictly below its level, and so not itself."""
-        if self._targets is None:
-            visibility, batch = self._visibility, self._visibility.batch
-            assert batch.levels is not None
-            grid, targets = Grid.of_targets(batch), batch.target_indices
-            is_token = visibility.grid.pad(torch.ones_like(batch.levels, dtype=torch.bool))
-            below = visibility.grid.pad(batch.levels)[:, None, :] < grid.pad(batch.levels[targets])[:, :, None]
-            visible = F.pad(below & is_token[:, None, :], (visibility.past, 0), value=True)
-            sees_any = visible.any(-1, keepdim=True)
-            places = grid.pad(batch.positions[targets])[:, :, None]
-            self._targets = Queries(
-                grid,
-                self._distance.expand(grid.shape[0], -1, -1).take_along_dim(places, 1)[:, None],
-                self._differs_from(grid.pad(batch.segment_ids[targets])),
-                # A softmax over nothing is undefined. Such a query sees all, and its result is then zeroed.
-                additive(visible | ~sees_any, torch.float32),
-                sees_any[..., None],
-            )
-        return self._targets
+    @once
+    def of_content(self, reach: int | None, dtype: torch.dtype) -> Stream:
+        visibility = self._visibility
+        segments = visibility.grid.pad(visibility.batch.segment_ids)
+        return Stream(visibility.of_tokens(reach), self._differs_from(segments, dtype))
 
-    def _differs_from(self, query_segments: Tensor) -> Tensor | None:
+    @once
+    def of_targets(self, dtype: torch.dtype) -> Stream:
+        pattern, batch = self._visibility.of_targets(), self._visibility.batch
+        places, segments = (
+            pattern.queries.pad(of[batch.target_indices]) for of in (batch.positions, batch.segment_ids)
+        )
+        columns = torch.arange(self._keys, device=places.device) + self._visibility.grid.shape[1] - 1
+        return Stream(pattern, self._differs_from(segments, dtype), columns - places[:, None, :, None])
+
+    def _differs_from(self, query_segments: Tensor, dtype: torch.dtype) -> Tensor | None:
         if self._segments is None:
             return None
-        return (query_segments[:, None, :, None] != self._segments[:, None, None, :]).float()
+        return (query_segments[:, None, :, None] != self._segments[:, None, None, :]).to(dtype)

@@ -58,7 +58,7 @@ class EntityLayer(nn.Module):
             entities = torch.where(slots.is_first[:, None], self.start, entities)
         query, key, value = self.qkv(entities).unflatten(1, (3, self.config.entity_shape[1], -1)).unbind(1)
         rate = self.config.attention_dropout if self.training else 0.0
-        mixed = attend(query, key, value, slots.visibility, None, rate).flatten(1)
+        mixed = attend(query, key, value, slots.visibility.of_tokens(None), rate).flatten(1)
         return self._join(self.attention_norm, entities, self.attention_out(mixed))
 
     def take_back(self, entities: Tensor, fused: Tensor) -> Tensor:

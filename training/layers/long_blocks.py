@@ -1,4 +1,4 @@
-"""T-DMCA's two kinds of causal attention. Each comes down to plain causal calls, so neither builds a mask.
+"""T-DMCA's two kinds of causal attention. Each comes down to plain causal calls, so neither has a mask of its own.
 
 R = rows, S = longest row, A = heads, D = head width, c = the compression factor.
 """
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
-from training.layers.attention import attend_rows
+from training.layers.attention import attend
 from training.layers.block import Context, PlainBlock
 
 
@@ -25,6 +25,12 @@ class _LongBlock(PlainBlock):
         query, key, value = self._by_heads(visibility.grid.pad(self.qkv(states)))
         return query, *(context.cache.extend(self, key, value) if context.cache else (key, value))
 
+    def _attend_rows(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        """Causal attention within rows, all [rows, length, heads, D]."""
+        pattern = context.visibility.of_regrouped(*query.shape[:2], key.shape[1])
+        query, key, value = (part.flatten(0, 1) for part in (query, key, value))
+        return pattern.queries.pad(attend(query, key, value, pattern, self._attention_dropout))
+
 
 class BlockLocalBlock(_LongBlock):
     """A token sees those before it in its own block of the sequence."""
@@ -34,10 +40,10 @@ class BlockLocalBlock(_LongBlock):
         (rows, length), past, size = query.shape[:2], context.visibility.past, self.config.block_size or 0
         if past:
             start = past // size * size
-            mixed = attend_rows(query, key[:, start:], value[:, start:], None, self._attention_dropout)
+            mixed = self._attend_rows(query, key[:, start:], value[:, start:], context)
         else:
             query, key, value = (_in_groups(part, min(size, length)).flatten(0, 1) for part in (query, key, value))
-            mixed = attend_rows(query, key, value, None, self._attention_dropout, causal=True)
+            mixed = self._attend_rows(query, key, value, context)
             mixed = mixed.unflatten(0, (rows, -1)).flatten(1, 2)[:, :length]
         return context.visibility.grid.unpad(mixed).flatten(1)
 
@@ -56,12 +62,12 @@ class CompressedBlock(_LongBlock):
         query, key, value = self._project(states, context)
         key, value = self._slots(key, value, context)
         if context.visibility.past:
-            mixed = attend_rows(query, key, value, None, self._attention_dropout)
+            mixed = self._attend_rows(query, key, value, context)
         else:
             # All queries of group g see slots 0 to g. So the c places in a group act as c times as many causal heads.
             grouped = _in_groups(query, self.factor).flatten(2, 3)  # [R, groups, c × A, D]
             key, value = key.repeat(1, 1, self.factor, 1), value.repeat(1, 1, self.factor, 1)
-            mixed = attend_rows(grouped, key, value, None, self._attention_dropout, causal=True)
+            mixed = self._attend_rows(grouped, key, value, context)
             mixed = mixed.unflatten(2, (self.factor, -1)).flatten(1, 2)[:, : query.shape[1]]
         return context.visibility.grid.unpad(mixed).flatten(1)
 

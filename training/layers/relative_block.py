@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
-from training.layers.attention import attend_rows
+from training.layers.attention import attend
 from training.layers.block import Block, Context, projection
-from training.layers.distances import Queries
+from training.layers.distances import Stream
 
 
 class RelativeBlock(Block):
@@ -35,12 +35,12 @@ class RelativeBlock(Block):
         )
         if context.cache:
             key, value = context.cache.extend(self, key, value)
-        (by_distance,) = self._by_heads(self.distance(distances.table))
+        by_distance = distances.by_row(*self._by_heads(self.distance(distances.table) * self.config.head_width**-0.5))
         (query,) = self._by_heads(self.query(states if content_too else states[tokens:]))
-        streams = [(query[:tokens], distances.of_content(self.reach))] if content_too else []
+        streams = [(query[:tokens], distances.of_content(self.reach, query.dtype))] if content_too else []
         if context.has_query_stream:
-            streams.append((query[tokens:] if content_too else query, distances.of_targets()))
-        mixed = [self._mix(part, key, value, by_distance, queries) for part, queries in streams]
+            streams.append((query[tokens:] if content_too else query, distances.of_targets(query.dtype)))
+        mixed = [self._mix(part, key, value, by_distance, stream) for part, stream in streams]
         return torch.cat(mixed).flatten(1)
 
     def _attend_wanted(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
@@ -48,20 +48,17 @@ class RelativeBlock(Block):
             return self._attend(states, context, content_too=False)
         return super()._attend_wanted(states, context, wanted)
 
-    def _mix(self, query: Tensor, key: Tensor, value: Tensor, by_distance: Tensor, queries: Queries) -> Tensor:
-        """`query` is [n, A, D], `key` and `value` [R, K, A, D], and `by_distance` [P, A, D]."""
-        query = queries.grid.pad(query)  # [R, Q, A, D]
-        (rows, length, heads, width), keys = query.shape, key.shape[1]
+    def _mix(self, query: Tensor, key: Tensor, value: Tensor, by_distance: Tensor, stream: Stream) -> Tensor:
+        """`query` is [n, A, D], `key` and `value` [R, K, A, D], and `by_distance` [R or 1, A, P, D]."""
+        grid, (_, heads, width) = stream.pattern.queries, query.shape
 
         def biased(bias: Tensor) -> Tensor:
-            return (query + bias.view(heads, width)).to(query.dtype)
+            return query + bias.view(heads, width).to(query.dtype)
 
-        scores = torch.einsum("rqad,pad->raqp", biased(self.distance_bias), by_distance * width**-0.5)
-        bias = scores.gather(3, queries.distance.expand(rows, heads, length, keys)).add_(queries.mask)
-        if queries.other_segment is not None:
+        bias = stream.score(grid.pad(biased(self.distance_bias)), by_distance)
+        if stream.other_segment is not None:
             # A softmax feels only the difference between the two scores.
             gap = (self.segment_keys[1] - self.segment_keys[0]).view(heads, width) * width**-0.5
-            penalty = (biased(self.segment_bias) * gap).sum(-1).transpose(1, 2)[..., None]
-            bias = bias.addcmul_(penalty.to(bias.dtype), queries.other_segment.to(bias.dtype))
-        mixed = attend_rows(biased(self.content_bias), key, value, bias, self._attention_dropout)
-        return queries.grid.unpad(mixed if queries.sees_any is None else mixed * queries.sees_any)
+            penalty = grid.pad((biased(self.segment_bias) * gap.to(query.dtype)).sum(-1).to(bias.dtype))
+            bias = bias + penalty.transpose(1, 2)[..., None] * stream.other_segment
+        return attend(biased(self.content_bias), key, value, stream.pattern, self._attention_dropout, bias)

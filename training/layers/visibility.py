@@ -1,100 +1,139 @@
-"""Who sees whom. T = tokens, R = rows, S = longest row, K = keys: earlier ones and then a row's own."""
+"""Who sees whom. T = tokens, R = rows, S = longest row, Q = queries and K = keys in a row, N = sequences."""
 
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from training.data.batch import Batch
+from training.layers.grid import Grid
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Grid:
-    """Moves values between rows laid end to end and rows padded to one length."""
+def once(function: _Function) -> _Function:
+    """Keeps each result in the first argument's `known`, so that all layers share it and it ends with the batch."""
 
-    def __init__(self, offsets: Tensor, longest: int, total: int) -> None:
-        self._offsets, self._total = offsets, total
-        self.shape = len(offsets) - 1, max(1, longest)
-        self.is_full = self.shape[0] * self.shape[1] == total
+    @wraps(function)
+    def remembering(owner: Any, *arguments: Any) -> Any:
+        if (key := (function.__name__, *arguments)) not in owner.known:
+            owner.known[key] = function(owner, *arguments)
+        return owner.known[key]
 
-    @classmethod
-    def of_tokens(cls, batch: Batch) -> "Grid":
-        return cls(batch.row_offsets, batch.longest_row, len(batch.input_ids))
+    return cast(_Function, remembering)
 
-    @classmethod
-    def of_targets(cls, batch: Batch) -> "Grid":
-        return cls(batch.target_offsets, batch.most_targets, len(batch.target_indices))
+
+class Sequences(NamedTuple):
+    """A pattern as variable-length flash attention takes it."""
+
+    offsets: Tensor  # [N + 1] int32
+    longest: int
+    window: tuple[int, int]  # tokens seen before and after one's own; -1 for all
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """A query sees those keys of its row, from `first` to `last`, whose level is at most its own.
+
+    Padding is never seen by a token, but it may see something, so that its softmax is defined.
+    """
+
+    queries: Grid
+    keys: Grid
+    first: Tensor  # [R, Q]
+    last: Tensor  # [R, Q]
+    levels: tuple[Tensor, Tensor] | None = None  # [R, Q] and [R, K]
+    may_see_nothing: bool = False  # Such a query's result is zero.
+    # The same in fewer words, where that can be had.
+    sequences: Sequences | None = None
+    sees: Literal["all", "earlier"] | None = None
+    known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
-    def _slots(self) -> Tensor:
-        """[T] places in the padded [R * S] grid."""
-        (rows, longest), offsets, total = self.shape, self._offsets, self._total
-        shift = torch.arange(rows, device=offsets.device) * longest - offsets[:-1]
-        return torch.arange(total, device=offsets.device) + shift.repeat_interleave(offsets.diff(), output_size=total)
+    def visible(self) -> Tensor:
+        """[R, Q, K]."""
+        places = torch.arange(self.keys.shape[1], device=self.first.device)
+        visible = (self.first[:, :, None] <= places) & (places <= self.last[:, :, None])
+        return visible if self.levels is None else visible & (self.levels[1][:, None, :] <= self.levels[0][:, :, None])
 
-    def pad(self, values: Tensor) -> Tensor:
-        """[T, ...] to [R, S, ...], with zeros after each row."""
-        if not self.is_full:
-            grid = values.new_zeros(self.shape[0] * self.shape[1], *values.shape[1:])
-            values = grid.index_copy_(0, self._slots, values)
-        return values.unflatten(0, self.shape)
+    @cached_property
+    def sees_any(self) -> Tensor:
+        """[R, Q, 1]."""
+        return self.visible.any(-1, keepdim=True)
 
-    def unpad(self, grid: Tensor) -> Tensor:
-        values = grid.flatten(0, 1)
-        return values if self.is_full else values.index_select(0, self._slots)
-
-
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """[R, Q, K] booleans to the [R, 1, Q, K] that is added to the scores."""
-    return torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
+    @once
+    def mask(self, dtype: torch.dtype) -> Tensor:
+        """[R, 1, Q, K], to add to the scores. It hides nothing from a query that sees nothing."""
+        visible = self.visible | ~self.sees_any if self.may_see_nothing else self.visible
+        return torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
 
 
 class Visibility:
-    """A token sees its own sequence, as far as `causal` and the batch's levels allow, and `past` earlier keys.
-
-    What the kernels need of that is worked out once, for all layers.
-    """
+    """The patterns of one forward pass. `past` earlier keys, a memory's or a cache's, come before each row's own."""
 
     def __init__(self, batch: Batch, causal: bool = False, past: int = 0) -> None:
         self.batch, self.causal, self.past = batch, causal, past
-        self.grid = Grid.of_tokens(batch)
-        self._packed = len(batch.sequence_offsets) > len(batch.row_offsets)
-        self._masks: dict[tuple[int | None, torch.dtype], Tensor] = {}
+        self.grid, self.known = Grid.of_tokens(batch), dict[Any, Any]()
+        self._device = batch.input_ids.device
+        rows, longest = self.grid.shape
+        self._keys = Grid.full(rows, past + longest, self._device) if past else self.grid
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the sequences' bounds and `causal` say all."""
-        return self.batch.levels is None and not self.past
+    @once
+    def of_tokens(self, reach: int | None) -> Pattern:
+        """A token sees its own sequence, as far as `causal` and the batch's levels allow, and `reach` to each side."""
+        batch, grid, past = self.batch, self.grid, self.past
+        reach = reach if reach is not None and reach < past + grid.shape[1] - 1 else None
+        indices, offsets = torch.arange(len(batch.input_ids), device=self._device), batch.sequence_offsets
+        following = torch.bucketize(indices, offsets, right=True)
+        places = torch.arange(past, past + grid.shape[1], device=self._device).expand(grid.shape)
+        first = places - grid.pad(indices - offsets[following - 1])  # Padding sees itself.
+        first = first.masked_fill(first == past, 0)
+        last = places if self.causal else places + grid.pad(offsets[following] - 1 - indices)
+        if reach is not None:
+            first, last = first.maximum(places - reach), last.minimum(places + reach)
+        if batch.levels is not None:
+            return Pattern(grid, self._keys, first, last, (grid.pad(batch.levels), self._key_levels))
+        if past:
+            return Pattern(grid, self._keys, first, last)
+        side = -1 if reach is None else reach
+        sequences = Sequences(offsets, batch.longest_row, (side, 0 if self.causal else side))
+        is_bare = reach is None and len(offsets) == len(batch.row_offsets)
+        if is_bare and self.causal:  # Padding comes last, so no token sees it.
+            return Pattern(grid, grid, first, last, sequences=sequences, sees="earlier")
+        return Pattern(grid, grid, first, last, sequences=sequences, sees="all" if is_bare and grid.is_full else None)
+
+    @once
+    def of_targets(self) -> Pattern:
+        """XLNet's query stream: each target sees what lies strictly below its level, and so not itself."""
+        batch, grid = self.batch, Grid.of_targets(self.batch)
+        assert batch.levels is not None
+        last = (self.past + batch.row_offsets.diff() - 1)[:, None].expand(grid.shape)
+        levels = grid.pad(batch.levels[batch.target_indices]) - 1, self._key_levels
+        return Pattern(grid, self._keys, torch.zeros_like(last), last, levels, may_see_nothing=True)
+
+    @once
+    def of_source(self, keys: Grid, shown: Tensor) -> Pattern:
+        """Each token sees the tokens of an encoder's row that are `shown` [R, K]. Hypotheses share a single row."""
+        zeros = torch.zeros(self.grid.shape, dtype=torch.int64, device=self._device)
+        levels = zeros, (~shown).long().expand(len(zeros), -1)
+        return Pattern(self.grid, keys, zeros, zeros + keys.shape[1] - 1, levels)
+
+    @once
+    def of_regrouped(self, rows: int, queries: int, keys: int) -> Pattern:
+        """For a layer that lays out full rows of its own. The queries are a row's last places, and see no later one."""
+        grid = Grid.full(rows, queries, self._device)
+        last = torch.arange(keys - queries, keys, device=self._device).expand(grid.shape)
+        if queries < keys:
+            return Pattern(grid, Grid.full(rows, keys, self._device), torch.zeros_like(last), last)
+        sequences = Sequences(torch.arange(rows + 1, dtype=torch.int32, device=self._device) * keys, keys, (-1, 0))
+        return Pattern(grid, grid, torch.zeros_like(last), last, sequences=sequences, sees="earlier")
 
     @cached_property
-    def ahead(self) -> Tensor:
-        """[S, K]: how far each key lies ahead of each query."""
-        places = torch.arange(-self.past, self.grid.shape[1], device=self.batch.input_ids.device)
-        return places - places[self.past :, None]
-
-    def mask(self, reach: int | None, dtype: torch.dtype) -> Tensor | None:
-        """Additive, and broadcast to [R, A, S, K]; None if nothing is hidden but what `causal` hides."""
-        reach = reach if reach is not None and reach < self.past + self.grid.shape[1] - 1 else None
-        # Padding comes last, so a causal query never sees it.
-        if reach is None and self.is_plain and not self._packed and (self.grid.is_full or self.causal):
-            return None
-        if (reach, dtype) not in self._masks:
-            self._masks[reach, dtype] = additive(self.visible(reach), dtype)
-        return self._masks[reach, dtype]
-
-    def visible(self, reach: int | None) -> Tensor:
-        """Broadcast to [R, S, K]. With `reach`, a token sees only that many tokens to each side."""
-        batch = self.batch
-        indices = torch.arange(len(batch.input_ids), device=batch.input_ids.device)
-        sequence = self.grid.pad(torch.bucketize(indices, batch.sequence_offsets, right=True))  # Padding is 0.
-        visible = sequence[:, None, :] > 0
-        if self._packed or reach is not None or batch.levels is not None:
-            # Padding sees padding, so no row of the softmax is empty.
-            visible = sequence[:, None, :] == sequence[:, :, None]
-        if batch.levels is not None:
-            levels = self.grid.pad(batch.levels)
-            visible = visible & (levels[:, None, :] <= levels[:, :, None])
-        visible = F.pad(visible, (self.past, 0), value=True)
-        if self.causal:
-            visible = visible & (self.ahead <= 0)
-        return visible if reach is None else visible & (self.ahead.abs() <= reach)
+    def _key_levels(self) -> Tensor:
+        """[R, K]. Earlier keys lie below every level."""
+        assert self.batch.levels is not None
+        return F.pad(self.grid.pad(self.batch.levels), (self.past, 0), value=-(2**30))

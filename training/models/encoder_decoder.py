@@ -1,6 +1,5 @@
 """MASS: an encoder reads a sentence with a fragment masked, and a causal decoder writes the fragment."""
 
-import torch
 from torch import Tensor
 
 from pipeline.config.schema import Config
@@ -8,7 +7,7 @@ from pipeline.marks import MASKED
 from training.data.batch import Batch
 from training.layers.block import Source
 from training.layers.state import Cache, Memory
-from training.layers.visibility import Grid, additive
+from training.layers.visibility import Grid
 from training.models.transformer import Transformer
 from training.models.transformer_lm import TransformerLM
 
@@ -26,8 +25,7 @@ class EncoderDecoder(TransformerLM):
     def encode(self, batch: Batch) -> Source:
         """The decoder does not attend to the masks."""
         grid = Grid.of_tokens(batch)
-        visible = grid.pad(batch.marks & MASKED == 0)
-        return Source(self.encoder(batch), grid, additive(visible[:, None, :], torch.float32))
+        return Source(self.encoder(batch), grid, grid.pad(batch.marks & MASKED == 0))
 
     def decode(self, batch: Batch, source: Source, cache: Cache | None) -> Tensor:
         return self.decoder(batch, cache=cache, vectors=self.encoder.tokens(batch.input_ids), source=source)
