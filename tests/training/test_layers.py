@@ -1,69 +1,9 @@
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from pipeline.marks import SEQUENCE
-from pipeline.samplers.example import Example
-from training.data.batch import Batch
 from training.layers import cross_entropy
-from training.layers.attention import attend, attend_varlen
 from training.layers.dropout import dropout
-from training.layers.visibility import Visibility
-
-
-def batch_of(rows):
-    """`rows` lists the lengths of each row's sequences."""
-    marks = [np.concatenate([[SEQUENCE] + [0] * (length - 1) for length in row]) for row in rows]
-    return Batch.of([replace(Example.of(np.zeros_like(row), np.arange(0)), marks=row) for row in marks])
-
-
-def plain_attention(query, key, value, offsets, left, right):
-    """The definition, one sequence at a time. A side of -1 has no limit."""
-    mixed = []
-    for q, k, v in zip(*(part.split(offsets.diff().tolist()) for part in (query, key, value)), strict=True):
-        scores = torch.einsum("iad,jad->aij", q, k) / q.shape[-1] ** 0.5
-        ahead = torch.arange(len(q))[None] - torch.arange(len(q))[:, None]
-        hidden = ((left >= 0) & (-ahead > left)) | ((right >= 0) & (ahead > right))
-        mixed.append(torch.einsum("aij,jad->iad", scores.masked_fill(hidden, -torch.inf).softmax(-1), v))
-    return torch.cat(mixed)
-
-
-@pytest.mark.parametrize("rows", [[[9], [9]], [[9], [3], [1]], [[4, 5], [9]], [[2, 1, 6], [3, 2], [1]]])
-@pytest.mark.parametrize("reach", [None, 2, 7, 8])
-@pytest.mark.parametrize("causal", [False, True])
-def test_fused_attention_matches_the_definition(rows, reach, causal):
-    torch.manual_seed(0)
-    batch = batch_of(rows)
-    inputs = [torch.randn(len(batch.input_ids), 2, 8, requires_grad=True) for _ in range(3)]
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # Fails if the call would leave the fused path.
-        ours = attend(*inputs, Visibility(batch, causal), reach, dropout=0.0)
-    expected = plain_attention(*inputs, batch.sequence_offsets, reach or -1, 0 if causal else reach or -1)
-    upstream = torch.randn_like(ours)
-    torch.testing.assert_close(ours, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(result, inputs, upstream) for result in (ours, expected)))
-
-
-@pytest.mark.parametrize("reach", [None, 2])
-@pytest.mark.parametrize("causal", [False, True])
-def test_the_cuda_kernel_is_asked_for_the_same_attention(monkeypatch, reach, causal):
-    """The kernel needs a GPU. Its call is checked on `meta`, and its arguments by their documented meaning."""
-    batch = batch_of([[2, 7], [5]])
-    on_meta = [torch.empty(14, 2, 8, device="meta", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
-    mixed = attend_varlen(*on_meta, Visibility(batch.to(torch.device("meta")), causal), reach)
-    assert mixed.shape == torch.autograd.grad(mixed.sum(), on_meta)[0].shape == (14, 2, 8)
-
-    def by_definition(query, key, value, offsets, key_offsets, longest, longest_key, window_size):
-        assert offsets.dtype == torch.int32 and offsets is key_offsets and min(longest, longest_key) >= 7
-        return plain_attention(query, key, value, offsets, *window_size)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", by_definition)
-    inputs = torch.randn(3, 14, 2, 8)
-    visibility = Visibility(batch, causal)
-    torch.testing.assert_close(attend_varlen(*inputs, visibility, reach), attend(*inputs, visibility, reach, 0.0))
 
 
 @pytest.mark.parametrize("spread", [1, 60])

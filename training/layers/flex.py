@@ -6,6 +6,7 @@ R = rows, Q = queries and K = keys in a row, A = heads, D = head width.
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -60,8 +61,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: BlockMask, scale:
 
 
 @cache
-def _compiled() -> Callable[..., Tensor]:
-    return torch.compile(_attend, fullgraph=True, dynamic=False)
+def _compiled(backend: Any = "inductor") -> Callable[..., Tensor]:
+    return torch.compile(_attend, fullgraph=True, dynamic=False, backend=backend)
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float, bias: Tensor | None) -> Tensor:
