@@ -166,7 +166,7 @@ def test_flex_compiles_once_for_all_patterns_and_batches_of_like_size(monkeypatc
     counter = CompileCounter()
     monkeypatch.setattr(flex, "_compiled", partial(COMPILED, counter))
     with mock.patch.object(flex, "create_block_mask", wraps=flex.create_block_mask) as masks:
-        calls = [call for length in (40, 97) for call in probes(CPU, torch.float32, length=length, width=32).values()]
+        calls = [call for length in (40, 97) for call in probes(CPU, torch.float32, length=length, width=25).values()]
         for call in 2 * calls:
             query, key = torch.randn(call.query_shape), torch.randn(call.key_shape)
             bias = torch.randn(3, 2, call.pattern.queries.shape[1], call.pattern.keys.shape[1])
