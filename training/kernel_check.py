@@ -51,7 +51,7 @@ def check_kernel(kernel: str, call: Call) -> Verdict:
         raise  # No fault of the kernel, and the next needs no less.
     except Exception as error:
         return Verdict(None, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}")
-    errors = []
+    errors: list[tuple[float, str]] = []
     for head in {0, upstream.shape[1] - 1}:  # One at a time, as the reference holds every score in 64 bits.
         query, key, value, *bias = exact = [one.requires_grad_() for one in _of_head(inputs, head, first_bias=3)]
         mixed = reference(query, key, value, call.pattern, bias[0] if bias else None)

@@ -89,7 +89,7 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
     first_batches = list(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values())
     with rehearsal() as calls:
         peak = peak_tokens_per_second(engine, first_batches[0])
-    kernels = settle_kernels(calls, engine.config.transformer.attention_dropout) if calls else []
+    kernels = settle_kernels(calls, getattr(engine.config.model, "attention_dropout", 0.0)) if calls else []
     del calls  # They hold masks.
     validation = Validation(engine, manifest, run)
     control = Control(engine, saver, deadline, steps_to_validate=len(validation.batches) / len(first_batches) / 2)

@@ -27,7 +27,7 @@ class _LongBlock(PlainBlock):
 
     def _attend_rows(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         """Causal attention within rows, all [rows, length, heads, D]."""
-        pattern = context.visibility.of_regrouped(*query.shape[:2], key.shape[1])
+        pattern = context.visibility.of_regrouped(len(query), query.shape[1], key.shape[1])
         query, key, value = (part.flatten(0, 1) for part in (query, key, value))
         return pattern.queries.pad(attend(query, key, value, pattern, self._attention_dropout))
 
