@@ -23,7 +23,7 @@ _ELEMENTS_AT_ONCE = 2**25
 
 def orthogonalised(matrices: Sequence[Tensor]) -> list[Tensor]:
     """By Newton-Schulz iteration, in the matrices' own precision."""
-    alike, results = defaultdict(list), {}
+    alike, results = defaultdict(list), dict[int, Tensor]()
     for index, matrix in enumerate(matrices):
         alike[matrix.shape].append(index)
     for shape, indices in alike.items():
