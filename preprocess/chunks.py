@@ -81,8 +81,12 @@ def all_groups(job: Job) -> list[Group]:
 
 def unpack(job: Job, group: Group) -> None:
     (piece,) = group.pieces
+    write_chunks(job, group, read_records(Cursor(piece, detect_form(piece.file))))
+
+
+def write_chunks(job: Job, group: Group, records: Iterable[Record]) -> None:
     sizes: list[int] = []
-    for run in runs_of(read_records(Cursor(piece, detect_form(piece.file))), job.config.data.shard_size):
+    for run in runs_of(records, job.config.data.shard_size):
         path = chunk_folder(job) / chunk_name(job, _chunk(group, len(sizes), 0))
         sizes.append(sum(len(record.text) for record in run))
         if not path.is_file():

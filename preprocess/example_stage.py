@@ -69,7 +69,7 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.sentences for shard in training)):
         raise InputError(problem)
     copies = removals(job, len(shards))
-    passes, thresholds = _count_passes(job, training), _thresholds(job, shards, copies)
+    passes, thresholds = count_passes(job, training), _thresholds(job, shards, copies)
     in_side_files = {"units", *GRAPH_SETTINGS}
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
@@ -99,7 +99,7 @@ def _thresholds(job: Job, shards: list[tuple[StoredShard, int]], copies: list[Re
     return thresholds
 
 
-def _count_passes(job: Job, shards: list[StoredShard]) -> int:
+def count_passes(job: Job, shards: list[StoredShard]) -> int:
     """As many as the phase that reads most needs."""
     config, data = job.config, job.config.data
     if data.passes != "auto":

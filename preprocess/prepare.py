@@ -45,9 +45,12 @@ class TrainedOn(Marker):
 
 def prepare(config: Config, runner: Runner = run_beam) -> None:
     """With a manifest already in place, this rebuilds the shards that are missing."""
-    run = RunFolder.of(config)
     corpus = Corpus.of(config)
-    job = Job(config, corpus.groups(config.data.shard_size))
+    prepare_groups(Job(config, corpus.groups(config.data.shard_size)), corpus, runner)
+
+
+def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
+    config, run = job.config, job.run
     stages = [*table_stages(config), *READING_STAGES, *_provide_tokenizer(config, corpus), *vector_stages(config)]
     stages += [TOKENISE, *dedup_stages(config), *unit_stages(config), *link_stages(config), WRITE_EXAMPLES]
     # A large file may yet be divided.

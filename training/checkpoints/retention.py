@@ -15,18 +15,23 @@ def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     return min(validated, key=lambda one: (-one.marker.progress.phase, one.marker.valid_loss), default=None)
 
 
+def kept_steps(steps: Sequence[int], train: TrainConfig, safe_step: int) -> set[int]:
+    """Of rising `steps`, whichever is the best."""
+    kept = set(steps[-train.keep_checkpoints :])
+    kept.update(step for step in steps if train.keep_every and step % train.keep_every == 0)
+    # The newest that is known to be good, and the one that will next be.
+    kept.update([step for step in steps if step <= safe_step][-1:], [step for step in steps if step > safe_step][:1])
+    return kept
+
+
 def prune(run: RunFolder, train: TrainConfig, safe_step: int) -> None:
     """A rollback would go back to `safe_step` or before."""
     if not train.keep_checkpoints:
         return
     checkpoints = listed_checkpoints(run)
-    steps = [checkpoint.step for checkpoint in checkpoints]
-    kept = set(steps[-train.keep_checkpoints :])
-    kept.update(step for step in steps if train.keep_every and step % train.keep_every == 0)
+    kept = kept_steps([checkpoint.step for checkpoint in checkpoints], train, safe_step)
     if train.keep_best and (best := best_of(checkpoints)):
         kept.add(best.step)
-    # The newest that is known to be good, and the one that will next be.
-    kept.update([step for step in steps if step <= safe_step][-1:], [step for step in steps if step > safe_step][:1])
     for checkpoint in checkpoints:
         if checkpoint.step not in kept:
             discard(checkpoint.folder)

@@ -6,15 +6,17 @@ import sys
 import time
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from training.data.batch import Batch
 from training.devices import DTYPES
-from training.engine import Engine
 from training.layers.state import Carried
+
+if TYPE_CHECKING:
+    from training.engine import Engine
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that fits is taken.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
@@ -27,7 +29,7 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def peak_tokens_per_second(engine: Engine, batch: Batch) -> float:
+def peak_tokens_per_second(engine: "Engine", batch: Batch) -> float:
     """The speed at which MFU would be 1. Called on all processes."""
     carried = Carried()
     for _ in range(-(-engine.config.model.memory // (engine.config.data.seq_len // 2))):
@@ -35,7 +37,7 @@ def peak_tokens_per_second(engine: Engine, batch: Batch) -> float:
     with count_flops() as counter:
         engine.score(replace(batch, continues=True), carried)
     per_token = 3 * counter.get_total_flops() / len(batch.input_ids)  # The backward pass costs two forward ones.
-    return engine.layout.processes * _peak_flops(engine.device, engine.layout.precision) / per_token
+    return engine.layout.processes * peak_flops(engine.device, engine.layout.precision) / per_token
 
 
 def count_flops() -> FlopCounterMode:
@@ -49,12 +51,14 @@ def count_flops() -> FlopCounterMode:
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
         torch.ops.aten.mkldnn_rnn_layer: lstm,
         torch.ops.aten._cudnn_rnn: lambda inputs, weights, *_, **__: lstm(inputs, *weights[:2]),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: 2 * attention(*rest),
+        torch.ops.aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm(*shapes),
     }
     return FlopCounterMode(display=False, custom_mapping=unknown_to_torch)
 
 
 @cache
-def _peak_flops(device: torch.device, precision: str) -> float:
+def peak_flops(device: torch.device, precision: str) -> float:
     """From the data sheet where we have it, and otherwise the fastest of a few large products."""
     is_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if is_gpu and precision != "fp32" else ""

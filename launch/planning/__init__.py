@@ -1,0 +1,1 @@
+"""`maskwright plan`."""

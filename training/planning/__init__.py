@@ -1,0 +1,1 @@
+"""What training would cost, worked out without doing it."""

@@ -1,0 +1,166 @@
+"""The real model's forward and backward pass on real batches, with weights that have a shape and no values.
+
+What depends on the batch alone is really computed, so the model may branch on that as it always does.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pipeline.config.schema import Config
+from pipeline.run_folder import RunFolder
+from pipeline.shards.manifest import Manifest
+from training.data.batch import Batch
+from training.data.loader import Loader, count_tokens
+from training.devices import DTYPES
+from training.layers.block import Block
+from training.layers.state import Carried
+from training.layout import Layout
+from training.models import build_model, with_task_heads
+from training.models.base import Model
+from training.monitoring.utilisation import count_flops
+from training.optimizer import MOMENTS
+
+_STEPS_TO_LOOK_AT = 16
+_LSTM_WORKSPACE = 15  # oneDNN keeps this many values for each cell and token, but does not say so of empty weights.
+
+
+@dataclass(frozen=True)
+class Weights:
+    """In bytes, but for the first."""
+
+    parameters: int
+    size: int  # with those that are frozen, and the buffers
+    trained: int
+    moments: int
+    largest: int
+    muon_flops: int  # in a step
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Forward and backward over one micro-batch."""
+
+    tokens: float
+    flops: float
+    traffic: float  # Bytes that all but the matrix products read and write.
+    operations: float
+    peak: int  # Most bytes alive at once, without the gradients that are complete.
+    carried: int  # Bytes that are kept for the next step.
+
+
+def trace(config: Config, layout: Layout, manifest: Manifest, run: RunFolder, phase: int, vocab_size: int) -> tuple[Weights, Pass]:
+    """`config` is the phase's."""
+    loader = Loader(manifest, run, layout.micro_batch_size, layout.model_copy(update={"processes": 1}), 0, phase)
+    batches = [loader.micro_batches(step)[0] for step in range(_STEPS_TO_LOOK_AT)]
+    largest = {batch.task: batch for batch in sorted(batches, key=lambda batch: len(batch.input_ids))}
+    with torch.random.fork_rng([]):
+        model = _build(config, manifest, run, vocab_size)
+        passes = {task: _run(model, config, layout, batch) for task, batch in largest.items()}
+    means = {
+        name: fmean(getattr(passes[one.task], name) * len(one.input_ids) / passes[one.task].tokens for one in batches)
+        for name in ("tokens", "flops", "traffic", "operations")
+    }
+    return _weigh(model, config), replace(max(passes.values(), key=lambda one: one.peak), **means)
+
+
+def _build(config: Config, manifest: Manifest, run: RunFolder, vocab_size: int) -> Model:
+    with _EmptyWeights():
+        body = build_model(config, vocab_size)
+        model = with_task_heads(config, body)
+    body.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
+    model.attach_data(manifest, run)
+    for block in (module for module in model.modules() if isinstance(module, Block)):
+        block.recomputes = config.train.activation_checkpointing
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    return model.train()
+
+
+def _run(model: Model, config: Config, layout: Layout, batch: Batch) -> Pass:
+    def autocast() -> torch.autocast:
+        return torch.autocast("cpu", DTYPES["bf16"], enabled=layout.precision != "fp32")
+
+    batch, carried = replace(batch, continues=True), Carried()
+    with torch.no_grad(), autocast():
+        for _ in range(-(-config.model.memory // (config.data.seq_len // 2))):
+            model(batch, carried)  # Fills the memory.
+    with _Meter() as meter:
+        with autocast():
+            loss = torch.stack([score.loss.float() for score in model(batch, carried).values()]).sum()
+        loss.backward()
+    held = sum(tensor.nbytes for tensor in carried.tensors.values())
+    return Pass(len(batch.input_ids), meter.flops, meter.traffic, meter.operations, meter.peak, held)
+
+
+def _weigh(model: Model, config: Config) -> Weights:
+    kind = config.train.optimizer.kind
+    blocks = [module for module in model.modules() if isinstance(module, Block) and kind == "muon"]
+    hidden = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
+    trained, usual = [one for one in model.parameters() if one.requires_grad], "adamw" if kind == "muon" else kind
+    return Weights(
+        parameters=sum(one.numel() for one in model.parameters()),
+        size=sum(one.nbytes for one in (*model.parameters(), *model.buffers())),
+        trained=sum(one.nbytes for one in trained),
+        moments=sum(one.nbytes * len(MOMENTS[kind if one in hidden else usual]) for one in trained),
+        largest=max(one.nbytes for one in trained),
+        muon_flops=sum(10 * min(one.shape) ** 2 * (2 * max(one.shape) + min(one.shape)) for one in hidden),
+    )
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
+
+
+class _EmptyWeights(TorchDispatchMode):
+    """New tensors of floats get no values. Those of integers, such as a table of ranks, stay real."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_new = not _tensors(args) and ((kwargs or {}).get("dtype") or torch.float32).is_floating_point
+        with self._fakes if is_new and func.overloadpacket is not torch.ops.aten.arange else nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+class _Meter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = self.traffic = self.operations = self.peak = self._alive = 0
+        self._formulas = count_flops().flop_registry
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket is torch.ops.aten.mkldnn_rnn_layer:
+            result = *result[:3], result[3].new_empty(_LSTM_WORKSPACE * result[0].nbytes)
+        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        given = {id(tensor.untyped_storage()) for tensor in inputs}
+        made = [storage for tensor in outputs if id(storage := tensor.untyped_storage()) not in given]
+        for storage in made:
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        if formula := self._formulas.get(func.overloadpacket):
+            self.flops += formula(*args, **(kwargs or {}), out_val=result)
+        elif made or func._schema.is_mutable:
+            written = sum(tensor.nbytes for tensor in outputs)
+            # A lookup reads only as much of its table as it writes.
+            is_lookup = any(not tensor.is_floating_point() for tensor in inputs)
+            self.traffic += written + sum(min(one.nbytes, written) if is_lookup else one.nbytes for one in inputs)
+        self.operations += bool(made or func._schema.is_mutable)
+        return result
+
+    def _add(self, size: int) -> None:
+        self._alive += size
+        self.peak = max(self.peak, self._alive)
