@@ -13,6 +13,7 @@ import torch
 from launch.answering import Questions, score_tasks
 from launch.finetuning import finetune as finetune_configs
 from launch.finetuning import finetuning_configs
+from launch.planning.figures import make_plan
 from launch.stages import run_stages
 from launch.transfer import asks_for_transfer, score_transfer
 from pipeline.config.load import load_config
@@ -44,6 +45,13 @@ def _arguments(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> l
 def run(config: Location, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Path:
     """As `maskwright run`. Returns the export's folder, or the run's if it has none."""
     return run_stages(load_config(str(config), _arguments(settings, more)), ("preprocess", "train", "export"))
+
+
+def plan(
+    config: Location, settings: Mapping[str, Any] | None = None, /, gpu: str | None = None, **more: Any
+) -> dict[str, Any]:
+    """As `maskwright plan --json`."""
+    return make_plan(load_config(str(config), _arguments(settings, more)), gpu)
 
 
 def finetune(model: Location, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, Any]:

@@ -95,6 +95,22 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    gpu: Annotated[str | None, typer.Option(help="A type such as h100, or cpu; if not launch.gpu_type.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a run's tokens, disk, memory and time, before spending them."""
+    from launch.planning.figures import make_plan
+    from launch.planning.table import describe_plan
+    from pipeline.config.load import load_config
+
+    made = make_plan(load_config(config, overrides or []), gpu)
+    print(json.dumps(made) if as_json else describe_plan(made))
+
+
+@app.command()
 def fork(run: Run, overrides: Overrides = None, step: Step = None) -> None:
     """Go on from a kept step in a new output=FOLDER, with other settings."""
     from launch.forking import fork_config

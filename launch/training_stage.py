@@ -32,6 +32,14 @@ _MEMORY_REMEDY = (
 )
 
 
+def with_usual_length(config: Config, manifest: Manifest) -> Config:
+    """For choosing micro-batches: most of a task's rows are far shorter than `data.seq_len`."""
+    if not config.tasks:
+        return config
+    lengths = [(part.example_tokens or 0) // part.file.rows[0] for _, part in manifest.dataset(TRAIN)]
+    return config.updated("data", seq_len=max(lengths))
+
+
 @dataclass(frozen=True)
 class TrainingPlan:
     checkpoint: Checkpoint | None
@@ -52,11 +60,8 @@ class TrainingPlan:
         """One for each phase."""
         marker = self.checkpoint.marker if self.checkpoint else None
         earlier = ({marker.progress.phase: marker.layout} if marker else {}) | self.shrunk
-        if config.tasks and (run := RunFolder.of(config)).manifest.is_file():  # Most of its rows are far shorter.
-            parts = [part for _, part in Manifest.of(run).dataset(TRAIN)]
-            config = config.updated(
-                "data", seq_len=max((part.example_tokens or 0) // part.file.rows[0] for part in parts)
-            )
+        if config.tasks and (run := RunFolder.of(config)).manifest.is_file():
+            config = with_usual_length(config, Manifest.of(run))
         return [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
 
     def settle(self, config: Config, manifest: Manifest) -> Config:

@@ -114,7 +114,14 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     more = sum(sample.count_shards(config.data.shard_size) for sample in samples) - len(shards)
     stored = Space(size, len(files) + each * more)
     return Data(
-        config, run, manifest, whole, vocab_size, stored, _scratch(config, samples, scratch, sampled), sampled * (scale > 1)
+        config,
+        run,
+        manifest,
+        whole,
+        vocab_size,
+        stored,
+        _scratch(config, samples, scratch, sampled),
+        sampled * (scale > 1),
     )
 
 
@@ -130,7 +137,9 @@ def _scaled(shard: Shard, scale: float, config: Config) -> Shard:
         for name, file in shard
         if file in shard.store_files
     }
-    return shard.model_copy(update=files | {"examples": {name: part(name, one) for name, one in shard.examples.items()}})
+    return shard.model_copy(
+        update=files | {"examples": {name: part(name, one) for name, one in shard.examples.items()}}
+    )
 
 
 def _scratch(config: Config, samples: list[SourceSample], files: dict[str, int], sampled: float) -> Space:

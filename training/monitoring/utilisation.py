@@ -51,7 +51,9 @@ def count_flops() -> FlopCounterMode:
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
         torch.ops.aten.mkldnn_rnn_layer: lstm,
         torch.ops.aten._cudnn_rnn: lambda inputs, weights, *_, **__: lstm(inputs, *weights[:2]),
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: 2 * attention(*rest),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: (
+            2 * attention(*rest)
+        ),
         torch.ops.aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm(*shapes),
     }
     return FlopCounterMode(display=False, custom_mapping=unknown_to_torch)

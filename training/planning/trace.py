@@ -4,9 +4,7 @@ What depends on the batch alone is really computed, so the model may branch on t
 """
 
 import weakref
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -59,7 +57,9 @@ class Pass:
     carried: int  # Bytes that are kept for the next step.
 
 
-def trace(config: Config, layout: Layout, manifest: Manifest, run: RunFolder, phase: int, vocab_size: int) -> tuple[Weights, Pass]:
+def trace(
+    config: Config, layout: Layout, manifest: Manifest, run: RunFolder, phase: int, vocab_size: int
+) -> tuple[Weights, Pass]:
     """`config` is the phase's."""
     loader = Loader(manifest, run, layout.micro_batch_size, layout.model_copy(update={"processes": 1}), 0, phase)
     batches = [loader.micro_batches(step)[0] for step in range(_STEPS_TO_LOOK_AT)]
@@ -130,6 +130,8 @@ class _EmptyWeights(TorchDispatchMode):
         self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._local_scalar_dense.default and isinstance(args[0], FakeTensor):
+            return False  # An initialiser asks whether any value must be drawn again.
         is_new = not _tensors(args) and ((kwargs or {}).get("dtype") or torch.float32).is_floating_point
         with self._fakes if is_new and func.overloadpacket is not torch.ops.aten.arange else nullcontext():
             return func(*args, **(kwargs or {}))

@@ -1,0 +1,124 @@
+"""Putting a plan together. Each figure says whether it is measured or modelled, and how."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launch.planning.data import Data, survey
+from launch.planning.disk import count_checkpoints, disk_parts, peak
+from launch.training_stage import with_usual_length
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.hardware import count_cores
+from training.devices import choose_layout, fastest_precision
+from training.layout import Layout, Machine
+from training.phase import Phase, in_steps, phases_of
+from training.planning import costs
+from training.planning.hardware import Device, gpu_named, this_cpu
+from training.planning.trace import Pass, Weights, trace
+from training.progress import Progress
+
+
+@dataclass(frozen=True)
+class _Traced:
+    phase: Phase
+    layout: Layout
+    weights: Weights
+    one: Pass
+
+    @property
+    def passes(self) -> float:
+        """In all the phase's steps and processes."""
+        return len(self.phase.steps) * self.phase.config.train.batch_size / self.layout.micro_batch_size
+
+    def memory(self, zero: int) -> dict[str, float]:
+        layout = self.layout.model_copy(update={"zero": zero})
+        return costs.memory(self.weights, self.one, self.phase.config.train, layout)
+
+
+def make_plan(config: Config, gpu: str | None = None) -> dict[str, Any]:
+    """`gpu` names a type, or is `cpu`. Without it, that is `launch.gpu_type`, or what this machine has."""
+    device, machines = _machines(config, gpu)
+    for phase in config.in_phases:  # A mistake shows before the corpus is read.
+        choose_layout(phase, None, machines)
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+        data = survey(config, Path(folder))
+        config = in_steps(data.config, data.whole)
+        layouts, traced = (
+            [choose_layout(phase, None, machines) for phase in with_usual_length(config, data.whole).in_phases],
+            [],
+        )
+        for phase in phases_of(config, Progress().aimed_at(config.train.steps).horizons):
+            layout = layouts[phase.index]
+            if phase.steps:
+                found = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size)
+                traced.append(_Traced(phase, layout, *found))
+        each = layouts[0].processes // len(machines)
+        device = device or this_cpu(layouts[0].precision, each, max(1, count_cores() // each))
+        return _figures(config, data, traced, device, len(machines))
+
+
+def _machines(config: Config, name: str | None) -> tuple[Device | None, list[Machine]]:
+    launch, nodes = config.launch, 1 if config.launch.nodes == "auto" else config.launch.nodes
+    name, gpus = name or launch.gpu_type, launch.gpus
+    if not name and torch.cuda.device_count():
+        name, gpus = torch.cuda.get_device_name(), gpus or torch.cuda.device_count()
+    if name == "cpu" or not (name or gpus):
+        return None, [Machine(precision=fastest_precision("cpu"))] * nodes
+    if not name:
+        raise InputError(f"launch.gpus={gpus} does not say of which type. Add one, such as --gpu h100.")
+    gpu, gpus = gpu_named(name), gpus or (1 if launch.processes == "auto" else launch.processes)
+    return gpu, [Machine(gpus=gpus, precision=gpu.precision)] * nodes
+
+
+def _figure(value: float, how: str, is_measured: bool = False, **parts: float) -> dict[str, Any]:
+    figure = {"value": round(value), "basis": "measured" if is_measured else "modelled", "how": how}
+    return figure | ({"parts": {name: round(part) for name, part in parts.items()}} if parts else {})
+
+
+def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, nodes: int) -> dict[str, Any]:
+    last = traced[-1]
+    layout, is_cpu = last.layout, last.layout.device == "cpu"
+    seconds = [costs.step_seconds(t.weights, t.one, t.phase.config.train, t.layout, device, nodes) for t in traced]
+    held = count_checkpoints(config.train, [one.phase for one in traced], seconds)
+    checkpoint = max(costs.checkpoint_size(t.weights, t.one, t.phase.config.train, t.layout) for t in traced)
+    parts = disk_parts(config, data, held, checkpoint, last.weights.size, layout.processes)
+    shown = {name: part for name, part in parts.items() if name != "last_checkpoints"}
+    read = f"scaled from a sample of {data.sampled / 1e6:.1f} MB" if data.sampled else "from all the text"
+    kept = f"with {held.most:,} checkpoint{'s' * (held.most > 1)} at once"
+    is_known = not (
+        data.sampled and config.tokenizer.algorithm == "words" and data.vocab_size != config.tokenizer.vocab_size
+    )
+    figures = {
+        "parameters": _figure(last.weights.parameters, f"counted, for a vocabulary of {data.vocab_size:,}", is_known),
+        "corpus_tokens": _figure(data.whole.tokens, read, not data.sampled),
+        "stored_passes": _figure(int(config.data.passes), read, not data.sampled),
+        "steps": _figure(
+            config.train.steps or 0,
+            read if data.config.train.epochs else "as set",
+            not (data.sampled and data.config.train.epochs),
+        ),
+        "trained_tokens": _figure(sum(one.passes * one.one.tokens for one in traced), "scaled from real batches"),
+        "flops": _figure(sum(one.passes * one.one.flops for one in traced), "scaled from a traced pass"),
+        "peak_disk": _figure(peak(parts).size, kept, **{name: part.size for name, part in shown.items()}),
+        "peak_files": _figure(peak(parts).files, kept, **{name: part.files for name, part in shown.items()}),
+    }
+    for zero in range(config.train.least_zero, 4):
+        most = max((one.memory(zero) for one in traced), key=lambda parts: sum(parts.values()))
+        figure = _figure(sum(most.values()), "from a traced pass", **most)
+        figures[f"memory_zero_{zero}"] = figure | {"fits": figure["value"] <= device.memory}
+    rates = "this CPU's measured rates" if is_cpu else "the data sheet's rates; never checked on a GPU"
+    total = sum(len(one.phase.steps) * each for one, each in zip(traced, seconds, strict=True))
+    return {
+        "device": device.name,
+        "device_memory": round(device.memory),
+        "nodes": nodes,
+        "processes": layout.processes,
+        "zero": layout.zero,
+        "precision": layout.precision,
+        "micro_batch_sizes": [one.layout.micro_batch_size for one in traced],
+        "figures": figures | {"training_seconds": _figure(total, f"from {rates}") | {"value": round(total, 1)}},
+    }

@@ -1,0 +1,67 @@
+"""A process's memory and a step's time, from a traced pass and the way ZeRO divides the rest."""
+
+from pipeline.config.schema import TrainConfig
+from training.layout import Layout
+from training.planning.hardware import Device, idle_process_memory
+from training.planning.trace import Pass, Weights
+
+# By kind of device. The CPU's are fitted to benchmarks/plan_accuracy.py, and the GPU's are assumed.
+_RUNTIME = {"cpu": 0.1e9, "cuda": 1e9}  # Kernels, the loader and the collectives.
+_FRAGMENTATION = {"cpu": 1.3, "cuda": 1.1}  # Of what comes and goes in a step.
+_SHARE_OF_PEAK = {"cpu": 0.85, "cuda": 0.65}  # That the products reach.
+_SECONDS_TO_START_AN_OPERATION = 10e-6
+_BETWEEN_NODES = _TO_THE_HOST = 25e9  # bytes a second
+_HOST_BANDWIDTH = 20e9  # for each process
+# In parameters, as DeepSpeed is set up. Importing it to ask would take seconds.
+_BUCKET, _MOST_GATHERED = {"cpu": 2e6, "cuda": 5e7}, 1e9
+
+
+def checkpoint_size(weights: Weights, one: Pass, train: TrainConfig, layout: Layout) -> int:
+    return weights.size + weights.moments + one.carried * train.batch_size // layout.micro_batch_size
+
+
+def memory(weights: Weights, one: Pass, train: TrainConfig, layout: Layout) -> dict[str, float]:
+    """Bytes on one device, by what holds them. Weights, gradients and moments are fp32 at every precision."""
+    zero, processes, is_cpu = layout.zero, layout.processes, layout.device == "cpu"
+    settings = {key.removeprefix("zero_optimization."): value for key, value in train.deepspeed.items()}
+    share, bucket = weights.trained / processes, 4 * settings.get("reduce_bucket_size", _BUCKET[layout.device])
+    offload = "none" if is_cpu else train.offload
+    kept = float(offload == "none")  # of the optimizer's share
+    held: float = weights.size
+    if zero == 3:  # What was gathered for the forward pass stays for the backward one, up to a limit.
+        gathered = min(weights.size, 4 * settings.get("stage3_max_live_parameters", _MOST_GATHERED) + weights.largest)
+        held = weights.size / processes * (offload != "all") + gathered
+    gradients = weights.trained * (zero < 2) + kept * share * bool(zero)
+    buffers = (1 + settings.get("overlap_comm", not is_cpu)) * bucket if zero else 0
+    # The optimizer's step comes after the activations are gone, and takes a flat copy of the gradients.
+    passing = max(one.peak, kept * share * bool(zero))
+    carried = one.carried * train.batch_size / processes / layout.micro_batch_size
+    return {
+        "weights": held,
+        "gradients": gradients + buffers,
+        "optimizer": kept * (weights.moments / processes + share if zero else weights.moments),
+        "activations": _FRAGMENTATION[layout.device] * passing + carried,
+        "saving": checkpoint_size(weights, one, train, layout) / processes * is_cpu,
+        "runtime": _RUNTIME[layout.device] + (idle_process_memory() if is_cpu else 0),
+    }
+
+
+def step_seconds(weights: Weights, one: Pass, train: TrainConfig, layout: Layout, device: Device, nodes: int) -> float:
+    """Products at a share of the peak rate, all else at the memory's, and no overlap with the collectives."""
+    zero, processes = layout.zero, layout.processes
+    passes, dealt = train.batch_size / processes / layout.micro_batch_size, processes if zero else 1
+    rate = _SHARE_OF_PEAK[layout.device] * (device.fp32_flops if layout.precision == "fp32" else device.flops)
+    work, starts = one.flops / rate + one.traffic / device.bandwidth, one.operations * _SECONDS_TO_START_AN_OPERATION
+    # A GPU works while the host starts what comes next.
+    seconds = passes * (
+        (work + starts if layout.device == "cpu" else max(work, starts)) + 3 * weights.trained / device.bandwidth
+    )
+    is_offloaded = train.offload != "none" and layout.device == "cuda"
+    seconds += (
+        (4 * weights.trained + 2 * weights.moments) / dealt / (_HOST_BANDWIDTH if is_offloaded else device.bandwidth)
+    )
+    seconds += weights.muon_flops / dealt / rate
+    trips = (2, 3, 2 * passes + 1, 3 * passes)[zero]  # Of the weights' size; an all-reduce is two.
+    link = min(device.link, _BETWEEN_NODES) if nodes > 1 else device.link
+    seconds += trips * weights.trained * (processes - 1) / processes / link
+    return seconds + is_offloaded * trips * weights.trained / processes / _TO_THE_HOST
