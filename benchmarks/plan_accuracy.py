@@ -36,7 +36,7 @@ UNSEEN = {
     "xlnet": "xlnet model.size=mini train.batch_size=8 train.zero=2 tokenizer.sample_size=4MB",
     "modernbert": "modernbert model.size=small data.seq_len=256 train.batch_size=4 train.optimizer.kind=muon "
     "train.activation_checkpointing=true train.zero=3 launch.processes=2",
-    "elmo": "elmo model.size=mini train.batch_size=32 data.passes=5 curate.dedup=near",
+    "elmo": "elmo model.size=mini train.batch_size=32 data.passes=5 curate.dedup=near train.checkpoint_every=6",
 }
 
 

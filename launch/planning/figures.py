@@ -13,6 +13,7 @@ from launch.training_stage import with_usual_length
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
+from pipeline.shards.dataset import TRAIN
 from training.devices import choose_layout, fastest_precision
 from training.layout import Layout, Machine
 from training.phase import Phase, in_steps, phases_of
@@ -34,9 +35,9 @@ class _Traced:
         """In all the phase's steps and processes."""
         return len(self.phase.steps) * self.phase.config.train.batch_size / self.layout.micro_batch_size
 
-    def memory(self, zero: int) -> dict[str, float]:
+    def memory(self, zero: int, saves_once: bool) -> dict[str, float]:
         layout = self.layout.model_copy(update={"zero": zero})
-        return costs.memory(self.weights, self.one, self.phase.config.train, layout)
+        return costs.memory(self.weights, self.one, self.phase.config.train, layout, saves_once)
 
 
 def make_plan(config: Config, gpu: str | None = None) -> dict[str, Any]:
@@ -47,14 +48,12 @@ def make_plan(config: Config, gpu: str | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
         data = survey(config, Path(folder))
         config = in_steps(data.config, data.whole)
-        layouts, traced = (
-            [choose_layout(phase, None, machines) for phase in with_usual_length(config, data.whole).in_phases],
-            [],
-        )
+        layouts = [choose_layout(phase, None, machines) for phase in with_usual_length(config, data.whole).in_phases]
+        traced, growth = [], data.whole.totals(TRAIN)["documents"] / data.at_hand.totals(TRAIN)["documents"]
         for phase in phases_of(config, Progress().aimed_at(config.train.steps).horizons):
             layout = layouts[phase.index]
             if phase.steps:
-                found = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size)
+                found = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size, growth)
                 traced.append(_Traced(phase, layout, *found))
         each = layouts[0].processes // len(machines)
         device = device or this_cpu(layouts[0].precision, each, max(1, count_cores() // each))
@@ -89,9 +88,8 @@ def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, 
     shown = {name: part for name, part in parts.items() if name != "last_checkpoints"}
     read = f"scaled from a sample of {data.sampled / 1e6:.1f} MB" if data.sampled else "from all the text"
     kept = f"with {held.most:,} checkpoint{'s' * (held.most > 1)} at once"
-    is_known = not (
-        data.sampled and config.tokenizer.algorithm == "words" and data.vocab_size != config.tokenizer.vocab_size
-    )
+    is_full = config.tokenizer.vocab_size in (None, data.vocab_size)
+    is_known = not data.sampled or (is_full and not last.weights.grows)
     figures = {
         "parameters": _figure(last.weights.parameters, f"counted, for a vocabulary of {data.vocab_size:,}", is_known),
         "corpus_tokens": _figure(data.whole.tokens, read, not data.sampled),
@@ -107,7 +105,7 @@ def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, 
         "peak_files": _figure(peak(parts).files, kept, **{name: part.files for name, part in shown.items()}),
     }
     for zero in range(config.train.least_zero, 4):
-        most = max((one.memory(zero) for one in traced), key=lambda parts: sum(parts.values()))
+        most = max((one.memory(zero, held.most == 1) for one in traced), key=lambda parts: sum(parts.values()))
         figure = _figure(sum(most.values()), "from a traced pass", **most)
         figures[f"memory_zero_{zero}"] = figure | {"fits": figure["value"] <= device.memory}
     rates = "this CPU's measured rates" if is_cpu else "the data sheet's rates; never checked on a GPU"

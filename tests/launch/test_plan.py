@@ -49,7 +49,7 @@ def test_the_traced_pass_is_the_real_one(prepared, recipe):
     model, carried, loader = build_model(config, vocab_size), Carried(), Loader(manifest, run, 8, layout, 0)
     model.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
     model.attach_data(manifest, run)
-    batch = max((loader.micro_batches(step)[0] for step in range(15, -1, -1)), key=lambda one: len(one.input_ids))
+    batch = max((loader.micro_batches(step)[0] for step in range(31, -1, -1)), key=lambda one: len(one.input_ids))
 
     def take_pass():
         sum(score.loss for score in model(replace(batch, continues=True), carried).values()).backward()

@@ -6,8 +6,9 @@ from training.planning.hardware import Device, idle_process_memory
 from training.planning.trace import Pass, Weights
 
 # By kind of device. The CPU's are fitted to benchmarks/plan_accuracy.py, and the GPU's are assumed.
-_RUNTIME = {"cpu": 0.1e9, "cuda": 1e9}  # Kernels, the loader and the collectives.
+_RUNTIME = {"cpu": 0.05e9, "cuda": 1e9}  # Kernels, the loader and the collectives.
 _FRAGMENTATION = {"cpu": 1.3, "cuda": 1.1}  # Of what comes and goes in a step.
+_COPIES_OF_THE_LARGEST = (0, 1, 2, 5)  # By ZeRO stage: for its gradient's norm and its collectives.
 _SHARE_OF_PEAK = {"cpu": 0.85, "cuda": 0.65}  # That the products reach.
 _SECONDS_TO_START_AN_OPERATION = 10e-6
 _BETWEEN_NODES = _TO_THE_HOST = 25e9  # bytes a second
@@ -20,7 +21,7 @@ def checkpoint_size(weights: Weights, one: Pass, train: TrainConfig, layout: Lay
     return weights.size + weights.moments + one.carried * train.batch_size // layout.micro_batch_size
 
 
-def memory(weights: Weights, one: Pass, train: TrainConfig, layout: Layout) -> dict[str, float]:
+def memory(weights: Weights, one: Pass, train: TrainConfig, layout: Layout, saves_once: bool) -> dict[str, float]:
     """Bytes on one device, by what holds them. Weights, gradients and moments are fp32 at every precision."""
     zero, processes, is_cpu = layout.zero, layout.processes, layout.device == "cpu"
     settings = {key.removeprefix("zero_optimization."): value for key, value in train.deepspeed.items()}
@@ -31,17 +32,22 @@ def memory(weights: Weights, one: Pass, train: TrainConfig, layout: Layout) -> d
     if zero == 3:  # What was gathered for the forward pass stays for the backward one, up to a limit.
         gathered = min(weights.size, 4 * settings.get("stage3_max_live_parameters", _MOST_GATHERED) + weights.largest)
         held = weights.size / processes * (offload != "all") + gathered
-    gradients = weights.trained * (zero < 2) + kept * share * bool(zero)
-    buffers = (1 + settings.get("overlap_comm", not is_cpu)) * bucket if zero else 0
+    own_gradients = weights.trained * (zero < 2)
+    shares = (0, 1, 2, 1)[zero]  # Stage 2 keeps the micro-batches' sum beside the latest.
+    buffers = (1 + settings.get("overlap_comm", not is_cpu)) * bucket * bool(zero)
+    buffers += _FRAGMENTATION[layout.device] * _COPIES_OF_THE_LARGEST[zero] * weights.largest
     # The optimizer's step comes after the activations are gone, and takes a flat copy of the gradients.
-    passing = max(one.peak, kept * share * bool(zero))
+    passing = _FRAGMENTATION[layout.device] * max(one.peak, kept * share * bool(zero))
     carried = one.carried * train.batch_size / processes / layout.micro_batch_size
+    # A checkpoint's copy is written while training goes on. The last one finds the step's memory free.
+    saving = checkpoint_size(weights, one, train, layout) / processes - saves_once * (passing + own_gradients)
     return {
         "weights": held,
-        "gradients": gradients + buffers,
+        "gradients": own_gradients + kept * shares * share,
+        "buffers": buffers,
         "optimizer": kept * (weights.moments / processes + share if zero else weights.moments),
-        "activations": _FRAGMENTATION[layout.device] * passing + carried,
-        "saving": checkpoint_size(weights, one, train, layout) / processes * is_cpu,
+        "activations": passing + carried,
+        "saving": max(0, saving) * is_cpu,
         "runtime": _RUNTIME[layout.device] + (idle_process_memory() if is_cpu else 0),
     }
 

@@ -29,7 +29,7 @@ from training.models.base import Model
 from training.monitoring.utilisation import count_flops
 from training.optimizer import MOMENTS
 
-_STEPS_TO_LOOK_AT = 16
+_STEPS_TO_LOOK_AT = 32
 _LSTM_WORKSPACE = 15  # oneDNN keeps this many values for each cell and token, but does not say so of empty weights.
 
 
@@ -43,6 +43,7 @@ class Weights:
     moments: int
     largest: int
     muon_flops: int  # in a step
+    grows: bool  # with the corpus
 
 
 @dataclass(frozen=True)
@@ -58,33 +59,38 @@ class Pass:
 
 
 def trace(
-    config: Config, layout: Layout, manifest: Manifest, run: RunFolder, phase: int, vocab_size: int
+    config: Config, layout: Layout, manifest: Manifest, run: RunFolder, phase: int, vocab_size: int, growth: float = 1
 ) -> tuple[Weights, Pass]:
-    """`config` is the phase's."""
-    loader = Loader(manifest, run, layout.micro_batch_size, layout.model_copy(update={"processes": 1}), 0, phase)
+    """`config` is the phase's. The whole corpus has `growth` times the documents of `manifest`."""
+    rows = config.train.batch_size
+    alone = layout.model_copy(update={"processes": rows // layout.micro_batch_size})  # A step's first micro-batch.
+    loader = Loader(manifest, run, rows, alone, 0, phase)
     batches = [loader.micro_batches(step)[0] for step in range(_STEPS_TO_LOOK_AT)]
     largest = {batch.task: batch for batch in sorted(batches, key=lambda batch: len(batch.input_ids))}
     with torch.random.fork_rng([]):
-        model = _build(config, manifest, run, vocab_size)
+        model, grows = _build(config, manifest, run, vocab_size, growth)
         passes = {task: _run(model, config, layout, batch) for task, batch in largest.items()}
     means = {
         name: fmean(getattr(passes[one.task], name) * len(one.input_ids) / passes[one.task].tokens for one in batches)
         for name in ("tokens", "flops", "traffic", "operations")
     }
-    return _weigh(model, config), replace(max(passes.values(), key=lambda one: one.peak), **means)
+    return _weigh(model, config, grows), replace(max(passes.values(), key=lambda one: one.peak), **means)
 
 
-def _build(config: Config, manifest: Manifest, run: RunFolder, vocab_size: int) -> Model:
+def _build(config: Config, manifest: Manifest, run: RunFolder, vocab_size: int, growth: float) -> tuple[Model, bool]:
     with _EmptyWeights():
         body = build_model(config, vocab_size)
         model = with_task_heads(config, body)
+        by_document = [parameter for parameter in model.parameters() if not parameter.numel()]
+        model.attach_data(manifest, run)  # It gives those their rows.
+        for table in by_document:
+            table.data = table.new_empty(round(len(table) * growth), *table.shape[1:])
     body.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
-    model.attach_data(manifest, run)
     for block in (module for module in model.modules() if isinstance(module, Block)):
         block.recomputes = config.train.activation_checkpointing
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
-    return model.train()
+    return model.train(), bool(by_document)
 
 
 def _run(model: Model, config: Config, layout: Layout, batch: Batch) -> Pass:
@@ -103,7 +109,7 @@ def _run(model: Model, config: Config, layout: Layout, batch: Batch) -> Pass:
     return Pass(len(batch.input_ids), meter.flops, meter.traffic, meter.operations, meter.peak, held)
 
 
-def _weigh(model: Model, config: Config) -> Weights:
+def _weigh(model: Model, config: Config, grows: bool) -> Weights:
     kind = config.train.optimizer.kind
     blocks = [module for module in model.modules() if isinstance(module, Block) and kind == "muon"]
     hidden = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
@@ -115,6 +121,7 @@ def _weigh(model: Model, config: Config) -> Weights:
         moments=sum(one.nbytes * len(MOMENTS[kind if one in hidden else usual]) for one in trained),
         largest=max(one.nbytes for one in trained),
         muon_flops=sum(10 * min(one.shape) ** 2 * (2 * max(one.shape) + min(one.shape)) for one in hidden),
+        grows=grows,
     )
 
 
