@@ -61,7 +61,9 @@ def test_the_traced_pass_is_the_real_one(prepared, recipe):
     with profile(profile_memory=True) as profiler:
         take_pass()
     changes = sorted((one.start_ns(), one.nbytes()) for one in profiler.profiler.kineto_results.events())
-    assert weights.parameters == sum(one.numel() for one in model.parameters())
+    assert (
+        weights.parameters == values(plan_of(run.root))["parameters"] == sum(one.numel() for one in model.parameters())
+    )
     assert traced.flops / traced.tokens == pytest.approx(counter.get_total_flops() / len(batch.input_ids), rel=0.01)
     assert traced.peak == pytest.approx(torch.tensor([size for _, size in changes]).cumsum(0).max().item(), rel=0.2)
 
