@@ -30,7 +30,9 @@ from training.monitoring.utilisation import count_flops
 from training.optimizer import MOMENTS
 
 _STEPS_TO_LOOK_AT = 32
-_LSTM_WORKSPACE = 15  # oneDNN keeps this many values for each cell and token, but does not say so of empty weights.
+# For each cell and token, oneDNN keeps so many values and borrows so many more. Empty tensors show neither.
+_LSTM_WORKSPACE, _LSTM_SCRATCH = 15, 7
+_LSTM_KERNELS = torch.ops.aten.mkldnn_rnn_layer, torch.ops.aten.mkldnn_rnn_layer_backward
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,8 @@ class _Meter(TorchDispatchMode):
         for storage in made:
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes())
+        if func.overloadpacket in _LSTM_KERNELS:
+            self.peak = max(self.peak, self._alive + _LSTM_SCRATCH * args[0][..., 0].nbytes * args[2].shape[1])
         if formula := self._formulas.get(func.overloadpacket):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
         elif made or func._schema.is_mutable:
