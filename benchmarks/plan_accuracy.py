@@ -35,7 +35,7 @@ FITTED = {
 UNSEEN = {
     "xlnet": "xlnet model.size=mini train.batch_size=8 train.zero=2 tokenizer.sample_size=4MB",
     "modernbert": "modernbert model.size=small data.seq_len=256 train.batch_size=4 train.optimizer.kind=muon "
-    "train.activation_checkpointing=true train.zero=3 launch.processes=2",
+    "train.activation_checkpointing=true train.zero=3 launch.processes=2 train.precision=auto",
     "elmo": "elmo model.size=mini train.batch_size=32 data.passes=5 curate.dedup=near train.checkpoint_every=6",
 }
 
@@ -45,7 +45,9 @@ def watch(arguments: list[str], folder: Path) -> dict[str, float]:
     with tempfile.TemporaryFile("w+") as log:
         run = psutil.Popen([COMMAND, "run", *arguments], stdout=log, stderr=log)
         while True:
-            status, sizes = run.poll(), files_under(folder)
+            status, sizes = run.poll(), {}
+            with suppress(FileNotFoundError):  # A folder may be renamed under it.
+                sizes = files_under(folder)
             peaks["disk"], peaks["files"] = max(peaks["disk"], sum(sizes.values())), max(peaks["files"], len(sizes))
             with suppress(psutil.Error, OSError):
                 for child in (child for child in run.children() if "training.worker" in child.cmdline()):

@@ -82,7 +82,7 @@ def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, 
     last = traced[-1]
     layout, is_cpu = last.layout, last.layout.device == "cpu"
     seconds = [costs.step_seconds(t.weights, t.one, t.phase.config.train, t.layout, device, nodes) for t in traced]
-    held = count_checkpoints(config.train, [one.phase for one in traced], seconds)
+    held = count_checkpoints(config.train, [one.phase for one in traced], [sum(one.values()) for one in seconds])
     checkpoint = max(costs.checkpoint_size(t.weights, t.one, t.phase.config.train, t.layout) for t in traced)
     parts = disk_parts(config, data, held, checkpoint, last.weights.size, layout.processes)
     shown = {name: part for name, part in parts.items() if name != "last_checkpoints"}
@@ -109,7 +109,11 @@ def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, 
         figure = _figure(sum(most.values()), "from a traced pass", **most)
         figures[f"memory_zero_{zero}"] = figure | {"fits": figure["value"] <= device.memory}
     rates = "this CPU's measured rates" if is_cpu else "the data sheet's rates; never checked on a GPU"
-    total = sum(len(one.phase.steps) * each for one, each in zip(traced, seconds, strict=True))
+    spent = {
+        name: sum(len(one.phase.steps) * each[name] for one, each in zip(traced, seconds, strict=True))
+        for name in seconds[0]
+    }
+    time = _figure(total := sum(spent.values()), f"from {rates}", False, **spent) | {"value": round(total, 1)}
     return {
         "device": device.name,
         "device_memory": round(device.memory),
@@ -118,5 +122,5 @@ def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, 
         "zero": layout.zero,
         "precision": layout.precision,
         "micro_batch_sizes": [one.layout.micro_batch_size for one in traced],
-        "figures": figures | {"training_seconds": _figure(total, f"from {rates}") | {"value": round(total, 1)}},
+        "figures": figures | {"training_seconds": time},
     }

@@ -17,8 +17,8 @@ def describe_plan(plan: dict[str, Any]) -> str:
         title = name.replace("_zero_", ", ZeRO ").replace("_seconds", " time").replace("_", " ")
         warning = "" if figure.get("fits", True) else "; DOES NOT FIT"
         lines.append(f"{title:17}{_shown(name, figure['value']):>17}  {figure['basis']}: {figure['how']}{warning}")
-        if name in ("peak_disk", f"memory_zero_{plan['zero']}"):
-            lines += [f"  {part:15}{decimal(size):>17}" for part, size in figure["parts"].items() if size]
+        if name in ("peak_disk", "training_seconds", f"memory_zero_{plan['zero']}"):
+            lines += [f"  {part:15}{_shown(name, size):>17}" for part, size in figure["parts"].items() if size]
     if not plan["figures"][f"memory_zero_{plan['zero']}"]["fits"]:
         lines.append(
             "To need less memory, raise train.zero over more processes, lower train.micro_batch_size, "

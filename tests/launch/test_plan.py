@@ -157,7 +157,7 @@ def test_memory_follows_the_settings(prepared):
 def test_the_table_says_what_is_modelled(prepared):
     words = ["plan", prepared("bert") / "config.yaml", "launch.gpu_type=h100", "launch.gpus=4", "launch.nodes=2"]
     first, *lines = maskwright_here(*words).stdout.splitlines()
-    assert first.startswith("8 × h100 on 2 nodes") and "never checked on a GPU" in lines[-1]
+    assert first.startswith("8 × h100 on 2 nodes") and "never checked on a GPU" in "".join(lines)
     assert all(("measured:" in line) != ("modelled:" in line) for line in lines if line[0] != " ")
 
 

@@ -52,22 +52,21 @@ def memory(weights: Weights, one: Pass, train: TrainConfig, layout: Layout, save
     }
 
 
-def step_seconds(weights: Weights, one: Pass, train: TrainConfig, layout: Layout, device: Device, nodes: int) -> float:
+def step_seconds(
+    weights: Weights, one: Pass, train: TrainConfig, layout: Layout, device: Device, nodes: int
+) -> dict[str, float]:
     """Products at a share of the peak rate, all else at the memory's, and no overlap with the collectives."""
-    zero, processes = layout.zero, layout.processes
+    zero, processes, is_cpu = layout.zero, layout.processes, layout.device == "cpu"
     passes, dealt = train.batch_size / processes / layout.micro_batch_size, processes if zero else 1
     rate = _SHARE_OF_PEAK[layout.device] * (device.fp32_flops if layout.precision == "fp32" else device.flops)
-    work, starts = one.flops / rate + one.traffic / device.bandwidth, one.operations * _SECONDS_TO_START_AN_OPERATION
-    # A GPU works while the host starts what comes next.
-    seconds = passes * (
-        (work + starts if layout.device == "cpu" else max(work, starts)) + 3 * weights.trained / device.bandwidth
-    )
-    is_offloaded = train.offload != "none" and layout.device == "cuda"
-    seconds += (
-        (4 * weights.trained + 2 * weights.moments) / dealt / (_HOST_BANDWIDTH if is_offloaded else device.bandwidth)
-    )
-    seconds += weights.muon_flops / dealt / rate
-    trips = (2, 3, 2 * passes + 1, 3 * passes)[zero]  # Of the weights' size; an all-reduce is two.
+    work = one.flops / rate + (one.traffic + 3 * weights.trained) / device.bandwidth  # The last adds up the gradients.
+    starts = one.operations * _SECONDS_TO_START_AN_OPERATION
+    is_offloaded = train.offload != "none" and not is_cpu
+    update = (4 * weights.trained + 2 * weights.moments) / (_HOST_BANDWIDTH if is_offloaded else device.bandwidth)
+    moved = weights.trained * (2, 3, 2 * passes + 1, 3 * passes)[zero]  # An all-reduce is there and back.
     link = min(device.link, _BETWEEN_NODES) if nodes > 1 else device.link
-    seconds += trips * weights.trained * (processes - 1) / processes / link
-    return seconds + is_offloaded * trips * weights.trained / processes / _TO_THE_HOST
+    return {
+        "passes": passes * (work + starts if is_cpu else max(work, starts)),  # A GPU works while the host goes on.
+        "optimizer": (update + weights.muon_flops / rate) / dealt + is_offloaded * moved / processes / _TO_THE_HOST,
+        "collectives": moved * (processes - 1) / processes / link,
+    }
