@@ -144,9 +144,11 @@ def _scaled(shard: Shard, scale: float, config: Config) -> Shard:
 
 def _scratch(config: Config, samples: list[SourceSample], files: dict[str, int], sampled: float) -> Space:
     """Only some files are unpacked, and the tokenizer's text is bounded. The rest grows with the corpus."""
-    text, groups = sum(sample.text for sample in samples), sum(len(sample.groups) for sample in samples)
+    text = sum(sample.text for sample in samples)
     packed = sum(one.size * sample.text_per_size for sample in samples for one in sample.groups if one.packed)
     chunks = sum(size for name, size in files.items() if name.startswith("chunks/"))
     others = [size for name, size in files.items() if not name.startswith(("chunks/", "samples/"))]
     size = (chunks * packed + sum(others) * text) / sampled + min(text, config.tokenizer.sample_size or 0)
-    return Space(size, packed / config.data.shard_size + groups * (bool(others) + bool(config.tokenizer.sample_size)))
+    shards = sum(sample.count_shards(config.data.shard_size) for sample in samples)
+    each = packed / text + bool(others) + bool(config.tokenizer.sample_size)  # A chunk, its counts, and its passages.
+    return Space(size, len(others) + each * shards)

@@ -43,8 +43,8 @@ class _Traced:
 def make_plan(config: Config, gpu: str | None = None) -> dict[str, Any]:
     """`gpu` names a type, or is `cpu`. Without it, that is `launch.gpu_type`, or what this machine has."""
     device, machines = _machines(config, gpu)
-    for phase in config.in_phases:  # A mistake shows before the corpus is read.
-        choose_layout(phase, None, machines)
+    for settings in config.in_phases:  # A mistake shows before the corpus is read.
+        choose_layout(settings, None, machines)
     with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
         data = survey(config, Path(folder))
         config = in_steps(data.config, data.whole)
@@ -73,7 +73,7 @@ def _machines(config: Config, name: str | None) -> tuple[Device | None, list[Mac
     return gpu, [Machine(gpus=gpus, precision=gpu.precision)] * nodes
 
 
-def _figure(value: float, how: str, is_measured: bool = False, **parts: float) -> dict[str, Any]:
+def _figure(value: float, how: str, is_measured: bool = False, /, **parts: float) -> dict[str, Any]:
     figure = {"value": round(value), "basis": "measured" if is_measured else "modelled", "how": how}
     return figure | ({"parts": {name: round(part) for name, part in parts.items()}} if parts else {})
 

@@ -33,6 +33,7 @@ _STEPS_TO_LOOK_AT = 32
 # For each cell and token, oneDNN keeps so many values and borrows so many more. Empty tensors show neither.
 _LSTM_WORKSPACE, _LSTM_SCRATCH = 15, 7
 _LSTM_KERNELS = torch.ops.aten.mkldnn_rnn_layer, torch.ops.aten.mkldnn_rnn_layer_backward
+_CONVOLUTIONS = torch.ops.aten.convolution, torch.ops.aten.convolution_backward
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def trace(
     with torch.random.fork_rng([]):
         model, grows = _build(config, manifest, run, vocab_size, growth)
         passes = {task: _run(model, config, layout, batch) for task, batch in largest.items()}
-    means = {
+    means: dict[str, Any] = {
         name: fmean(getattr(passes[one.task], name) * len(one.input_ids) / passes[one.task].tokens for one in batches)
         for name in ("tokens", "flops", "traffic", "operations")
     }
@@ -164,6 +165,8 @@ class _Meter(TorchDispatchMode):
             weakref.finalize(storage, self._add, -storage.nbytes())
         if func.overloadpacket in _LSTM_KERNELS:
             self.peak = max(self.peak, self._alive + _LSTM_SCRATCH * args[0][..., 0].nbytes * args[2].shape[1])
+        elif func.overloadpacket in _CONVOLUTIONS:  # oneDNN copies all into a layout of its own.
+            self.peak = max(self.peak, self._alive + sum(tensor.nbytes for tensor in (*inputs, *outputs)))
         if formula := self._formulas.get(func.overloadpacket):
             self.flops += formula(*args, **(kwargs or {}), out_val=result)
         elif made or func._schema.is_mutable:
