@@ -16,7 +16,8 @@ from pipeline.model_files import ModelFiles
 
 CONFIG_FILE = "config.json"
 _TANH_FORMS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
-_ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fromkeys(_TANH_FORMS, "gelu_tanh")
+_ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu", "silu": "silu"}
+_ACTIVATIONS |= dict.fromkeys(_TANH_FORMS, "gelu_tanh")
 _LONGEST = 65536  # data.seq_len's limit
 _DIALOGUE_SEGMENTS = 4
 
@@ -196,12 +197,17 @@ def _global_period(theirs: TheirConfig, layers: int) -> int:
 
 
 def _rotary_base(theirs: TheirConfig, layer_type: str, old_key: str, default: float) -> float:
-    theirs.only("rope_scaling", None, {})
     by_type = theirs.written.get("rope_parameters") or {}
     is_by_type = isinstance(by_type, dict) and by_type.keys() <= {"full_attention", "sliding_attention"}
     parameters = by_type.get(layer_type) or {} if is_by_type else None
+    return _unscaled_base(theirs, parameters, old_key, default)
+
+
+def _unscaled_base(theirs: TheirConfig, parameters: Any, old_key: str, default: float) -> float:
+    """`parameters` are the part of rope_parameters that applies."""
+    theirs.only("rope_scaling", None, {})
     if not isinstance(parameters, dict) or parameters.keys() - {"rope_type", "rope_theta"}:
-        theirs.refuse("rope_parameters", "a rope_theta for each type of layer")
+        theirs.refuse("rope_parameters", "a rope_theta, with no scaling")
     inner = TheirConfig(theirs.title, parameters)
     inner.only("rope_type", "default")
     return inner.number("rope_theta", 0) if "rope_theta" in parameters else theirs.number(old_key, default)
@@ -233,6 +239,32 @@ def _gpt2(theirs: TheirConfig) -> Settings:
         "recipe": "gpt2",
         "model.ffn_width": theirs.optional("n_inner"),
         "model.activation": theirs.activation("activation_function", "gelu_new"),
+    }
+
+
+def _llama(theirs: TheirConfig) -> Settings:
+    width, heads = theirs.whole("hidden_size", 4096), theirs.whole("num_attention_heads", 32)
+    if not theirs.written.get("tie_word_embeddings"):
+        theirs.refuse("tie_word_embeddings", "only true, which a Llama must state")
+    if heads % (theirs.optional("num_key_value_heads") or heads):
+        theirs.refuse("num_key_value_heads", "divisors of num_attention_heads")
+    theirs.only("head_dim", width // heads, None)
+    theirs.only("partial_rotary_factor", 1, None)
+    bias, attention_bias = theirs.only("mlp_bias", False, True), theirs.only("attention_bias", False, True)
+    if attention_bias and not bias:
+        theirs.refuse("attention_bias", "true only with mlp_bias=true")
+    return {
+        "recipe": "llama",
+        "data.seq_len": min(theirs.whole("max_position_embeddings", 2048), _LONGEST),
+        "model.layers": theirs.whole("num_hidden_layers", 32),
+        "model.width": width,
+        "model.heads": heads,
+        "model.ffn_width": theirs.whole("intermediate_size", 11008),
+        "model.activation": theirs.activation("hidden_act", "silu"),
+        "model.bias": bias,
+        "model.attention_bias": attention_bias == bias,
+        "model.norm_eps": theirs.number("rms_norm_eps", 1e-6),
+        "model.rotary_base": _unscaled_base(theirs, theirs.written.get("rope_parameters") or {}, "rope_theta", 10_000),
     }
 
 
@@ -270,5 +302,6 @@ _READERS: dict[str, Callable[[TheirConfig], Settings]] = {
     "modernbert": _modernbert,
     "openai-gpt": _gpt,
     "gpt2": _gpt2,
+    "llama": _llama,
     "xlnet": _xlnet,
 }

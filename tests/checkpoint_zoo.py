@@ -22,12 +22,14 @@ TYPES = {
     "modernbert": ("ModernBertForMaskedLM", _MODERNBERT | {"vocab_size": SIZE + 20}),
     "openai-gpt": ("OpenAIGPTLMHeadModel", _GPT),
     "gpt2": ("GPT2LMHeadModel", _GPT | {"n_inner": 24}),
+    "llama": ("LlamaForCausalLM", _BERT | {"tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 0}),
     "xlnet": ("XLNetLMHeadModel", {"d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24, "mem_len": None}),
 }
 _SPECIALS = {
     "roberta": ["<s>", "<pad>", "</s>", "<unk>", "<mask>"],
     "openai-gpt": ["<unk>"],
     "gpt2": ["<|endoftext|>"],
+    "llama": ["<unk>", "<s>", "</s>"],
     "xlnet": ["<unk>", "<s>", "</s>", "<cls>", "<sep>", "<pad>", "<mask>", "<eod>"],
 }
 
@@ -36,7 +38,7 @@ _SPECIALS = {
 def tokenizer_of(model_type):
     specials = _SPECIALS.get(model_type, ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"])
     options = {"vocab_size": SIZE, "special_tokens": specials, "show_progress": False}
-    if model_type in ("roberta", "gpt2", "xlnet"):
+    if model_type in ("roberta", "gpt2", "llama", "xlnet"):
         tokenizer = tokenizers.Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()

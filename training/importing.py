@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline import events
+from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import KnowledgeObjective
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
@@ -41,6 +42,8 @@ def load_transformers(name: str) -> tuple[Config, LanguageModel, Tokenizer, set[
     table = _tie_output(weights, architecture, name)
     tokenizer = load_checkpoint_tokenizer(files, theirs.model_type, len(table))
     _fold_in_extras(weights, theirs, len(table))
+    if theirs.model_type == "llama":
+        _ungroup_keys(weights, theirs, config.transformer)
     model = build_model(config, tokenizer.vocab_size)
     missing = _fill(model, weights, architecture, theirs, name)
     if theirs.model_type == "roberta" and config.model.segments == 1 and theirs.padding_id == tokenizer.specials.pad:
@@ -96,6 +99,20 @@ def _fold_in_extras(weights: dict[str, Tensor], theirs: TheirConfig, vocab_size:
         weights[segments] = weights[segments].float() + weights.pop(tasks)[0].float()
     if theirs.model_type == "modernbert" and not theirs.written.get("decoder_bias", True):
         weights["decoder.bias"] = torch.zeros(vocab_size)
+
+
+def _ungroup_keys(weights: dict[str, Tensor], theirs: TheirConfig, model: TransformerConfig) -> None:
+    """Each head gets a copy of its group's keys and values, which computes the same."""
+    groups = theirs.optional("num_key_value_heads") or model.heads
+    if groups == model.heads:
+        return
+    for name, weight in weights.items():
+        if re.search(r"\.[kv]_proj\.", name) and weight.shape[:1] == (groups * model.head_width,):
+            weights[name] = weight.unflatten(0, (groups, -1)).repeat_interleave(model.heads // groups, 0).flatten(0, 1)
+    events.notice(
+        f"{theirs.title} has num_key_value_heads={groups}. Each of the {model.heads} heads gets its own copy of its "
+        "keys and values: the logits are the same, but the copies train apart and an export has them all."
+    )
 
 
 @torch.no_grad()

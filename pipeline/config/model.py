@@ -42,12 +42,14 @@ class TransformerConfig(ModelConfig):
     """Attention heads."""
     ffn_width: Count | None = None
     """Inner size of the feed-forward layers; 4 × `model.width` if unset."""
-    activation: Literal["gelu", "gelu_tanh", "relu"] = "gelu"
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu"] = "gelu"
     """The non-linearity of the feed-forward layers and the head."""
     gated: bool = False
-    """Gated feed-forward layers."""
+    """Gated feed-forward layers; with `silu`, SwiGLU."""
     norm: Literal["post", "pre"] = "post"
     """Layer norm after each residual sum, or before each branch."""
+    norm_kind: Literal["layer", "rms"] = "layer"
+    """`rms` only rescales: it takes no mean away, and has no bias."""
     norm_eps: Positive = 1e-5
     """Layer norm's epsilon."""
     bias: bool = True

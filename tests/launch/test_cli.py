@@ -104,7 +104,7 @@ COMMON_KEYS = {"tokens", "input_ids", "pieces", "word_starts", "phrase_starts", 
 OWN_KEYS = {
     **{key: {"spans", "pair_label"} for key in ["bert", "bert-wwm", "ernie"]},
     **{key: {"spans"} for key in ["modernbert", "roberta", "spanbert", "mass"]},
-    **{key: set() for key in ["gpt", "gpt2", "transformer-xl", "t-dmca", "ulmfit", "siatl", "cove"]},
+    **{key: set() for key in ["gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "ulmfit", "siatl", "cove"]},
     "elmo": {"spelling"},
     "ernie2": {"spans", "task_label", "task_type_ids", "capitalisation_target", "token_document_target"},
     "ernie-thu": {"spans", "pair_label", "links"},

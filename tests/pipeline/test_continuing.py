@@ -60,6 +60,30 @@ def test_a_setting_that_cannot_be_honoured_is_named(model_type, key, value, tmp_
         config_of(save_config(tmp_path, model_type, **{key: value}))
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("tie_word_embeddings", False),
+        ("num_key_value_heads", 5),
+        ("head_dim", 64),
+        ("attention_bias", True),
+        ("partial_rotary_factor", 0.5),
+        ("rope_scaling", {"rope_type": "llama3", "factor": 32}),
+        ("rope_parameters", {"rope_type": "linear", "factor": 2}),
+    ],
+)
+def test_what_a_llama_cannot_have_is_named(key, value, tmp_path):
+    config = config_of(save_config(tmp_path, "llama", tie_word_embeddings=True))
+    assert (config.recipe, config.model.layers, config.context) == ("llama", 32, 2048)
+    with pytest.raises(InputError, match=f"config.json has {key}="):
+        config_of(save_config(tmp_path, "llama", **{"tie_word_embeddings": True, key: value}))
+
+
+def test_a_llama_is_untied_unless_it_says_otherwise(tmp_path):
+    with pytest.raises(InputError, match="tie_word_embeddings"):
+        config_of(save_config(tmp_path, "llama"))
+
+
 def test_what_is_no_model_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
@@ -68,9 +92,9 @@ def test_what_is_no_model_is_named(tmp_path, monkeypatch):
         ("runs/brt", "does not exist"),
         ("./gpt2", "does not exist"),
         ("runs", "has no config.yaml"),
-        (save_config(tmp_path / "llama", "llama"), 'model_type="llama"'),
+        (save_config(tmp_path / "t5", "t5"), 'model_type="t5"'),
         (save_config(tmp_path / "odd", "bert", num_attention_heads=7), "multiple of model.heads"),
-        ("llama/config.json", "is a file"),
+        ("t5/config.json", "is a file"),
     ]:
         with pytest.raises(InputError, match=message):
             config_of(name)
@@ -118,7 +142,7 @@ def test_a_conflicting_setting_is_refused(setting, tmp_path):
     [
         ("bert", "gpt2", r"fills in masked tokens, and `gpt2` .* next token\. Continue it with one of bert, "),
         ("bert", "mass", "an encoder and a decoder"),
-        ("gpt2", "transformer-xl", "learned positions.* one of gpt, gpt2, t-dmca"),
+        ("gpt2", "transformer-xl", "learned positions.* one of gpt, gpt2, llama, t-dmca"),
         ("xlnet", "bert", r"one of xlnet\."),
     ],
 )

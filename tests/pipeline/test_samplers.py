@@ -33,7 +33,7 @@ RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0, "ernie-thu": 1
 PHASES = {"ernie": 3, "ernie2": 4}
 # These mask by a rule of their own: the tokens that they may predict beside the text's.
 SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}, "elmo": {CLS, SEP}, "cove": {SEP}} | {
-    name: {EOD} for name in ("gpt", "gpt2", "transformer-xl", "ulmfit", "siatl")
+    name: {EOD} for name in ("gpt", "gpt2", "llama", "transformer-xl", "ulmfit", "siatl")
 }
 
 

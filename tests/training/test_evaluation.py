@@ -28,13 +28,13 @@ def one_shard(tmp_path_factory):
     return lambda recipe: prepare_here(recipe, output=folder / recipe, **shared), texts
 
 
-@pytest.mark.parametrize("recipe_name", ["gpt2", "t-dmca"])
+@pytest.mark.parametrize("recipe_name", ["gpt2", "llama", "t-dmca"])
 def test_a_model_that_knows_nothing_scores_in_closed_form(one_shard, recipe_name):
     prepare, texts = one_shard
     trained = oracle.untrained(root := prepare(recipe_name))
     trained.model.embeddings.data.zero_()
     tokens = len(trained.tokenizer.encode([text.encode() for text in texts]).ids)
-    ends = len(texts) if recipe_name == "gpt2" else 2 * sum("\n" in text for text in texts)
+    ends = len(texts) if recipe_name != "t-dmca" else 2 * sum("\n" in text for text in texts)
     report = evaluated(trained.model, root, TRAIN)
     assert report["predictions"] == tokens + ends
     assert report["perplexity"] == pytest.approx(401, rel=1e-5)

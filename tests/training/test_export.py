@@ -34,6 +34,8 @@ def assert_reloads_whole(trained, folder):
         ("unilm", "BertForPreTraining", {}),
         ("gpt", "OpenAIGPTLMHeadModel", {}),
         ("gpt2", "GPT2LMHeadModel", {}),
+        ("llama", "LlamaForCausalLM", {}),
+        ("llama", "LlamaForCausalLM", {"model__rotary_base": 50, "model__norm_eps": 0.1, "model__bias": True}),
         ("modernbert", "ModernBertForMaskedLM", {}),
         (
             "modernbert",
@@ -180,6 +182,8 @@ def test_export_refuses_what_it_cannot_or_must_not_write(prepared, tmp_path):
     with pytest.raises(InputError, match=r"BERT needs model\.positions=learned"):
         export_model(oracle.untrained(root, open_run(root)[0].updated("model", positions="rotary")), tmp_path / "new")
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+    with pytest.raises(InputError, match=r"BERT needs model\.norm_kind=layer"):
+        export_model(oracle.untrained(root, open_run(root)[0].updated("model", norm_kind="rms")), tmp_path / "new")
     export_model(oracle.untrained(root), tmp_path / "first")
     with pytest.raises(InputError, match="not an export of this run"):
         export_model(oracle.untrained(root, open_run(root)[0].updated("train", lr=0.5)), tmp_path / "first")

@@ -42,6 +42,7 @@ def without_cache(trained, prompt, written):
     [
         ("gpt", PROMPT, {}),
         ("gpt2", PROMPT, {}),
+        ("llama", PROMPT, {}),
         ("gpt2", PROMPT, {"model__positions": "rotary", "model__position_init_std": "null", "model__local_window": 8}),
         ("transformer-xl", PROMPT, {}),
         ("transformer-xl", PROMPT * 8, {}),

@@ -102,6 +102,10 @@ def test_a_checkpoint_gives_transformers_logits_and_exports_unchanged(model_type
         ("modernbert", dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True)),
         ("modernbert", {"global_rope_theta": 50, "local_rope_theta": 7, "local_attention": 5}),
         ("openai-gpt", {"afn": "relu"}),
+        ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 50, "rms_norm_eps": 0.1}),
+        ("llama", {"num_key_value_heads": 1, "mlp_bias": True, "attention_bias": True}),
+        ("llama", {"mlp_bias": True, "hidden_act": "gelu"}),
+        ("bert", {"hidden_act": "silu"}),
         ("xlnet", {"clamp_len": 15, "ff_activation": "relu"}),
     ],
 )
@@ -153,6 +157,7 @@ def test_a_checkpoint_in_object_storage(bucket, tmp_path):
         ("bert", "BertForMaskedLM", {"pair_head"}),
         ("roberta", "RobertaForSequenceClassification", {"head_dense", "head_norm", "vocabulary_bias"}),
         ("gpt2", "GPT2Model", set()),
+        ("llama", "LlamaModel", set()),
     ],
 )
 def test_a_body_is_taken_and_missing_heads_are_named(model_type, class_name, lacks, tmp_path, capsys):

@@ -25,7 +25,7 @@ from training.models import build_model
 from training.models.language_model import LanguageModel
 from training.monitoring.utilisation import count_flops
 
-CAUSAL = ("gpt", "gpt2", "transformer-xl", "t-dmca", "ulmfit", "siatl", "elmo")
+CAUSAL = ("gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "ulmfit", "siatl", "elmo")
 PLAIN_SOFTMAX = {"model__adaptive_cutoffs": None}
 
 

@@ -17,8 +17,8 @@ from training.data.loader import Loader
 from training.prediction import predict
 from training.trained import load_trained
 
-WRITERS = {"gpt", "gpt2", "transformer-xl", "t-dmca", "mass", "unilm", "ulmfit", "siatl"}
-ONE_OF_EACH_CLASS = ["bert", "ernie", "ernie2", "roberta", "modernbert", "gpt", "gpt2", "xlnet"]
+WRITERS = {"gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "mass", "unilm", "ulmfit", "siatl"}
+ONE_OF_EACH_CLASS = ["bert", "ernie", "ernie2", "roberta", "modernbert", "gpt", "gpt2", "llama", "xlnet"]
 
 
 def answers(trained, index):
@@ -71,7 +71,10 @@ def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
 @pytest.mark.parametrize("recipe", ONE_OF_EACH_CLASS)
 def test_exports_give_our_answers_in_transformers(recipe, prepared, tmp_path):
     origin = pretrained(prepared(recipe), tmp_path / "model", randomise=True)
-    for kind in ("classify", "pairs", "regress", "rank", "choice", *("tag", "span") * (recipe != "gpt")):
+    has_no_class = {"gpt": ("tag", "span"), "llama": ("choice",)}.get(recipe, ())
+    for kind in ("classify", "pairs", "regress", "rank", "choice", "tag", "span"):
+        if kind in has_no_class:
+            continue
         task = task_of(kind, tmp_path) | {"unanswerable": False} if kind == "span" else task_of(kind, tmp_path)
         trained = before_first_step(prepare_finetuning(origin, tmp_path / kind, [task]))
         for parameter in trained.whole.heads.parameters():

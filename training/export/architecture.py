@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
 
-ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu"}
+ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
 # An imported RoBERTa's rows for the positions before its first. No text reads them, but its export gives them back.
 UNREAD_POSITIONS = "unread_positions"
 

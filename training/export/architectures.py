@@ -3,11 +3,11 @@
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from training.export.architecture import Architecture
-from training.export.autoregressive import GPT, GPT2, XLNET
+from training.export.autoregressive import GPT, GPT2, LLAMA, XLNET
 from training.export.masked import BERT, ERNIE, ERNIE2, MODERNBERT, ROBERTA
 
 # Of two that fit, the earlier is taken.
-_ARCHITECTURES = (ERNIE, BERT, ROBERTA, MODERNBERT, ERNIE2, GPT, GPT2, XLNET)
+_ARCHITECTURES = (ERNIE, BERT, ROBERTA, MODERNBERT, ERNIE2, GPT, GPT2, LLAMA, XLNET)
 _FEW_MISMATCHES = 2
 BY_MODEL_TYPE = {
     "bert": BERT,
@@ -16,6 +16,7 @@ BY_MODEL_TYPE = {
     "modernbert": MODERNBERT,
     "openai-gpt": GPT,
     "gpt2": GPT2,
+    "llama": LLAMA,
     "xlnet": XLNET,
 }
 

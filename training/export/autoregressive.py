@@ -1,4 +1,4 @@
-"""transformers' GPT, GPT-2 and XLNet."""
+"""transformers' GPT, GPT-2, Llama and XLNet."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
 from training.export.architecture import ACTIVATIONS, Architecture, shared_settings
 
-_PLAIN = {"embedding_norm": False, "scale_embeddings": False, "gated": False, "bias": True, "segments": 0}
-_LIKE_GPT = _PLAIN | {"positions": "learned", "attention_bias": True, "output_bias": False, "adaptive_cutoffs": []}
-_LIKE_GPT |= dict.fromkeys(["local_window", "block_size", "compression"])
+_BARE_EMBEDDINGS = {"embedding_norm": False, "scale_embeddings": False, "segments": 0}
+_PLAIN = _BARE_EMBEDDINGS | {"norm_kind": "layer", "gated": False, "bias": True}
+_CAUSAL = {"output_bias": False, "adaptive_cutoffs": []} | dict.fromkeys(["local_window", "block_size", "compression"])
+_LIKE_GPT = _PLAIN | _CAUSAL | {"positions": "learned", "attention_bias": True}
 
 
 def _causal_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -42,6 +43,26 @@ def _gpt2_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
         "model_type": "gpt2",
         "n_inner": config.transformer.inner_width,
         "activation_function": ACTIVATIONS[config.transformer.activation],
+    }
+
+
+def _llama_settings(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
+    model = config.transformer
+    return shared_settings(config, tokenizer) | {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": model.width,
+        "num_hidden_layers": model.layers,
+        **dict.fromkeys(["num_attention_heads", "num_key_value_heads"], model.heads),
+        "intermediate_size": model.inner_width,
+        "max_position_embeddings": config.context,
+        "hidden_act": ACTIVATIONS[model.activation],
+        "rms_norm_eps": model.norm_eps,
+        "rope_theta": model.rotary_base_of(local=False),  # The spelling that both transformers 4 and 5 read.
+        "mlp_bias": model.bias,
+        "attention_bias": model.bias and model.attention_bias,
+        "attention_dropout": model.attention_dropout,
+        **dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.specials.separator),
     }
 
 
@@ -123,6 +144,23 @@ GPT2 = Architecture(
     _gpt2_settings,
     _transpose_linear,
     _transpose_linear,
+)
+
+LLAMA = Architecture(
+    "Llama",
+    NextTokenObjective,
+    _BARE_EMBEDDINGS | _CAUSAL | {"norm": "pre", "norm_kind": "rms", "positions": "rotary", "gated": True},
+    {
+        "encoder.tokens": ["model.embed_tokens"],
+        "encoder.blocks.{}.qkv": [f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
+        "encoder.blocks.{}.attention_out": ["model.layers.{}.self_attn.o_proj"],
+        "encoder.blocks.{}.attention_norm": ["model.layers.{}.input_layernorm"],
+        "encoder.blocks.{}.ffn_in": ["model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"],
+        "encoder.blocks.{}.ffn_out": ["model.layers.{}.mlp.down_proj"],
+        "encoder.blocks.{}.ffn_norm": ["model.layers.{}.post_attention_layernorm"],
+        "encoder.final_norm": ["model.norm"],
+    },
+    _llama_settings,
 )
 
 _ATTENTION = "transformer.layer.{}.rel_attn"

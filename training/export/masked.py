@@ -11,6 +11,7 @@ from pipeline.tokenizer.base import Tokenizer
 from training.export.architecture import ACTIVATIONS, UNREAD_POSITIONS, Architecture, shared_settings
 
 _ENCODER = {
+    "norm_kind": "layer",
     "embedding_norm": True,
     "scale_embeddings": False,
     "attention_bias": True,

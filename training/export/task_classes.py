@@ -33,6 +33,7 @@ _CLASSES: dict[str, tuple[str, dict[str, dict[str, str]]]] = {
     "ModernBERT": ("ModernBert", dict.fromkeys(["text", "choice", "tag", "span"], _MODERN)),
     "GPT": ("OpenAIGPT", _GPT),
     "GPT-2": ("GPT2", _like_bert("") | _GPT),
+    "Llama": ("Llama", {"text": {"out": "score"}, "tag": {"out": "score"}, "span": {"out": "qa_outputs"}}),
     "XLNet": ("XLNet", _like_bert("") | {"text": _SUMMARY, "choice": _SUMMARY}),
 }
 _ODD_NAMES = {
@@ -67,5 +68,7 @@ def class_of(config: Config) -> Architecture:
         }
 
     names = {ours: theirs for ours, theirs in body.names.items() if ours.startswith(("encoder.", "first_query"))}
+    if name == "LlamaForQuestionAnswering":  # It alone has another name for its body.
+        names = {ours: [one.replace("model.", "transformer.", 1) for one in theirs] for ours, theirs in names.items()}
     names |= {f"heads.0.{ours}": [theirs] for ours, theirs in head.items()}
     return replace(body, name=_ODD_NAMES.get(name, name), names=names, settings=settings)

@@ -33,6 +33,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": _gelu_tanh,
     "relu": F.relu,
+    "silu": F.silu,
 }
 
 
@@ -58,7 +59,14 @@ class Context:
     has_query_stream: bool = False
 
 
-def layer_norm(config: TransformerConfig) -> nn.LayerNorm:
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))  # Autocast may hand it 16 bits.
+
+
+def layer_norm(config: TransformerConfig) -> nn.Module:
+    if config.norm_kind == "rms":
+        return RMSNorm(config.width, config.norm_eps)
     return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias)
 
 
