@@ -1,6 +1,7 @@
 """A sampler is two pure, seeded functions: `cut` chooses ranges, and `corrupt` chooses what to predict in them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -19,6 +20,14 @@ from pipeline.tokenizer.base import Tokenizer
 
 Settings = TypeVar("Settings", bound=BaseObjective)
 Plan = dict[str, Any]  # One example's stored columns.
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def for_many_rows(method: Method) -> Method:
+    """Marks a `corrupt` that draws by `Rows.numbers`, or a `fill` that takes many examples end to end as if they were
+    one, with their plans joined likewise. The loader is far faster for a sampler that has both."""
+    vars(method)["for_many_rows"] = True
+    return method
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Filler(ABC, Generic[Settings]):
         ]
         return {"spelling": spell_unknown(row.tokens, words, self.tokenizer)}
 
+    @for_many_rows
     def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
         """`rows` are consecutive examples from `first_row` on. Each gets the same result alone as in any company."""
         return {}
@@ -66,6 +76,11 @@ class Filler(ABC, Generic[Settings]):
     @abstractmethod
     def fill(self, row: Rows, plan: Plan) -> Example:
         """Applies one example's stored columns to its laid-out tokens."""
+
+    @property
+    def takes_many_rows(self) -> bool:
+        """A method that overrides a marked one has no mark until it is given its own."""
+        return all(hasattr(method, "for_many_rows") for method in (self.corrupt, self.fill))
 
     @property
     def repeats_corruption(self) -> bool:

@@ -8,7 +8,7 @@ from numba import njit
 from pipeline.config.objectives import CausalObjective, NextTokenObjective, SummaryObjective
 from pipeline.marks import PARAGRAPH, SENTENCE, SEPARATOR, SEQUENCE, WORD
 from pipeline.ragged import Columns, Ragged
-from pipeline.samplers.base import Cuts, Plan, Sampler
+from pipeline.samplers.base import Cuts, Plan, Sampler, for_many_rows
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import CLS_BEFORE, SEGMENT, SEP_AFTER, Rows, as_arrays, new_ranges
 from pipeline.samplers.stream import Stream, add_stretch, stream_of
@@ -28,13 +28,18 @@ class CausalSampler(Sampler[NextTokenObjective]):
         stream = stream_of(store, self.shuffled(documents, pass_number, shard))
         return Cuts(Ragged(*_cut_windows(stream, self.seq_len)), cut_off=0)
 
+    @for_many_rows
     def fill(self, row: Rows, plan: Plan) -> Example:
-        document, start, length, _ = plan["ranges"][-1].tolist()
-        following = row.store.tokens[document][start + length : start + length + 1].tolist()
-        marks = row.marks
+        stored, tokens, marks = row.store.tokens, row.tokens, row.marks
+        documents, starts, lengths, _ = row.ranges.values[row.ranges.offsets[1:] - 1].astype(np.int64).T
+        # A window's last token predicts the next in its document, or else the separator.
+        after = stored.offsets[documents] + starts + lengths
+        goes_on, separator = after < stored.offsets[documents + 1], self.tokenizer.specials.separator
+        target_ids = np.append(tokens[1:], tokens[:1])
+        target_ids[row.offsets[1:] - 1] = np.where(goes_on, stored.values.take(after, mode="clip"), separator)
         if isinstance(self.objective, CausalObjective) and self.objective.isolate_documents:
             marks = np.where(marks & SEPARATOR, marks | SEQUENCE, marks)
-        return predicting_next(row, marks, following or [self.tokenizer.specials.separator])
+        return Example(tokens, tokens, marks, row.segments, np.arange(len(tokens)), target_ids)
 
 
 class SummarySampler(Sampler[SummaryObjective]):

@@ -33,6 +33,21 @@ class Rows:
     marks: np.ndarray  # [total]
     segments: np.ndarray  # [total]
     offsets: np.ndarray  # [examples + 1]
+    picked: np.ndarray | None = None  # [examples]: their rows in the shard, unless they are consecutive
+
+    def numbers(self, first_row: int) -> np.ndarray:
+        """[examples]: the rows that key their draws."""
+        return first_row + np.arange(len(self.ranges)) if self.picked is None else self.picked
+
+    @property
+    def places(self) -> np.ndarray:
+        """[total]: each token's position in its example."""
+        return np.arange(len(self.tokens)) - self.offsets[:-1].repeat(np.diff(self.offsets))
+
+    @property
+    def are_reversed(self) -> np.ndarray:
+        """[examples]"""
+        return self.ranges.values[self.ranges.offsets[:-1], 3] & BACKWARDS != 0
 
 
 def lay_out(store: Store, ranges: Ragged, specials: Specials, first_flags: int, flags: int) -> Rows:

@@ -12,7 +12,7 @@ from pipeline.draws import open_stream, uniform
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL
 from pipeline.ragged import Columns
 from pipeline.samplers import selection
-from pipeline.samplers.base import Plan, Sampler
+from pipeline.samplers.base import Plan, Sampler, for_many_rows
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import CLS_BEFORE, SEP_AFTER, Rows
 from pipeline.samplers.targets import pack_chosen, positions_of
@@ -34,20 +34,21 @@ class MaskedSampler(Sampler[Settings]):
     ROUNDING: ClassVar[int] = NEAREST
     DRAWS_SPECIALS: ClassVar[bool] = True  # Whether a random replacement may be a special token.
 
+    @for_many_rows
     def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
         """`target_bits` has a bit for each token; `replacements` has the input id of each target, in order."""
         objective, masking = self.objective, self.objective.masking
         # A token of the shard is a draw by corpus frequency.
         pool = rows.store.tokens.values if masking == "span" else self._vocabulary
-        key = self.key("corrupt", pass_number, shard)
-        shared = rows.tokens, rows.marks, rows.offsets, self.tokenizer.specials.mask, pool, key, first_row
+        key, numbers = self.key("corrupt", pass_number, shard), rows.numbers(first_row)
+        shared = rows.tokens, rows.marks, rows.offsets, self.tokenizer.specials.mask, pool, key, numbers
         if not objective.masks:
             shown = np.full(len(rows.tokens), -1, np.int32)
         elif masking in _UNIT_MARKS:
             shown = selection.choose_units(*shared, objective.mask_rate, _UNIT_MARKS[masking])
         else:
             cap = objective.max_predictions or self.seq_len
-            budgets = _budgets(rows.marks, rows.offsets, objective.mask_rate, self.ROUNDING, cap, key + 1, first_row)
+            budgets = _budgets(rows.marks, rows.offsets, objective.mask_rate, self.ROUNDING, cap, key + 1, numbers)
             if masking == "span":
                 weights = selection.span_length_weights(objective.span_stop or 0.2, objective.span_words or 10)
                 shown = selection.choose_spans(*shared, budgets, weights)
@@ -62,8 +63,9 @@ class MaskedSampler(Sampler[Settings]):
         specials = [token for token in astuple(self.tokenizer.specials) if token is not None]
         return ids if self.DRAWS_SPECIALS else np.delete(ids, specials)
 
+    @for_many_rows
     def fill(self, row: Rows, plan: Plan) -> Example:
-        targets = positions_of(plan["target_bits"])
+        targets = positions_of(plan["target_bits"], row.offsets)
         input_ids = row.tokens.copy()
         input_ids[targets] = plan["replacements"]
         example = Example(row.tokens, input_ids, row.marks, row.segments, targets, row.tokens[targets])
@@ -84,7 +86,7 @@ def _boundaries(example: Example) -> np.ndarray:
 
 @njit(cache=True, nogil=True)
 def _budgets(
-    marks: np.ndarray, offsets: np.ndarray, rate: float, rounding: int, cap: int, key: int, first_row: int
+    marks: np.ndarray, offsets: np.ndarray, rate: float, rounding: int, cap: int, key: int, numbers: np.ndarray
 ) -> np.ndarray:
     budgets = np.empty(len(offsets) - 1, np.int64)
     for row in range(len(budgets)):
@@ -92,7 +94,7 @@ def _budgets(
         for mark in marks[offsets[row] : offsets[row + 1]]:
             text += not mark & SPECIAL
         if rounding == AT_RANDOM:
-            wanted = np.floor(rate * text + uniform(open_stream(key, first_row + row)))
+            wanted = np.floor(rate * text + uniform(open_stream(key, numbers[row])))
         elif rounding == UP:
             wanted = np.ceil(rate * text - 1e-9)
         else:

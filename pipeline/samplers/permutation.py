@@ -7,7 +7,7 @@ from pipeline.config.objectives import PermutationObjective
 from pipeline.draws import below, draw_next, open_stream, uniform, weighted
 from pipeline.marks import SEPARATOR, SPECIAL, WORD
 from pipeline.ragged import Columns, Ragged, offsets_of
-from pipeline.samplers.base import Cuts, Plan, Sampler
+from pipeline.samplers.base import Cuts, Plan, Sampler, for_many_rows
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import BACKWARDS, CLS_AFTER, SEP_AFTER, Range, Rows, as_arrays, new_ranges
 from pipeline.samplers.stream import Stream, add_stretch, stream_of
@@ -39,21 +39,23 @@ class PermutationSampler(Sampler[PermutationObjective]):
         )
         return Cuts(Ragged(ranges, offsets), 0, {"pair_label": is_random})
 
+    @for_many_rows
     def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
         """`ranked_bits` marks the targets, [SEP] and [CLS]. `ranks` has their order within P and within the rest."""
         budget = round(self.objective.mask_rate * self.seq_len)
         in_reused = -(-budget * self._reused // self.seq_len)
         halves = np.array([[0, self._reused, in_reused], [self._reused, self.seq_len, budget - in_reused]])
         key = self.key("corrupt", pass_number, shard)
-        spread = 1 / self.objective.mask_rate
-        ranks = _rank(rows.marks, rows.offsets, _are_reversed(rows), halves, spread, SPAN_WEIGHTS, key, first_row)
+        spread, numbers = 1 / self.objective.mask_rate, rows.numbers(first_row)
+        ranks = _rank(rows.marks, rows.offsets, rows.are_reversed, halves, spread, SPAN_WEIGHTS, key, numbers)
         return dict(zip(("ranked_bits", "ranks"), pack_chosen(ranks, rows.offsets, np.dtype(np.uint16)), strict=True))
 
+    @for_many_rows
     def fill(self, row: Rows, plan: Plan) -> Example:
-        ranked = positions_of(plan["ranked_bits"])
+        ranked = positions_of(plan["ranked_bits"], row.offsets)
         levels = np.zeros(len(row.tokens), np.int64)
         levels[ranked] = plan["ranks"] + 1
-        levels[self._reused :] += self._reused + 1
+        levels.reshape(len(row.ranges), -1)[:, self._reused :] += self._reused + 1
         targets = ranked[row.marks[ranked] & (SPECIAL | SEPARATOR) != SPECIAL]
         return Example(
             tokens=row.tokens,
@@ -63,15 +65,11 @@ class PermutationSampler(Sampler[PermutationObjective]):
             target_positions=targets,
             target_ids=row.tokens[targets],
             levels=levels,
-            is_reversed=bool(_are_reversed(row)[0]),
+            is_reversed=bool(row.are_reversed[0]),
         )
 
     def fewest_examples(self, tokens: int, sentences: int) -> float:
         return tokens / self._reused
-
-
-def _are_reversed(rows: Rows) -> np.ndarray:
-    return rows.ranges.values[rows.ranges.offsets[:-1], 3] & BACKWARDS != 0
 
 
 def _sentence_bounds(store: Store, stream: Stream) -> np.ndarray:
@@ -160,12 +158,12 @@ def _rank(
     spread: float,
     span_weights: np.ndarray,
     key: int,
-    first_row: int,
+    numbers: np.ndarray,
 ) -> np.ndarray:
     """Each token's rank in its half, or -1. `halves` is [2, 3]: start, end and number of targets."""
     ranks = np.full(len(marks), -1, np.int32)
     for row in range(len(offsets) - 1):
-        draws = open_stream(key, first_row + row)
+        draws = open_stream(key, numbers[row])
         for half in range(2):
             start, end = offsets[row] + halves[half, 0], offsets[row] + halves[half, 1]
             half_marks, half_ranks = marks[start:end], ranks[start:end]

@@ -1,7 +1,7 @@
 """Ways to choose the targets of masked examples.
 
 Each takes examples laid end to end, and returns for every token its input id if it is a target, or else -1. A target
-is masked (80%), replaced by a token drawn from `pool` (10%), or kept.
+is masked (80%), replaced by a token drawn from `pool` (10%), or kept. An example draws by its entry in `numbers`.
 """
 
 import numpy as np
@@ -34,12 +34,12 @@ def choose_tokens(
     mask_id: int,
     pool: np.ndarray,
     key: int,
-    first_row: int,
+    numbers: np.ndarray,
     budgets: np.ndarray,
 ) -> np.ndarray:
     shown = np.full(len(tokens), -1, np.int32)
     for row, budget in enumerate(budgets):
-        stream = open_stream(key, first_row + row)
+        stream = open_stream(key, numbers[row])
         candidates = _find(marks, offsets[row], offsets[row + 1], 0)
         for done in range(budget):
             position = draw_next(stream, candidates, done)
@@ -55,13 +55,13 @@ def choose_words(
     mask_id: int,
     pool: np.ndarray,
     key: int,
-    first_row: int,
+    numbers: np.ndarray,
     budgets: np.ndarray,
 ) -> np.ndarray:
     """Words in random order, passing over any that would exceed the budget."""
     shown = np.full(len(tokens), -1, np.int32)
     for row, left in enumerate(budgets):
-        stream = open_stream(key, first_row + row)
+        stream = open_stream(key, numbers[row])
         words = _find(marks, offsets[row], offsets[row + 1], WORD)
         for done in range(len(words)):
             start = draw_next(stream, words, done)
@@ -90,14 +90,14 @@ def choose_spans(
     mask_id: int,
     pool: np.ndarray,
     key: int,
-    first_row: int,
+    numbers: np.ndarray,
     budgets: np.ndarray,
     length_weights: np.ndarray,
 ) -> np.ndarray:
     """Runs of words up to exactly the budget. Runs that touch are one span, whose tokens share a fate."""
     shown = np.full(len(tokens), -1, np.int32)
     for row, left in enumerate(budgets):
-        stream = open_stream(key, first_row + row)
+        stream = open_stream(key, numbers[row])
         first, end = offsets[row], offsets[row + 1]
         while left:
             words = 1 + weighted(stream, length_weights)
@@ -129,13 +129,13 @@ def choose_ngrams(
     mask_id: int,
     pool: np.ndarray,
     key: int,
-    first_row: int,
+    numbers: np.ndarray,
     budgets: np.ndarray,
 ) -> np.ndarray:
     """One token (80%) or two or three at a time. What exceeds the budget is dropped at random."""
     shown = np.full(len(tokens), -1, np.int32)
     for row, budget in enumerate(budgets):
-        stream = open_stream(key, first_row + row)
+        stream = open_stream(key, numbers[row])
         candidates = _find(marks, offsets[row], offsets[row + 1], 0)
         picked, count, done = np.empty(budget + 2, np.int64), 0, 0
         while count < budget:
@@ -164,14 +164,14 @@ def choose_units(
     mask_id: int,
     pool: np.ndarray,
     key: int,
-    first_row: int,
+    numbers: np.ndarray,
     rate: float,
     inside: int,
 ) -> np.ndarray:
     """A coin for each unit: a word, or the words that the mark `inside` joins. Without a mark, for each token."""
     shown = np.full(len(tokens), -1, np.int32)
     for row in range(len(offsets) - 1):
-        stream = open_stream(key, first_row + row)
+        stream = open_stream(key, numbers[row])
         selected = False
         for position in range(offsets[row], offsets[row + 1]):
             if marks[position] & SPECIAL:

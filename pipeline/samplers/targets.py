@@ -12,8 +12,17 @@ def pack_chosen(values: np.ndarray, offsets: np.ndarray, dtype: np.dtype) -> tup
     return Ragged(bits, bit_offsets), Ragged(kept.astype(dtype), kept_offsets)
 
 
-def positions_of(bits: np.ndarray) -> np.ndarray:
-    return np.unpackbits(bits, bitorder="little").nonzero()[0]
+@njit(cache=True, nogil=True)
+def positions_of(bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """The chosen among the tokens of rows that lie end to end. Each row's bits start at a new byte."""
+    positions, count, first_byte = np.empty(offsets[-1] + 1, np.int64), 0, 0
+    for row in range(len(offsets) - 1):
+        length, row_bits = offsets[row + 1] - offsets[row], bits[first_byte:]
+        for position in range(length):
+            positions[count] = offsets[row] + position  # Overwritten unless it is chosen, which saves a branch.
+            count += row_bits[position >> 3] >> (position & 7) & 1
+        first_byte += (length + 7) // 8
+    return positions[:count].copy()
 
 
 @njit(cache=True, nogil=True)

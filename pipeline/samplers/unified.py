@@ -8,7 +8,7 @@ from numba import njit
 from pipeline.config.objectives import UnifiedObjective
 from pipeline.draws import open_stream, weighted
 from pipeline.ragged import Ragged
-from pipeline.samplers.base import Cuts, Plan
+from pipeline.samplers.base import Cuts, Plan, for_many_rows
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.samplers.layout import Rows, as_arrays, new_ranges
 from pipeline.samplers.masking import NEAREST
@@ -22,8 +22,9 @@ _FIRST_SEGMENTS = (0, 2, 3, SOURCE_SEGMENT)
 _SLOPES = np.array([0, 0, 1, -1, 0, 1])
 
 
-def levels_of(segment_ids: np.ndarray) -> np.ndarray:
-    return _SLOPES[segment_ids] * np.arange(len(segment_ids))
+def levels_of(segment_ids: np.ndarray, places: np.ndarray | None = None) -> np.ndarray:
+    """`places` are the tokens' positions, where there are several examples."""
+    return _SLOPES[segment_ids] * (np.arange(len(segment_ids)) if places is None else places)
 
 
 class UnifiedSampler(PairSampler[UnifiedObjective]):
@@ -39,8 +40,9 @@ class UnifiedSampler(PairSampler[UnifiedObjective]):
         )
         return Cuts(Ragged(ranges, offsets), cut_off, {"mode_label": labels[0], "pair_label": labels[1]})
 
+    @for_many_rows
     def fill(self, row: Rows, plan: Plan) -> Example:
-        return replace(super().fill(row, plan), levels=levels_of(row.segments))
+        return replace(super().fill(row, plan), levels=levels_of(row.segments, row.places))
 
 
 @njit(cache=True)

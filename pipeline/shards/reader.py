@@ -6,11 +6,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from pipeline.hardware import count_cores
-from pipeline.ragged import Ragged, offsets_of
+from pipeline.ragged import Columns, Ragged, offsets_of
 from pipeline.run_folder import RunFolder
 from pipeline.samplers import build_filler
 from pipeline.samplers.example import Example
+from pipeline.shards.columns import LABEL, columns_of, divide, join, take
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.store import Store
@@ -23,6 +26,7 @@ class ExampleReader:
         self._root = run.shards
         self._shards = manifest.dataset(dataset)
         self._sampler = build_filler(manifest.config, manifest.load_tokenizer(run), dataset)
+        self.reads_in_bulk = self._sampler.takes_many_rows
         self._open = lru_cache(max_open)(self._open_shard)
 
     def _open_shard(self, index: int) -> tuple[Store, list[dict[str, Any]]]:
@@ -57,3 +61,33 @@ class ExampleReader:
             documents=[store.document_id(document) for document in ranges[:, 0].tolist()],
             labels={name: int(value) for name, value in plan.items() if name.endswith("_label")},
         )
+
+    def read_many(self, addresses: np.ndarray) -> Columns:
+        """`addresses` is [rows, 3], each as for `read`. The result is `columns_of` what that would give."""
+        if not self.reads_in_bulk:
+            return columns_of([self.read(*address) for address in addresses.tolist()])
+        order = np.lexsort(addresses.T[::-1])
+        in_order, parts = addresses[order], []
+        for group in np.split(in_order, np.flatnonzero(np.diff(in_order[:, :2], axis=0).any(1)) + 1):
+            pass_number, shard, _ = group[0].tolist()
+            counts = self._shards[shard][1].file.rows
+            count = counts[pass_number % len(counts)]
+            if len(rows := group[group[:, 2] < count, 2]):
+                parts.append(self._read_rows(pass_number, shard, rows))
+            if past_end := len(group) - len(rows):  # These are all alike.
+                parts.append(columns_of([self.read(pass_number, shard, count)] * past_end))
+        return take(join(parts), np.argsort(order))
+
+    def _read_rows(self, pass_number: int, shard: int, rows: np.ndarray) -> Columns:
+        store, passes = self._open(shard)
+        plans: dict[str, Any] = take(passes[pass_number % len(passes)], rows)
+        laid_out = replace(self._sampler.lay_out(store, plans["ranges"]), picked=rows)
+        if pass_number >= len(passes) and not self._sampler.repeats_corruption:
+            plans |= self._sampler.corrupt(laid_out, pass_number, self._shards[shard][0].store.content)
+        plan = {name: column.values if isinstance(column, Ragged) else column for name, column in plans.items()}
+        return {
+            **divide(self._sampler.fill(laid_out, plan), laid_out.offsets),
+            **{LABEL + name: values for name, values in plan.items() if name.endswith("_label")},
+            "is_reversed": laid_out.are_reversed,
+            "task": np.zeros(len(rows), np.int64),
+        }

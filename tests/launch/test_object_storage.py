@@ -163,7 +163,7 @@ def test_a_node_fetches_only_its_share_ahead_of_need_into_a_bounded_cache(bucket
         s3_service.requests.clear()
         with closing(Loader(manifest, remote, 2, layout, rank).prefetch(range(999))) as steps:
             batch = next(steps)[rank]
-            # The files of its whole window and the next come in, though it has read from three shards at most.
+            # The files of its whole window and the next come in, though it has read from seven shards at most.
             wait_until(lambda: len(fetched()) >= len(manifest.shards) - 2)
             assert batch.input_ids.equal(oracle.whole_batch(local.root, 0, 2).input_ids.chunk(2)[rank])
             list(steps)

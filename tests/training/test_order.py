@@ -40,6 +40,20 @@ def test_any_step_and_any_rows_are_found_directly(shards):
     assert Order(counts, 12, seed=2).locate(10**9, range(12)) != whole
 
 
+@given(
+    strategies.sampled_from([3, 40, 150]),
+    strategies.sampled_from([1, 3]),
+    strategies.sampled_from([None, (0.1, 0.7, 0.2), (1.0, 0.0, 1e-3)]),
+    strategies.lists(strategies.integers(0, 300) | strategies.integers(0, 10**9), min_size=1, max_size=9),
+    strategies.sampled_from([range(12), range(4, 8), range(11, 12)]),
+)
+def test_many_steps_are_located_as_each_is_alone(shards, strand_length, weights, steps, rows):
+    counts = np.random.default_rng(0).integers(1, 9, (shards, 2))
+    mix = weights and list(zip(weights, np.split(np.arange(shards), [1, 2 * shards // 3]), strict=True))
+    order = Order(counts, 12, 1, strand_length, mix)
+    assert np.array_equal(order.locate_many(np.array(steps), rows), [order.locate(step, rows) for step in steps])
+
+
 def test_each_row_reads_whole_strands_one_after_another():
     order = Order(np.array([[8], [6], [1], [7]]), 7, seed=0, strand_length=4)  # 7 strands, of which 3 are short
     for turn in range(3):

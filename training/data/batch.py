@@ -1,6 +1,6 @@
 """Examples laid end to end, with no padding. T = tokens, M = targets, R = rows, N = sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from pipeline.marks import SEQUENCE
-from pipeline.ragged import offsets_of
+from pipeline.ragged import Ragged
 from pipeline.samplers.example import Example
+from pipeline.shards.columns import EXTRA, LABEL, POSITIONS, columns_of, shift
 
 
 @dataclass(frozen=True)
@@ -42,45 +43,46 @@ class Batch:
 
     @classmethod
     def of(cls, examples: Sequence[Example], continues: bool = False) -> Self:
-        row_offsets = offsets_of([len(example.tokens) for example in examples])
-        target_offsets = offsets_of([len(example.target_positions) for example in examples])
+        return cls.of_columns(columns_of(examples), continues=continues)
 
-        def joined(name: str, shifted: bool = False, dtype: type = np.int64) -> Any:
-            parts = [getattr(example, name) for example in examples]
-            if parts[0] is None:
+    @classmethod
+    def of_columns(cls, columns: Mapping[str, Any], **others: Any) -> Self:
+        """`columns` are as `columns_of` makes them, and `others` are further fields."""
+        tokens, targets = columns["input_ids"], columns["target_positions"]
+
+        def joined(name: str, dtype: type = np.int64) -> Any:
+            if (column := columns.get(name)) is None:
                 return None
-            parts = [part + start for part, start in zip(parts, row_offsets, strict=False)] if shifted else parts
-            return torch.from_numpy(np.concatenate(parts, dtype=dtype))
+            column = shift(column, tokens.offsets) if name in POSITIONS else column
+            return torch.from_numpy((column.values if isinstance(column, Ragged) else column).astype(dtype, "C"))
 
-        marks = joined("marks")
-        sequence_offsets = np.append(np.flatnonzero(marks.numpy() & SEQUENCE), row_offsets[-1])
-        positions = np.arange(row_offsets[-1]) - np.repeat(sequence_offsets[:-1], np.diff(sequence_offsets))
-        directions = [-1 if example.is_reversed else 1 for example in examples]
+        def group(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): joined(name) for name in columns if name.startswith(prefix)}
+
+        sequence_offsets = np.append(np.flatnonzero(columns["marks"].values & SEQUENCE != 0), len(tokens.values))
+        sequence_lengths, is_reversed = np.diff(sequence_offsets), columns["is_reversed"]
         return cls(
             input_ids=joined("input_ids"),
             segment_ids=joined("segment_ids"),
-            marks=marks,
-            positions=torch.from_numpy(positions),
-            row_offsets=torch.from_numpy(row_offsets),
+            marks=joined("marks"),
+            positions=torch.from_numpy(np.arange(len(tokens.values)) - sequence_offsets[:-1].repeat(sequence_lengths)),
+            row_offsets=torch.from_numpy(tokens.offsets),
             sequence_offsets=torch.from_numpy(sequence_offsets.astype(np.int32)),
-            longest_row=int(np.diff(row_offsets).max()),
-            target_indices=joined("target_positions", shifted=True),
+            longest_row=int(tokens.lengths.max()),
+            target_indices=joined("target_positions"),
             target_ids=joined("target_ids"),
-            target_offsets=torch.from_numpy(target_offsets),
-            most_targets=int(np.diff(target_offsets).max()),
-            labels={name: torch.tensor([example.labels[name] for example in examples]) for name in examples[0].labels},
-            extras={
-                name: torch.from_numpy(np.concatenate([example.extras[name] for example in examples], dtype=np.int64))
-                for name in examples[0].extras
-            },
+            target_offsets=torch.from_numpy(targets.offsets),
+            most_targets=int(targets.lengths.max()),
+            labels=group(LABEL),
+            extras=group(EXTRA),
             levels=joined("levels"),
-            boundaries=joined("boundaries", shifted=True),
+            boundaries=joined("boundaries"),
             decoder_ids=joined("decoder_ids"),
-            directions=torch.tensor(directions) if -1 in directions else None,
-            target_values=joined("target_values", dtype=np.float32),
-            task=examples[0].task,
-            longest_sequence=int(np.diff(sequence_offsets).max()),
-            continues=continues,
+            directions=torch.from_numpy(np.where(is_reversed, -1, 1)) if is_reversed.any() else None,
+            target_values=joined("target_values", np.float32),
+            task=int(columns["task"][0]),
+            longest_sequence=int(sequence_lengths.max()),
+            **others,
         )
 
     @classmethod

@@ -1,26 +1,28 @@
 """One process's micro-batches, built a few steps ahead of the loop."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 
 import numpy as np
 
 from pipeline.draws import derive_key
 from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
+from pipeline.shards.columns import between
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.store import Store
 from training.data.batch import Batch
-from training.data.order import WINDOW, order_of, training_order
+from training.data.order import WINDOW, Order, order_of, training_order
 from training.layout import Layout
 from training.rollbacks import Rollbacks
 
-_STEPS_AHEAD = 2
+_BLOCKS_AHEAD = 2
+# Steps are read in blocks, as a visit to a shard costs about as much for a hundred rows as for one.
+_BLOCK_TOKENS, _MOST_STEPS_AT_ONCE = 2**18, 64
 _FETCHERS = 4
 
 
@@ -39,44 +41,69 @@ class Loader:
         parts = len(manifest.config.source_weights) or 1
         self._reader = ExampleReader(manifest, run, dataset, max_open=(lanes + 1) * WINDOW * parts)
         self._is_remote, self._has_started = is_remote(run.shards), False
+        fitting = _BLOCK_TOKENS // (share * manifest.config.in_phases[phase].data.seq_len)
+        self._steps_at_once = min(max(fitting, 1), _MOST_STEPS_AT_ONCE) if self._reader.reads_in_bulk else 1
 
     def micro_batches(self, step: int) -> dict[int, Batch]:
         """For the step after `step` finished ones of the phase, by their index in the global batch."""
-        before, batch = (self._rollbacks.batch_of(self._phase, number) for number in (step - 1, step))
-        addresses = self._order.locate(batch, self._rows)
+        return self._load(range(step, step + 1))[0]
+
+    def _load(self, steps: range) -> list[dict[int, Batch]]:
+        batches = [self._rollbacks.batch_of(self._phase, step) for step in steps]
+        if self._reader.reads_in_bulk and isinstance(self._order, Order):
+            addresses = self._order.locate_many(np.array(batches), self._rows)
+        else:
+            addresses = np.array([self._order.locate(batch, self._rows) for batch in batches])
         if not self._has_started:  # Only then are many shards new at once.
-            self._reader.open_together(address.shard for address in addresses)
+            self._reader.open_together(addresses[0, :, 1].tolist())
             self._has_started = True
-        examples = [self._reader.read(*address) for address in addresses]
-        size, continues = self._micro_batch_size, batch % self._order.strand_length > 0 and batch == before + 1
-        key, epoch = derive_key(self._seed, "step", self._phase, batch), addresses[0].pass_number
-        return {
-            self._rows[i] // size: replace(Batch.of(examples[i : i + size], continues), key=key, epoch=epoch)
-            for i in range(0, len(examples), size)
-        }
+        columns, size, loaded = self._reader.read_many(addresses.reshape(-1, 3)), self._micro_batch_size, []
+        for index, (step, batch) in enumerate(zip(steps, batches, strict=True)):
+            follows = batch == self._rollbacks.batch_of(self._phase, step - 1) + 1
+            shared = {
+                "continues": batch % self._order.strand_length > 0 and follows,
+                "key": derive_key(self._seed, "step", self._phase, batch),
+                "epoch": int(addresses[index, 0, 0]),
+            }
+            own = between(columns, index * len(self._rows), (index + 1) * len(self._rows))
+            loaded.append(
+                {
+                    self._rows[i] // size: Batch.of_columns(between(own, i, i + size), **shared)
+                    for i in range(0, len(self._rows), size)
+                }
+            )
+        return loaded
 
     def prefetch(self, steps: range) -> Generator[dict[int, Batch], None, None]:
         fetchers = ThreadPoolExecutor(_FETCHERS, "fetcher")
         asked: set[int] = set()
 
-        def load(step: int) -> dict[int, Batch]:
+        def load(block: range) -> list[dict[int, Batch]]:
             if self._is_remote:
-                wanted = self._order.shards_ahead(self._rollbacks.batch_of(self._phase, step), self._rows)
+                wanted = self._order.shards_ahead(self._rollbacks.batch_of(self._phase, block[0]), self._rows)
                 for shard in (shard for shard in wanted if shard not in asked):
                     fetchers.submit(self._reader.fetch, shard)  # If it fails, reading tries again and reports.
                 asked.clear()
                 asked.update(wanted)
-            return self.micro_batches(step)
+            return self._load(block)
 
         with ThreadPoolExecutor(1, "loader") as thread, ExitStack() as stack:
             stack.callback(fetchers.shutdown, wait=False, cancel_futures=True)
-            ahead: deque[Future[dict[int, Batch]]] = deque()
-            for step in steps:
-                ahead.append(thread.submit(load, step))
-                if len(ahead) > _STEPS_AHEAD:
-                    yield ahead.popleft().result()
+            ahead: deque[Future[list[dict[int, Batch]]]] = deque()
+            for block in _blocks(steps, self._steps_at_once):
+                ahead.append(thread.submit(load, block))
+                if len(ahead) > _BLOCKS_AHEAD:
+                    yield from ahead.popleft().result()
             while ahead:
-                yield ahead.popleft().result()
+                yield from ahead.popleft().result()
+
+
+def _blocks(steps: range, longest: int) -> Iterator[range]:
+    """They start short, so that the first step comes soon."""
+    length = 1
+    while steps:
+        yield steps[:length]
+        steps, length = steps[length:], min(2 * length, longest)
 
 
 def validation_batches(

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cache
+from typing import Any
+
+import numpy as np
 
 from pipeline.draws import derive_key
 
@@ -27,3 +30,14 @@ class Mixer:
         """The source of that draw, and how many it had before."""
         counts = enumerate(zip(self.drawn(lane, position), self.drawn(lane, position + 1), strict=True))
         return next((source, before) for source, (before, after) in counts if after > before)
+
+    def draw_many(self, lane: int, positions: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """For each source: which of those draws are its own, and how many it had before each."""
+        if len(self._shares) == 1:
+            yield 0, np.ones(positions.shape, bool), positions.ravel()
+            return
+        earlier: Any = positions.astype(object)  # The exact shares outgrow 64 bits.
+        later = earlier + 1
+        for source, counts in enumerate(zip(self.drawn(lane, earlier), self.drawn(lane, later), strict=True)):
+            before, after = np.array(counts, np.int64)
+            yield source, after > before, before[after > before]

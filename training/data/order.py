@@ -8,6 +8,7 @@ are mixed by weight each go through their own passes.
 
 import heapq
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,21 @@ class Order:
             addresses.append(strand._replace(row=strand.row * self.strand_length + within))
         return addresses
 
+    def locate_many(self, steps: np.ndarray, rows: range) -> np.ndarray:
+        """[steps, rows, 3]: what `locate` gives for each, a lane at a time."""
+        turns, within = np.divmod(steps, self.strand_length)
+        lanes, own_rows = np.divmod(np.array(rows), self.rows_per_lane)
+        addresses = np.empty((len(steps), len(rows), 3), np.int64)
+        for lane in range(lanes[0], lanes[-1] + 1):
+            draws = turns[:, None] * self.rows_per_lane + own_rows[lanes == lane]
+            found = np.empty((*draws.shape, 3), np.int64)
+            for part, chosen, drawn in self._mixer.draw_many(lane, draws):
+                own_lane, positions = self._within_part(lane, part, drawn)
+                found[chosen] = own_lane.locate_many(positions)
+            addresses[:, lanes == lane] = found
+        addresses[..., 2] = addresses[..., 2] * self.strand_length + within[:, None]
+        return addresses
+
     def shards_ahead(self, step: int, rows: range) -> list[int]:
         """Those of the windows that `rows` read at `step`, and then of the windows after them."""
         now: list[int] = []
@@ -70,7 +86,7 @@ class Order:
                 later += own_lane.window_at(position + left)[0]
         return list(dict.fromkeys(now + later))
 
-    def _within_part(self, lane: int, part: int, drawn: int) -> "tuple[_Lane, int]":
+    def _within_part(self, lane: int, part: int, drawn: Any) -> "tuple[_Lane, Any]":
         sharing = self._num_lanes // len(self._parts[part])
         return self._parts[part][lane // sharing], drawn * sharing + lane % sharing
 
@@ -132,6 +148,22 @@ class _Lane:
         position = first + int(permute(key + window, end - first, np.array([position - first]))[0])
         index = _interval_of(starts, position)
         return Address(pass_number, int(shards[index]), position - int(starts[index]))
+
+    def locate_many(self, positions: np.ndarray) -> np.ndarray:
+        """[n] to [n, 3], a window at a time."""
+        addresses, left = np.empty((len(positions), 3), np.int64), np.arange(len(positions))
+        while len(left):
+            pass_number, position, window, first, end = self._find(int(positions[left[0]]))
+            shards, starts, key = self._arrange(pass_number)
+            places = positions[left] - positions[left[0]] + position - first
+            inside = (places >= 0) & (places < end - first)
+            places = first + permute(key + window, end - first, places[inside])
+            indices = starts.searchsorted(places, side="right") - 1
+            addresses[left[inside]] = np.column_stack(
+                [np.full(len(places), pass_number), shards[indices], places - starts[indices]]
+            )
+            left = left[~inside]
+        return addresses
 
     def window_at(self, position: int) -> tuple[list[int], int]:
         """Its shards, and how many of its examples are left."""
