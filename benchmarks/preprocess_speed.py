@@ -112,7 +112,9 @@ def main() -> None:
                 medians.append(statistics.median(seconds))
                 spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
                 print(f"  {side:12}{medians[-1]:6.1f} s ({spread}), largest process {max(peaks):.2f} GB")
-            print(f"  ratio       {medians[1] / medians[0]:6.2f}×", flush=True)
+            turns = [their[0] / our[0] for our, their in zip(ours, theirs, strict=True)]
+            spread = f"{min(turns):.2f} to {max(turns):.2f} by turn"
+            print(f"  ratio       {medians[1] / medians[0]:6.2f}× ({spread})", flush=True)
 
 
 if __name__ == "__main__":

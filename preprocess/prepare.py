@@ -158,7 +158,7 @@ def _check_examples(manifest: Manifest) -> None:
 def _report_remark(manifest: Manifest, run: RunFolder) -> None:
     parts = [part for _, part in manifest.dataset(TRAIN)]
     passes = [part.file.read(run.shards)[0] for part in parts[:: -(-len(parts) // _SHARDS_TO_LOOK_AT)]]
-    if remark := build_sampler(manifest.config, load_tokenizer(run.tokenizer), TRAIN).remark(passes):
+    if remark := build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN).remark(passes):
         events.notice(remark)
 
 

@@ -31,6 +31,8 @@ _ABBREVIATIONS = (
 
 def _classify(character: str) -> int:
     category = unicodedata.category(character)
+    if category in ("Lo", "Cn"):  # Nine in ten.
+        return _IDEOGRAPH if _is_han(character) else _LETTER
     if character.isspace():
         return _NEWLINE if character in "\n\r\x0b\x0c\x85\u2028\u2029" else _BLANK
     if category[0] in "PS":
@@ -42,8 +44,6 @@ def _classify(character: str) -> int:
         return _CLOSER if category in ("Pe", "Pf") else _SYMBOL
     if category[0] == "M" or category in ("Cc", "Cf"):
         return _JOINER
-    if category in ("Lo", "Cn") and _is_han(character):
-        return _IDEOGRAPH
     if "\u10d0" <= character <= "\u10ff":  # Unicode calls Georgian's letters small, but sentences start with them.
         return _LETTER
     return {"Ll": _LOWER, "Lu": _UPPER, "Lt": _UPPER}.get(category, _LETTER)

@@ -15,6 +15,13 @@ from preprocess.segment import SPACE
 _CAPACITY = 2**22  # words
 _BYTES_PER_WORD = 16
 
+# Short words that were seen lately are found with one read of memory, where the table proper takes three. Their line
+# has two numbers: a word's first 8 bytes; and its other 4, its size in 4 bits, and its entry.
+_RECENT_BITS, _SHORT = 19, 12
+_TAIL_BITS, _TAIL, _MOST_RECENT = np.uint64(36), np.uint64(2**36 - 1), 2**28
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+
 
 class WordTable:
     """Bounded: it starts afresh when the next block of text might not fit."""
@@ -27,6 +34,7 @@ class WordTable:
     def _reset(self, capacity: int) -> None:
         # Pages that are never touched cost no memory.
         self._capacity, self._num_words = capacity, 0
+        self._recent = np.zeros((2**_RECENT_BITS, 2), np.uint64)
         self._slots = np.zeros(1 << capacity.bit_length(), np.int32)  # word + 1, or 0
         self._spellings = np.empty(capacity * _BYTES_PER_WORD, np.uint8)
         self._words = np.zeros((capacity + 1, 2), np.int32)  # where each word's spelling and tokens begin
@@ -41,7 +49,7 @@ class WordTable:
         if self._num_words + len(bounds) > self._capacity or spelled + len(text) > len(self._spellings):
             self._reset(max(self._capacity, len(bounds), len(text) // _BYTES_PER_WORD + 1))
         words, num_known = _look_up(
-            text, bounds, first_words, self._slots, self._spellings, self._words, self._num_words
+            text, bounds, first_words, self._recent, self._slots, self._spellings, self._words, self._num_words
         )
         self._tokenise_new_words(np.unique(num_known))
         return _expand(words, bounds, first_words, self._words, self._tokens)
@@ -84,11 +92,21 @@ def _split(
     return bounds[: count + 1], first_words
 
 
+@njit(cache=True, inline="always")
+def _packed(text: np.ndarray, start: int, size: int) -> np.uint64:
+    """Up to 8 bytes as a number, in one read and with no branch. The text must go on for 8 bytes."""
+    number = np.uint64(0)
+    for k in range(8):
+        number |= np.uint64(text[np.uint64(start) + np.uint64(k)]) << np.uint64(8 * k)
+    return number & _FIRST_BYTES[min(max(size, 0), 8)]
+
+
 @njit(cache=True)
 def _look_up(
     text: np.ndarray,
     bounds: np.ndarray,
     first_words: np.ndarray,
+    recent: np.ndarray,
     slots: np.ndarray,
     spellings: np.ndarray,
     words: np.ndarray,
@@ -97,32 +115,55 @@ def _look_up(
     """Each word's entry, adding the new ones; and the number of entries before each document and after the last."""
     found = np.empty(len(bounds) - 1, np.int32)
     num_known = np.full(len(first_words), num_words, np.int64)
-    last_slot = len(slots) - 1
     for document in range(len(first_words) - 1):
         for index in range(first_words[document], first_words[document + 1]):
-            start, size = np.uint64(bounds[index]), np.uint64(bounds[index + 1] - bounds[index])
-            hashed = np.uint64(0xCBF29CE484222325)  # FNV-1a
-            for k in range(size):
-                hashed = (hashed ^ np.uint64(text[start + k])) * np.uint64(0x100000001B3)
-            slot = np.int64(hashed ^ (hashed >> np.uint64(32))) & last_slot
-            while slots[slot]:
-                spelled = np.uint64(words[slots[slot] - 1, 0])
-                if np.uint64(words[slots[slot], 0]) - spelled == size:
-                    for k in range(size):
-                        if spellings[spelled + k] != text[start + k]:
-                            break
-                    else:
-                        break
-                slot = (slot + 1) & last_slot
-            if not slots[slot]:
-                spelled = np.uint64(words[num_words, 0])
-                for k in range(size):
-                    spellings[spelled + k] = text[start + k]
-                num_words += 1
-                slots[slot], words[num_words, 0] = num_words, spelled + size
-            found[index] = slots[slot] - 1
+            start, size = np.int64(bounds[index]), np.int64(bounds[index + 1] - bounds[index])
+            is_short = 0 < size <= _SHORT and start + 16 <= len(text)
+            head = tail = line = np.uint64(0)
+            if is_short:
+                head, tail = _packed(text, start, size), _packed(text, start + 8, size - 8) | np.uint64(size << 32)
+                line = (head ^ tail * _SCATTER) * _SCATTER >> np.uint64(64 - _RECENT_BITS)
+                if recent[line, 0] == head and recent[line, 1] & _TAIL == tail:
+                    found[index] = recent[line, 1] >> _TAIL_BITS
+                    continue
+            found[index] = entry = _enter(text, np.uint64(start), np.uint64(size), slots, spellings, words, num_words)
+            num_words += entry == num_words
+            if is_short and entry < _MOST_RECENT:
+                recent[line, 0], recent[line, 1] = head, tail | np.uint64(entry) << _TAIL_BITS
         num_known[document + 1] = num_words
     return found, num_known
+
+
+@njit(cache=True, inline="always")
+def _enter(
+    text: np.ndarray,
+    start: np.uint64,
+    size: np.uint64,
+    slots: np.ndarray,
+    spellings: np.ndarray,
+    words: np.ndarray,
+    num_words: int,
+) -> int:
+    """The entry of one word. A new one gets `num_words`."""
+    hashed, last_slot = np.uint64(0xCBF29CE484222325), len(slots) - 1  # FNV-1a
+    for k in range(size):
+        hashed = (hashed ^ np.uint64(text[start + k])) * np.uint64(0x100000001B3)
+    slot = np.int64(hashed ^ (hashed >> np.uint64(32))) & last_slot
+    while slots[slot]:
+        spelled = np.uint64(words[slots[slot] - 1, 0])
+        if np.uint64(words[slots[slot], 0]) - spelled == size:
+            for k in range(size):
+                if spellings[spelled + k] != text[start + k]:
+                    break
+            else:
+                break
+        slot = (slot + 1) & last_slot
+    if not slots[slot]:
+        spelled = np.uint64(words[num_words, 0])
+        for k in range(size):
+            spellings[spelled + k] = text[start + k]
+        slots[slot], words[num_words + 1, 0] = num_words + 1, spelled + size
+    return slots[slot] - 1
 
 
 @njit(cache=True)

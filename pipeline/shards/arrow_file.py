@@ -21,7 +21,8 @@ class ArrowFile(StoredFile):
 
     @classmethod
     def write(cls, root: Path, path: str, batches: list[Columns]) -> Self:
-        tables = [pa.record_batch({name: _to_arrow(column) for name, column in batch.items()}) for batch in batches]
+        # From lists: given a dict, Arrow would import pandas to see whether it is a data frame.
+        tables = [pa.RecordBatch.from_arrays(list(map(_to_arrow, batch.values())), list(batch)) for batch in batches]
         schema = tables[0].schema.with_metadata({"format_version": str(FORMAT_VERSION)})
         with staged(root / path) as temporary:
             with pa.ipc.new_file(str(temporary), schema) as writer:

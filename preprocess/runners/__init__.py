@@ -1,11 +1,29 @@
 """Where the Beam graph runs. Importing this package does not import Beam."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from pipeline.draws import permutation
 from preprocess.job import Job, Stage
 from preprocess.runners.checks import check_runner
 
 __all__ = ["check_runner", "run_beam"]
+
+# Beam and numba import these wherever they are installed, which takes about a second.
+_UNUSED_LOCALLY = ("pandas", "scipy.linalg", "boto3", "google.cloud.storage")
+
+
+@contextmanager
+def _hiding(modules: Sequence[str]) -> Iterator[None]:
+    """Meanwhile, those that are not yet imported seem not to be installed."""
+    hidden = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
 
 
 def run_beam(job: Job, stages: Sequence[Stage], workers: int) -> None:
@@ -13,8 +31,10 @@ def run_beam(job: Job, stages: Sequence[Stage], workers: int) -> None:
     check_runner(job.config)  # Again, for a run that only rebuilds lost shards.
     runner = job.config.preprocess.runner
     if runner == "local":
-        from preprocess.runners.local import run_locally
+        with _hiding(_UNUSED_LOCALLY):
+            from preprocess.runners.local import run_locally
 
+            permutation(0, 1)  # The first kernel sets numba up, here once for all the workers.
         run_locally(job, stages, workers)
     elif runner == "dask":
         from preprocess.runners.dask_cluster import run_on_dask

@@ -124,3 +124,10 @@ def test_chinese_sentences_and_words():
         "对。",
     ]
     assert split_at("用BERT模型, cafe\u0301s", WORD) == ["用", "BERT", "模", "型", ",", "cafe\u0301s"]
+
+
+def test_words_that_differ_only_late_or_in_length_are_told_apart(tokenizers_by_kind):
+    tokenizer, ids = tokenizers_by_kind("openai-community/gpt2")
+    stems = ["abcdefghijklmnopqr"[:length] for length in range(1, 18)]
+    text = " ".join(stem + ending for stem in stems for ending in ("", "\0", "\0\0", "x", "y")) * 3
+    assert DocumentEncoder(tokenizer).encode([text.encode()])[0].values.tolist() == ids(text)
