@@ -12,9 +12,14 @@ def pack_chosen(values: np.ndarray, offsets: np.ndarray, dtype: np.dtype) -> tup
     return Ragged(bits, bit_offsets), Ragged(kept.astype(dtype), kept_offsets)
 
 
+def positions_of(bits: np.ndarray, offsets: np.ndarray | None = None) -> np.ndarray:
+    """The chosen tokens of one row, or with `offsets` of rows that lie end to end."""
+    return _unpack(bits, np.array([0, 8 * len(bits)]) if offsets is None else offsets)
+
+
 @njit(cache=True, nogil=True)
-def positions_of(bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """The chosen among the tokens of rows that lie end to end. Each row's bits start at a new byte."""
+def _unpack(bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Each row's bits start at a new byte."""
     positions, count, first_byte = np.empty(offsets[-1] + 1, np.int64), 0, 0
     for row in range(len(offsets) - 1):
         length, row_bits = offsets[row + 1] - offsets[row], bits[first_byte:]

@@ -36,6 +36,7 @@ def columns_of(examples: Sequence[Example]) -> Columns:
 
 def divide(whole: Example, offsets: np.ndarray) -> Columns:
     """The arrays of examples that were filled in as one. `offsets` [rows + 1] are into its tokens."""
+    assert not (whole.extras or whole.task), "a `fill` with extras or a task must take one row at a time"
     bounds = dict.fromkeys(_BY_TOKEN, offsets) | dict.fromkeys(_BY_TARGET, whole.target_positions.searchsorted(offsets))
     if whole.boundaries is not None:
         bounds["boundaries"] = whole.boundaries[:, 0].searchsorted(offsets)

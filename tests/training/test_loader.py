@@ -9,6 +9,7 @@ import torch
 from pipeline.run_folder import open_run
 from pipeline.samplers.causal import CausalSampler
 from pipeline.samplers.example import Example
+from pipeline.samplers.targets import positions_of
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
@@ -69,6 +70,10 @@ def test_a_sampler_with_a_fill_of_its_own_gets_one_row_at_a_time(prepared, monke
     monkeypatch.setattr("pipeline.shards.reader.build_filler", Counting)
     batch = Loader(Manifest.of(run), run, BATCH_SIZE, SECOND_OF_TWO, 0).micro_batches(0)[0]
     assert batch.extras["rows"].tolist() == [1] * 4
+
+
+def test_one_rows_bits_need_no_offsets():
+    assert positions_of(np.array([0b10000001, 0, 0b100], np.uint8)).tolist() == [0, 7, 18]
 
 
 def test_a_batch_counts_positions_from_its_own_start():

@@ -54,7 +54,8 @@ class Batch:
             if (column := columns.get(name)) is None:
                 return None
             column = shift(column, tokens.offsets) if name in POSITIONS else column
-            return torch.from_numpy((column.values if isinstance(column, Ragged) else column).astype(dtype, "C"))
+            values = column.values if isinstance(column, Ragged) else column
+            return torch.from_numpy(values.astype(dtype, "C", "same_kind"))
 
         def group(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): joined(name) for name in columns if name.startswith(prefix)}
