@@ -141,7 +141,8 @@ def adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any],
         vocabulary -= set(SPECIAL_NAMES["eod"]) - added - {_declared(settings, "eos")}
     names = _name_specials(vocabulary, settings, may_grow)
     tokenizer.add_special_tokens(list(names.values()))
-    specials = Specials(**{role: tokenizer.token_to_id(name) for role, name in names.items()})
+    ids = tokenizer.get_vocab()
+    specials = Specials(**{role: ids[name] for role, name in names.items()})
     spec = json.loads(tokenizer.to_str()) | {"post_processor": None}
     return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), specials)
 
