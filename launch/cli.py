@@ -251,7 +251,7 @@ def export(
     data: Annotated[bool, typer.Option("--data", help="Write a run's examples as Parquet, not its model.")] = False,
     passes: Annotated[int | None, typer.Option(min=1, help="With --data: how many stored passes, if not all.")] = None,
 ) -> None:
-    """Write a model for transformers, or examples for other trainers."""
+    """Write a model for transformers or as word vectors, or examples for other trainers."""
     if data and step is not None:
         raise InputError("--data reads no checkpoint, so --step has no effect. Remove it.")
     if passes and not data:
@@ -264,10 +264,10 @@ def export(
 
         export_data(model, folder, passes)
     else:
-        from training.export.folder import export_model
+        from launch import export_stage
         from training.trained import load_trained
 
-        export_model(load_trained(model, step), folder)
+        export_stage.export(load_trained(model, step), folder)
     print(folder)
 
 

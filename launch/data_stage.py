@@ -83,9 +83,14 @@ def _summarise(manifest: Manifest) -> None:
     for phase in range(len(config.phase_shares)):
         train = manifest.totals(Dataset("train", phase))
         cut_off = train["cut_off"] / train["tokens"]
+        left = f"and cuts off {cut_off:.1%} of the tokens"
+        if "subsampled" in train:
+            left = f"and subsampling drops {train['subsampled'] / train['tokens']:.1%} of the tokens"
+        elif cells := sum(file.rows[0] for shard in manifest.shards for file in shard.counts[1:]):
+            left = f"over {cells:,} pairs of words"
         say(
             f"A pass{f' of phase {phase + 1}' if config.phases else ''} has {train['examples']:,} examples "
-            f"and cuts off {cut_off:.1%} of the tokens; {config.data.passes} stored."
+            f"{left}; {config.data.passes} stored."
         )
         if cut_off > _NOTABLE_SHARE and getattr(config.objective, "min_links", None):
             say("Much is cut off. Examples with fewer links than objective.min_links are left out; lower it for more.")

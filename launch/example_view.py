@@ -7,6 +7,7 @@ import numpy as np
 from launch.display import printable
 from launch.link_view import LINK_LEGEND, links_of
 from pipeline.config.objectives import PermutationObjective, ShiftedObjective
+from pipeline.config.tables import CooccurrenceObjective, SampledObjective
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL, WORD
 from pipeline.run_folder import RunFolder
 from pipeline.samplers.example import NO_LABEL, Example
@@ -24,6 +25,8 @@ _MASK_LEGEND = [Piece("[masked]", ("masked",)), Piece("[replaced→shown]", ("re
 _ORDER_LEGEND = [Piece("[turn:predicted]", ("masked",))]
 _TASK_LEGEND = [Piece("[read here→answer]", ("masked",))]
 _NEXT_LEGEND = [Piece("each token predicts the next")]
+_KEPT_LEGEND = [Piece("[=kept by subsampling]", ("kept",))]
+_CELL_LEGEND = [Piece("[word word→count]", ("masked",))]
 
 
 class ExampleView:
@@ -34,13 +37,16 @@ class ExampleView:
         self._is_permuted = isinstance(objective, PermutationObjective)
         self.legend = _NEXT_LEGEND if self._is_causal else _ORDER_LEGEND if self._is_permuted else _MASK_LEGEND
         self.legend = self.legend if objective else _TASK_LEGEND
+        self._has_cells = isinstance(objective, CooccurrenceObjective)
+        self.legend = _KEPT_LEGEND if isinstance(objective, SampledObjective) else self.legend
+        self.legend = _CELL_LEGEND if self._has_cells else self.legend
         self._entities = EntityTable.open(run.shards, manifest.entities) if manifest.entities else None
         self.legend = [*self.legend, Piece(LINK_LEGEND)] if self._entities else self.legend
 
     def heading(self, example: Example, further: dict[str, int]) -> str:
         sizes = f"{len(example.tokens)} tokens, {len(example.target_positions)} targets"
         facts = (f"{name} {int(value)}" for name, value in (self._facts(example) | further).items())
-        return f"{' + '.join(example.documents)}: {', '.join([sizes, *facts])}"
+        return f"{' + '.join(example.documents) or 'cells'}: {', '.join([sizes, *facts])}"
 
     def record(self, example: Example) -> dict[str, Any]:
         units = {
@@ -70,6 +76,8 @@ class ExampleView:
 
     def pieces(self, example: Example) -> list[Piece]:
         """The brackets say what the colours say, for output that has none."""
+        if self._has_cells:
+            return self._cells(example)
         tokenizer, targets = self._tokenizer, set() if self._is_causal else set(example.target_positions)
         revealed = filter(targets.__contains__, _order_of(example) if self._is_permuted else [])
         turns = {position: turn for turn, position in enumerate(revealed, 1)}
@@ -97,6 +105,12 @@ class ExampleView:
             text, own_roles = pieces[link.position]
             pieces[link.position] = Piece(printable(f"{text}{link}"), own_roles)
         return pieces
+
+    def _cells(self, example: Example) -> list[Piece]:
+        assert example.target_values is not None
+        counts = example.target_values[example.target_positions % 2 == 0].tolist()
+        pairs = (" ".join(map(self._tokenizer.piece, pair)) for pair in example.tokens.reshape(-1, 2).tolist())
+        return [Piece(printable(f"[{pair}→{count:g}]"), ("masked",)) for pair, count in zip(pairs, counts, strict=True)]
 
     def _answers(self, example: Example) -> dict[int, str]:
         """A task's, by position."""

@@ -1,10 +1,12 @@
 """The end of a run: a fine-tuned model's scores, and the export."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from launch.display import say
 from launch.job import Job
 from pipeline.config.schema import Config
+from pipeline.config.tables import TablesConfig
 from pipeline.errors import InputError
 from pipeline.places import place, remove
 from pipeline.run_folder import RunFolder
@@ -13,15 +15,22 @@ from preprocess.task_stage import changed_files
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export
 from training.trained import Scores, Trained, load_trained
+from training.vector_export import export_vectors
 
 
 def can_export(config: Config) -> bool:
+    if isinstance(config.model, TablesConfig):
+        return True
     try:
         architecture_of(config)
     except InputError as error:
         say(str(error))
         return False
     return True
+
+
+def export(trained: Trained, folder: Path) -> None:
+    (export_vectors if isinstance(trained.config.model, TablesConfig) else export_model)(trained, folder)
 
 
 def finish(config: Config, job: Job, exporting: bool) -> None:
@@ -31,7 +40,7 @@ def finish(config: Config, job: Job, exporting: bool) -> None:
     trained = _scored(load_trained(str(run.root)), config, job)
     if exporting and not holds_export(run.export, trained):
         job.begin("export", f"Exporting step {trained.step:,}.")
-        export_model(trained, run.export)
+        export(trained, run.export)
 
 
 def _scored(trained: Trained, config: Config, job: Job) -> Trained:

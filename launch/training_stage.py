@@ -26,15 +26,18 @@ from training.progress import Progress
 from training.rollbacks import Rollbacks
 
 _SHARDS_TO_COMPARE = 4
+_TABLES_FACTOR, _SHORTEST_ROW = 16, 8
 _MEMORY_REMEDY = (
     "To need less memory: train.micro_batch_size=auto, train.activation_checkpointing=true, "
     "a higher train.zero on more processes, or train.offload."
 )
 
 
-def with_usual_length(config: Config, manifest: Manifest) -> Config:
+def with_usual_length(config: Config, manifest: Manifest | None) -> Config:
     """For choosing micro-batches: most of a task's rows are far shorter than `data.seq_len`."""
-    if not config.tasks:
+    if not config.model.layers:  # Each micro-batch makes a gradient as large as the tables, so there should be few.
+        return config.updated("data", seq_len=max(_SHORTEST_ROW, config.data.seq_len // _TABLES_FACTOR))
+    if not (config.tasks and manifest):
         return config
     lengths = [(part.example_tokens or 0) // part.file.rows[0] for _, part in manifest.dataset(TRAIN)]
     return config.updated("data", seq_len=max(lengths))
@@ -60,8 +63,8 @@ class TrainingPlan:
         """One for each phase."""
         marker = self.checkpoint.marker if self.checkpoint else None
         earlier = ({marker.progress.phase: marker.layout} if marker else {}) | self.shrunk
-        if config.tasks and (run := RunFolder.of(config)).manifest.is_file():
-            config = with_usual_length(config, Manifest.of(run))
+        has_tasks = config.tasks and (run := RunFolder.of(config)).manifest.is_file()
+        config = with_usual_length(config, Manifest.of(run) if has_tasks else None)
         return [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
 
     def settle(self, config: Config, manifest: Manifest) -> Config:

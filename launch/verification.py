@@ -6,10 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline.cache import empty_cache
+from pipeline.config.tables import CooccurrenceObjective, CountedObjective
 from pipeline.errors import Failure
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
+from pipeline.samplers.windows import WindowSampler
 from pipeline.shards.audit import REBUILD, audit
+from pipeline.shards.count_figures import count_figures, kept_figure
 from pipeline.shards.cut_figures import cut_figures
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.link_figures import link_figures
@@ -35,11 +38,16 @@ def verify_run(root: str) -> dict[str, Any]:
 
 
 def _figures(manifest: Manifest, run: RunFolder) -> Iterator[dict[str, Any]]:
-    for phase in range(len(manifest.config.phase_shares)):
+    objective = manifest.config.objective
+    if isinstance(objective, CountedObjective):
+        for figure in count_figures(manifest, run.shards, manifest.load_tokenizer(run)):
+            yield {"dataset": "train", **asdict(figure), "ok": figure.is_ok}
+    for phase in () if isinstance(objective, CooccurrenceObjective) else range(len(manifest.config.phase_shares)):
         for dataset in (Dataset("train", phase), Dataset("valid", phase)):
             if passes := sample_passes(manifest, run.shards, dataset):
                 sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
                 figures = *target_figures(Sample.of(passes, sampler), sampler), *cut_figures(passes, sampler)
+                figures += (kept_figure(passes, sampler),) if isinstance(sampler, WindowSampler) else ()
                 for figure in (*figures, *link_figures(passes, sampler)):
                     yield {"dataset": str(dataset), **asdict(figure), "ok": figure.is_ok}
 

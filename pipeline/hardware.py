@@ -1,6 +1,10 @@
-"""This machine's cores."""
+"""This machine's cores and memory."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
 
 CORES_VARIABLE = "MASKWRIGHT_CORES"
 
@@ -11,3 +15,12 @@ def count_cores() -> int:
     # Kubernetes, and Slurm on some clusters, grant a share of the cores without binding a process to any.
     granted = (os.environ.get(name, "") for name in (CORES_VARIABLE, "SLURM_CPUS_ON_NODE"))
     return min([allowed, *(int(count) for count in granted if count.isdecimal() and int(count))])
+
+
+def count_memory() -> int:
+    """In bytes: the machine's, or a container's limit."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.entities import GRAPH_SETTINGS
+from pipeline.config.tables import CooccurrenceObjective, CountedObjective
 from pipeline.errors import InputError
 from pipeline.places import files_under
 from pipeline.ragged import Columns
@@ -26,12 +27,17 @@ from preprocess.store_stage import StoredShard, stored_groups
 from preprocess.units import unit_files
 
 _ALL_HASHES = 2**64
+_COUNTS_VERSION = 1  # Part of the counts' key: raise it with any change to what is counted.
 # Below this many documents, none is held out unless its hash says so.
 _FEWEST_TO_FORCE_A_SPLIT = 8
 
 
 class StoredExamples(Marker):
     datasets: dict[str, ExampleSet]
+
+
+class StoredCounts(Marker):
+    file: ArrowFile
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,10 @@ class ExampleTask:
     passes: int
     marker: Path
     links: ArrowFile | None = None
+    counts: tuple[Path, ...] = ()  # the markers of its side files of counts
+
+    def count_files(self) -> list[ArrowFile]:
+        return [StoredCounts.load(marker).file for marker in self.counts]
 
     def is_done(self, present: dict[str, int]) -> bool:
         if self.marker.name not in present:
@@ -73,19 +83,41 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     in_side_files = {"units", *GRAPH_SETTINGS}
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
-    side_files = unit_files(job)
+    settings += [config.data.valid_fraction] * isinstance(config.objective, CooccurrenceObjective)
+    side_files, counted = unit_files(job), _count_markers(job, shards, copies, thresholds)
     tasks = []
     for (shard, source), removed, links in zip(shards, copies, link_files(job, len(shards)), strict=True):
         units, below = side_files.get(shard.file.content), thresholds[source]
         files = shard.file, units, removed.file, *filter(None, [links])
-        key = digest(settings, [file and file.content for file in files], below)
+        counts = counted[len(tasks)]
+        key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts))
         marker = job.run.shards / "examples" / f"{key}.json"
-        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links))
+        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links, counts))
     return tasks
+
+
+def _count_markers(
+    job: Job, shards: list[tuple[StoredShard, int]], copies: list[Removed], thresholds: dict[int, int]
+) -> list[tuple[Path, ...]]:
+    """For each shard: that of the word counts, which all share, and then that of its cells."""
+    objective, folder = job.config.objective, job.run.shards / "counts"
+    if not isinstance(objective, CountedObjective):
+        return [()] * len(shards)
+    texts = [
+        [shard.file.content, removed.file and removed.file.content, thresholds[source]]
+        for (shard, source), removed in zip(shards, copies, strict=True)
+    ]
+    words = folder / f"{digest(FORMAT_VERSION, _COUNTS_VERSION, tokenizer_digest(job.run.tokenizer), texts)}.json"
+    if not isinstance(objective, CooccurrenceObjective):
+        return [(words,)] * len(shards)
+    cells = digest(words.stem, objective.window)
+    return [(words, folder / f"{cells}-{index:04d}.json") for index in range(len(shards))]
 
 
 def _thresholds(job: Job, shards: list[tuple[StoredShard, int]], copies: list[Removed]) -> dict[int, int]:
     """For each source, the hash below which a document is held out. Each is to have a validation loss."""
+    if isinstance(job.config.objective, CooccurrenceObjective):  # It holds out cells.
+        return {source: 0 for _, source in shards}
     by_source = defaultdict(list)
     for (shard, source), removed in zip(shards, copies, strict=True):
         kept = shard.file.rows[0] - sum(removed.documents.values())
@@ -119,12 +151,12 @@ def _plan(job: Job) -> list[ExampleTask]:
 
 
 def _write_examples(job: Job, task: ExampleTask) -> None:
-    store = Store.open(job.run.shards, task.store, task.units, task.removed.file, task.links)
+    store = Store.open(job.run.shards, task.store, task.units, task.removed.file, task.links, *task.count_files())
     parts = [
         (Dataset(split, phase), documents)
         for phase in range(len(job.config.phase_shares))
         for split, documents in store.split(task.held_out_below).items()
-        if len(documents)
+        if len(documents) or store.cells is not None
     ]
     written = {str(dataset): _write_dataset(job, task, store, dataset, documents) for dataset, documents in parts}
     StoredExamples(datasets=written).save(task.marker)
@@ -133,10 +165,12 @@ def _write_examples(job: Job, task: ExampleTask) -> None:
 def _write_dataset(job: Job, task: ExampleTask, store: Store, dataset: Dataset, documents: np.ndarray) -> ExampleSet:
     sampler = _sampler(job, dataset)
     passes: list[Columns] = []
-    cut_off = []
+    cut_off, subsampled = [], []
     for pass_number in range(task.passes if dataset.split == "train" else 1):
         cuts = sampler.cut(store, documents, pass_number, task.store.content)
-        corruption = sampler.corrupt(sampler.lay_out(store, cuts.ranges), pass_number, task.store.content)
+        rows = sampler.lay_out(store, cuts.ranges)
+        corruption = sampler.corrupt(rows, pass_number, task.store.content)
+        subsampled.append(sampler.count_subsampled(rows, corruption))
         passes.append({"ranges": cuts.ranges, **cuts.labels, **corruption})
         cut_off.append(cuts.cut_off)
     return ExampleSet(
@@ -144,6 +178,7 @@ def _write_dataset(job: Job, task: ExampleTask, store: Store, dataset: Dataset, 
         documents=len(documents),
         tokens=int(store.tokens.lengths[documents].sum()),
         cut_off=cut_off,
+        subsampled=[count for count in subsampled if count is not None],
     )
 
 

@@ -18,6 +18,7 @@ from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
+from preprocess.counting_stages import counting_stages
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
 from preprocess.entities import link_stages, report_graph, table_stages
@@ -52,7 +53,8 @@ def prepare(config: Config, runner: Runner = run_beam) -> None:
 def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
     config, run = job.config, job.run
     stages = [*table_stages(config), *READING_STAGES, *_provide_tokenizer(config, corpus), *vector_stages(config)]
-    stages += [TOKENISE, *dedup_stages(config), *unit_stages(config), *link_stages(config), WRITE_EXAMPLES]
+    stages += [TOKENISE, *dedup_stages(config), *unit_stages(config), *link_stages(config)]
+    stages += [*counting_stages(config), WRITE_EXAMPLES]
     # A large file may yet be divided.
     workers, tasks = (
         config.preprocess.workers,
@@ -120,6 +122,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
                 store=task.store,
                 units=task.units,
                 links=task.links,
+                counts=task.count_files(),
                 removed=task.removed.file,
                 source=task.source,
                 held_out_below=task.held_out_below,

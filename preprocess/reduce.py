@@ -90,11 +90,17 @@ class Reduction:
     def totals(self, partition: Partition) -> Counts:
         return Counts(*_columns(Shuffle(self.folder / "reduced").read(partition, [str(partition.index)])))
 
+    def totals_within(self, keys: Partition) -> Counts:
+        """For any range of keys, which need not be one of `partitions`."""
+        reduced = Shuffle(self.folder / "reduced")
+        count = len(reduced.names())
+        own = (Partition(index, count) for index in range(count))
+        names = [str(one.index) for one in own if one.first_key <= keys.last_key and keys.first_key <= one.last_key]
+        return Counts(*_columns(reduced.read(keys, names))) if names else Counts.of(np.zeros(0, np.uint64))
+
     def all_totals(self) -> Counts:
         """For a result that `at_least` has made small enough for one machine."""
-        parts = [self.totals(partition) for partition in self.partitions()]
-        parts = parts or [Counts.of(np.zeros(0, np.uint64))]
-        return Counts(np.concatenate([part.keys for part in parts]), np.concatenate([part.counts for part in parts]))
+        return self.totals_within(Partition(0, 1))
 
 
 def _columns(parts: list[np.ndarray]) -> list[np.ndarray]:

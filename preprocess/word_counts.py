@@ -76,8 +76,12 @@ def _choose(job: Job, _: None) -> None:
         best = {word: best[word] for word in by_frequency(best)[: _room(job)]}
     if not best:
         raise InputError("The corpus has no text. Check its files and corpus.field.")
+    fewest = job.config.tokenizer.min_count or 1
+    if not (best := {word: count for word, count in best.items() if count >= fewest}):
+        raise InputError(f"No word occurs {fewest} times in the corpus. Add text, or lower tokenizer.min_count.")
     if len(best) < _room(job):
-        events.notice(f"The corpus has {len(best):,} distinct words, fewer than tokenizer.vocab_size. All are kept.")
+        which = f"words that occur {fewest} times or more" if fewest > 1 else "distinct words"
+        events.notice(f"The corpus has {len(best):,} {which}, fewer than tokenizer.vocab_size. All are kept.")
     share_tokenizer(job, word_tokenizer(best, bool(job.config.tokenizer.lowercase)))
 
 

@@ -10,6 +10,7 @@ import torch
 
 from pipeline import events
 from pipeline.config.objectives import NextTokenObjective, StreamObjective
+from pipeline.config.tables import CountedObjective
 from pipeline.marks import SPECIAL
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
@@ -39,7 +40,8 @@ def evaluate(
             sums[name] = sums.get(name, 0.0) + float(score.loss)
     terms = {name: total / counts[name] for name, total in sums.items() if counts[name]}
     report: dict[str, Any] = {"loss": sum(terms.values()), **terms}
-    report["perplexity"] = math.exp(min(terms[model.TERM], 700)) if model.TERM in terms else None
+    has_likelihood = model.TERM in terms and not isinstance(manifest.config.objective, CountedObjective)
+    report["perplexity"] = math.exp(min(terms[model.TERM], 700)) if has_likelihood else None
     report["bits_per_byte"] = None
     # Only a model that predicts each token exactly once gives the text a probability, and only if it spells them all.
     if isinstance(manifest.config.objective, NextTokenObjective) and not manifest.load_tokenizer(run).has_whole_words:

@@ -118,7 +118,7 @@ def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -
     with torch.device("meta"):
         wanted = build_model(config.in_phases[0], tokenizer.vocab_size).state_dict()
     given = {key: weight for key, weight in origin.model.state_dict().items() if key not in origin.missing}
-    weights = {key: given[key] for key in wanted if key in given}
+    weights = {key: given[key] for key in wanted if key in given and wanted[key].numel()}  # Else of its corpus.
     for key, weight in weights.items():
         if len(weight) < len(wanted[key]) and (key in (_TOKENS, _SEGMENTS) or key.endswith("vocabulary_bias")):
             weights[key] = _grown(key, weight, len(wanted[key]), config)

@@ -19,6 +19,8 @@ def shape_of(weight: Tensor) -> torch.Size:
 @torch.no_grad()
 def assign(weight: Tensor, value: Tensor) -> None:
     """If `weight` is partitioned, all processes must call this together."""
+    if not shape_of(weight).numel():  # It has a row for each item of the corpus, and so is built empty.
+        weight.data = value.new_empty(value.shape, device=weight.device)
     if not hasattr(weight, "ds_id"):
         weight.copy_(value)
         return

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from pipeline.config.continuing import INITIAL_MARKER, InitialMarker
 from pipeline.config.schema import Config
+from pipeline.config.tables import TablesConfig
 from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.run_folder import open_run
@@ -28,6 +29,7 @@ from training.models import build_model, with_task_heads
 from training.models.base import Model
 from training.models.language_model import LanguageModel
 from training.models.task_model import TaskModel
+from training.partitions import assign
 
 EXPORT_MARKER = "maskwright.json"
 EXPORT_WEIGHTS = "model.safetensors"
@@ -135,8 +137,13 @@ def _from_export(folder: Path) -> Trained:
     tokenizer = HuggingFaceTokenizer(
         files[HuggingFaceTokenizer.FILE_NAME].checked(folder).read_bytes(), marker.specials
     )
-    architecture, weights = class_of(marker.config), load_file(files[EXPORT_WEIGHTS].checked(folder))
+    weights = load_file(files[EXPORT_WEIGHTS].checked(folder))
     trained = _untrained(marker.config, marker.step, tokenizer, marker.data, marker.phase)
+    if isinstance(marker.config.model, TablesConfig):  # They keep our own names.
+        for name, weight in trained.model.state_dict(keep_vars=True).items():
+            assign(weight, weights[name])
+        return trained
+    architecture = class_of(marker.config)
     settings = architecture.settings(marker.config, tokenizer)
     beside = load_file(files[EXPORT_HEADS].checked(folder)) if EXPORT_HEADS in files else {}
     for name, weight in trained.flat_state().items():

@@ -40,6 +40,10 @@ def export_data(root: str, folder: Path, passes: int | None = None) -> None:
         raise InputError(
             f"{root} is a fine-tuning, whose data is its own files. `maskwright.Shards` reads its examples."
         )
+    if not config.model.layers:
+        raise InputError(
+            f"No transformers model takes the examples of `{config.recipe}`. `maskwright inspect --json` prints them."
+        )
     if passes and passes > stored:
         raise InputError(
             f"--passes {passes} is beyond the {stored} that {root} stores. Lower it, or preprocess with "

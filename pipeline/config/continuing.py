@@ -23,6 +23,7 @@ from pipeline.config.objectives import (
 )
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.config.tables import CooccurrenceObjective, ParagraphObjective, WindowObjective
 from pipeline.config.tree import Settings, sections_in
 from pipeline.errors import InputError
 from pipeline.places import place
@@ -42,6 +43,9 @@ _FAMILIES: dict[type[BaseObjective], str] = {
     FragmentObjective: "has an encoder and a decoder",
     BidirectionalObjective: "predicts words in both directions",
     TranslationObjective: "translates",
+    WindowObjective: "predicts neighbouring words",
+    ParagraphObjective: "gives each document a vector",
+    CooccurrenceObjective: "fits counts of word pairs",
 }
 _SHARE_OF_STEPS, _FEWEST_STEPS, _MOST_STEPS = 0.1, 500, 10_000
 _SHARE_OF_RATE, _HIGHEST_RATE = 0.2, 1e-4
@@ -100,6 +104,8 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
         settings["model.task_types"] = origin.transformer.task_types or len(TASKS)
     if origin.model.memory and not issubclass(objective, StreamObjective):
         settings["model.memory"] = 0
+    if not origin.model.layers:  # Tables of vectors go on for the recipe's epochs, more gently.
+        return settings | {"train.lr": float(f"{_SHARE_OF_RATE * defaults['train.lr']:.3g}")}
     highest = _HIGHEST_RATE if origin.model.kind == "transformer" else math.inf
     length = min(defaults["data.seq_len"], settings.get("model.max_positions") or defaults["data.seq_len"])
     listed = defaults.get("phases") or []

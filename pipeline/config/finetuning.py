@@ -43,6 +43,11 @@ def gather_tasks(settings: Settings, absolute: Callable[[str, Any], Any]) -> Set
 
 def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chosen: Settings) -> Settings:
     """`pretraining` has the model's own settings, and `chosen` the user's."""
+    if not origin.model.layers:
+        raise InputError(
+            f"A `{origin.recipe}` model is tables of vectors, with no layer to fine-tune. `maskwright evaluate MODEL "
+            "task=… train_file=… valid_file=…` fits a classifier on its vectors, and `maskwright embed` writes them."
+        )
     for key in chosen:
         if key.startswith(_ONLY_FOR_PRETRAINING) and key not in ("data.seq_len", "data.dir"):
             raise InputError(f"{key} has no effect on fine-tuning. Remove it.")

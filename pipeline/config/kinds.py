@@ -29,6 +29,13 @@ from pipeline.config.recurrent import (
     TranslationObjective,
     TranslatorConfig,
 )
+from pipeline.config.tables import (
+    CooccurrenceObjective,
+    DocumentTablesConfig,
+    ParagraphObjective,
+    WindowObjective,
+    WordTablesConfig,
+)
 
 Objective = Annotated[
     PairObjective
@@ -47,7 +54,10 @@ Objective = Annotated[
     | RegularisedObjective
     | SentenceObjective
     | BidirectionalObjective
-    | TranslationObjective,
+    | TranslationObjective
+    | WindowObjective
+    | ParagraphObjective
+    | CooccurrenceObjective,
     Field(discriminator="kind"),
 ]
 
@@ -57,7 +67,7 @@ def _with_kind(model: Any) -> Any:
 
 
 AnyModel = Annotated[
-    TransformerConfig | LstmConfig | BilmConfig | TranslatorConfig,
+    TransformerConfig | LstmConfig | BilmConfig | TranslatorConfig | WordTablesConfig | DocumentTablesConfig,
     Field(discriminator="kind"),
     BeforeValidator(_with_kind),
 ]

@@ -45,7 +45,7 @@ _SITE_KEYS = ("launch.", "preprocess.", "wandb.", "data.dir")
 # Where the user sets a key on the left, the recipe's values on the right give way.
 _DISPLACES: dict[str, Settings] = {
     "tokenizer.pretrained": dict.fromkeys(
-        ["tokenizer.vocab_size", "tokenizer.algorithm", "tokenizer.lowercase", "tokenizer.sample_size"]
+        f"tokenizer.{name}" for name in ("vocab_size", "algorithm", "lowercase", "sample_size", "min_count")
     ),
     "train.epochs": {"train.steps": None},
     "train.steps": {"train.epochs": None},
@@ -145,6 +145,7 @@ def _override(base: Settings, changes: Settings) -> Settings:
     if algorithm := changes.get("tokenizer.algorithm"):  # Words are counted in all the text, and the rest in a sample.
         size = settings.get("tokenizer.sample_size") or _SAMPLE_SIZE
         settings["tokenizer.sample_size"] = None if algorithm == "words" else size
+        settings["tokenizer.min_count"] = settings.get("tokenizer.min_count") if algorithm == "words" else None
     if changes.get("train.optimizer.kind") in ("adagrad", "asgd"):  # A recipe's settings for Adam give way.
         settings = {key: value for key, value in settings.items() if key not in _ADAM_KEYS}
     if changes.get("train.optimizer.kind", "muon") != "muon":

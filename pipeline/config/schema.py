@@ -33,11 +33,15 @@ class TokenizerConfig(Section):
     """Lower-case the text. Applies to a trained tokenizer and to a bare `vocab.txt`, where it is otherwise inferred."""
     sample_size: Annotated[ByteSize, Field(ge=1)] | None = None
     """Most text to train on, drawn from the whole corpus."""
+    min_count: Count | None = None
+    """For `words`: a word that occurs less often stays unknown."""
 
     @model_validator(mode="after")
     def _trained_or_given(self) -> Self:
         if self.algorithm == "words" and self.sample_size:
             raise ValueError("tokenizer.sample_size has no effect on `words`, which counts all the text. Remove it.")
+        if self.min_count and self.algorithm != "words":
+            raise ValueError("tokenizer.min_count has no effect without tokenizer.algorithm=words. Remove it.")
         for key in ("vocab_size", "algorithm", *["sample_size"] * (self.algorithm != "words")):
             if self.pretrained and getattr(self, key) is not None:
                 raise ValueError(f"tokenizer.{key} has no effect with tokenizer.pretrained. Remove one of them.")

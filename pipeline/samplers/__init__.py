@@ -3,6 +3,7 @@
 from pipeline.config.schema import Config
 from pipeline.samplers.base import Filler, Sampler
 from pipeline.samplers.causal import CausalSampler, SummarySampler
+from pipeline.samplers.cells import CellSampler
 from pipeline.samplers.continual import ContinualSampler
 from pipeline.samplers.entities import EntitySampler
 from pipeline.samplers.fragment import FragmentSampler
@@ -14,6 +15,7 @@ from pipeline.samplers.recurrent import BidirectionalSampler, RegularisedSampler
 from pipeline.samplers.task import TaskFiller
 from pipeline.samplers.translation import TranslationSampler
 from pipeline.samplers.unified import UnifiedSampler
+from pipeline.samplers.windows import ParagraphSampler, WindowSampler
 from pipeline.shards.dataset import Dataset
 from pipeline.tokenizer.base import Tokenizer
 
@@ -35,6 +37,10 @@ _SAMPLERS: dict[str, type[Sampler]] = {
     "sentence": SentenceSampler,
     "bidirectional": BidirectionalSampler,
     "translation": TranslationSampler,
+    "cbow": WindowSampler,
+    "skip_gram": WindowSampler,
+    "paragraph": ParagraphSampler,
+    "cooccurrence": CellSampler,
 }
 
 

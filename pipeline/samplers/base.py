@@ -34,7 +34,9 @@ def for_many_rows(method: Method) -> Method:
 class Cuts:
     ranges: Ragged  # For each example, [ranges, 4] uint32: document, start, length, and segment with flags.
     cut_off: int  # tokens of the documents that these examples leave out
-    labels: dict[str, np.ndarray] = field(default_factory=dict)  # [examples] each; names end in `_label`
+    labels: dict[str, np.ndarray] = field(
+        default_factory=dict
+    )  # a row for each example; those for a model end in `_label`
 
 
 class Filler(ABC, Generic[Settings]):
@@ -95,6 +97,10 @@ class Sampler(Filler[Settings]):
     @abstractmethod
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:
         """One pass over `documents`, which are ascending rows of `store`. No other row is used."""
+
+    def count_subsampled(self, rows: Rows, corruption: Columns) -> int | None:
+        """The tokens of `rows` that `corrupt` has thinned out, if the method does that."""
+        return None
 
     def shortcoming(self, documents: int, sentences: int) -> str | None:
         """Why a corpus of this many training documents and sentences cannot serve, if it cannot."""

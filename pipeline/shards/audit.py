@@ -85,7 +85,9 @@ def _check_shard(shard: Shard, manifest: Manifest, root: Path, vocab_size: int) 
         in_split[rows] = True
         counts[split] = np.bincount(store.tokens.values[in_split.repeat(store.tokens.lengths)], minlength=vocab_size)
         for dataset in (Dataset(split, phase) for phase in range(len(config.phase_shares))):
-            if part := shard.examples.get(str(dataset)):
+            if (part := shard.examples.get(str(dataset))) and store.cells is not None:
+                _read(part.file, root)  # Cells have no ranges. `count_figures` holds them to the text.
+            elif part:
                 _check_examples(part, store, in_split, root)
             if ((part.documents, part.tokens) if part else (0, 0)) != (len(rows), counts[split].sum()):
                 raise DamagedError(f"{place}: its `{dataset}` examples were not made from all its text. {REBUILD}")

@@ -28,6 +28,7 @@ class ExampleSet(BaseModel):
     tokens: int
     cut_off: list[int]  # in each pass: tokens of those documents that reach no example
     example_tokens: int | None = None  # of a task's examples, which may be far shorter than `data.seq_len`
+    subsampled: list[int] = []  # in each pass: known words of its examples that were thinned out.
 
 
 class Shard(BaseModel):
@@ -38,11 +39,12 @@ class Shard(BaseModel):
     removed: ArrowFile | None = None  # Which of its documents are copies. They count as dropped, and not as stored.
     source: int = 0  # an index into `Config.sources`
     links: ArrowFile | None = None  # Its mentions of the manifest's `entities`.
+    counts: list[ArrowFile] = []  # The word counts, which all shards share, and its co-occurrence cells.
 
     @property
     def store_files(self) -> list[ArrowFile]:
         """The store's own file, and then its side files."""
-        return list(filter(None, (self.store, self.units, self.removed, self.links)))
+        return list(filter(None, (self.store, self.units, self.removed, self.links, *self.counts)))
 
     def open(self, root: Path) -> Store:
         return Store.open(root, *self.store_files)
@@ -91,6 +93,7 @@ class Manifest(Marker):
         for part in (part for shard, part in self.dataset(dataset) if source in (None, shard.source)):
             totals.update(documents=part.documents, tokens=part.tokens)
             totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
+            totals.update({"subsampled": part.subsampled[0]} if part.subsampled else {})
         return totals
 
     def check_weights(self) -> None:

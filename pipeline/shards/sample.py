@@ -136,6 +136,11 @@ def _shown(rows: Rows, columns: dict[str, Any], mask_id: int) -> np.ndarray:
         ranked = _set_bits(rows, columns["ranked_bits"], columns["ranks"])
         targets = ranked[rows.marks[ranked] & (SPECIAL | SEPARATOR) != SPECIAL]
         shown[targets] = rows.tokens[targets]
+    elif "kept_bits" in columns:
+        bits = columns["kept_bits"]
+        found = np.flatnonzero(np.unpackbits(bits.values, bitorder="little"))
+        kept = _set_bits(rows, bits, Ragged(found, np.searchsorted(found, 8 * bits.offsets)))
+        shown[kept] = rows.tokens[kept]
     elif "fragment" in columns:
         (start, size), unmasked = columns["fragment"].astype(np.int64).T, columns["unmasked"]
         if (start + size > np.diff(rows.offsets)).any():

@@ -11,9 +11,10 @@ import numpy as np
 from pipeline.marks import SENTENCE
 from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile, Strings
+from pipeline.shards.word_counts import WordCounts
 
 REMOVALS = ("duplicate", "near_duplicate")
-_FROM_SIDE_FILES = ("removed", "links")
+_FROM_SIDE_FILES = ("removed", "links", "word_counts", "cells", "cell_counts")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class Store:
     # For each document [n, 2], in the text's order: a mention's first token, counted in the document, and its entity.
     supplied_links: Ragged | None = None  # int64, with the key of the entity's id
     links: Ragged | None = None  # uint32, from a side file, with the entity's row in the run's table
+    # From side files, and of the whole training text.
+    word_counts: np.ndarray | None = None  # [vocabulary] int64
+    cells: np.ndarray | None = None  # [cells, 2]: this shard's share of the pairs of words that co-occur
+    cell_counts: np.ndarray | None = None  # [cells] float32
 
     @classmethod
     def open(cls, root: Path, file: ArrowFile, *side_files: ArrowFile | None) -> Self:
@@ -92,6 +97,11 @@ class Store:
         """The distinct ones, ascending."""
         assert self.links is not None
         return np.unique(self.links.values[:, 1]).astype(np.int32)
+
+    @cached_property
+    def counts(self) -> WordCounts:
+        assert self.word_counts is not None
+        return WordCounts(self.word_counts)
 
     def split(self, held_out_below: int) -> dict[str, np.ndarray]:
         """The rows for training and for validation. Equal texts fall on the same side."""

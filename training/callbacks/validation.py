@@ -2,6 +2,7 @@
 
 import torch.distributed as dist
 
+from pipeline.config.tables import CooccurrenceObjective
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
@@ -17,6 +18,7 @@ class Validation:
     def __init__(self, engine: Engine, manifest: Manifest, run: RunFolder) -> None:
         config, dataset = manifest.config, Dataset("valid", engine.phase.index)
         found = sorted({shard.source for shard, part in manifest.dataset(dataset) if part.file.rows[0]})
+        found = [] if isinstance(config.objective, CooccurrenceObjective) else found  # A cell is of all sources.
         weights = dict(enumerate([] if config.data.valid else config.source_weights))
         sources: list[int | None] = [*found] if found[1:] and (weights or len(found) <= _MOST_SOURCES) else [None]
         limit, place = -(-engine.config.train.eval_examples // len(sources)), (engine.layout, dist.get_rank())

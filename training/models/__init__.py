@@ -13,6 +13,7 @@ from training.models.base import Model
 from training.models.bidirectional_lm import BidirectionalLM
 from training.models.causal_lm import CausalLM
 from training.models.continual_lm import ContinualLM
+from training.models.document_tables import Doc2Vec
 from training.models.encoder_decoder import EncoderDecoder
 from training.models.entity_lm import EntityLM
 from training.models.language_model import LanguageModel
@@ -22,6 +23,7 @@ from training.models.permutation_lm import PermutationLM
 from training.models.task_model import TaskModel
 from training.models.transformer import initialise
 from training.models.translator import Translator
+from training.models.word_tables import Glove, Word2Vec
 
 _HEAD_STD = 0.02
 _Builder = Callable[[Config, int], LanguageModel]
@@ -34,13 +36,14 @@ _MODELS: dict[type, _Builder] = {
     FragmentObjective: EncoderDecoder,
 }
 _RECURRENT: dict[str, _Builder] = {"lstm": LstmLM, "bilm": BidirectionalLM, "translator": Translator}
+_TABLES: dict[str, _Builder] = {"word2vec": Word2Vec, "glove": Glove, "doc2vec": Doc2Vec}
 
 
 def build_model(config: Config, vocab_size: int) -> LanguageModel:
     """With the initial weights that `config.seed` decides."""
     torch.manual_seed(derive_key(config.seed, "weights"))
     if config.model.kind != "transformer":
-        return _RECURRENT[config.model.kind](config, vocab_size)
+        return (_RECURRENT | _TABLES)[config.model.kind](config, vocab_size)
     model = next(model for kind, model in _MODELS.items() if isinstance(config.objective, kind))(config, vocab_size)
     initialise(model, config.model)
     return model

@@ -36,7 +36,8 @@ def peak_tokens_per_second(engine: "Engine", batch: Batch) -> float:
         engine.score(replace(batch, continues=True), carried)  # Fills the memory.
     with count_flops() as counter:
         engine.score(replace(batch, continues=True), carried)
-    per_token = 3 * counter.get_total_flops() / len(batch.input_ids)  # The backward pass costs two forward ones.
+    flops = max(1, counter.get_total_flops())  # Tables of vectors may have no product to count.
+    per_token = 3 * flops / len(batch.input_ids)  # The backward pass costs two forward ones.
     return engine.layout.processes * peak_flops(engine.device, engine.layout.precision) / per_token
 
 
