@@ -17,6 +17,7 @@ from pipeline.config.objectives import NextTokenObjective
 from pipeline.config.render import as_yaml
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.config.tables import CooccurrenceObjective
 from pipeline.config.tasks import FinetuneConfig
 from pipeline.errors import InputError
 from pipeline.places import place
@@ -45,6 +46,11 @@ def evaluate_model(
     for key in keys:
         if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
             raise InputError(f"`evaluate` takes corpus=PATH, the keys under it, {', '.join(_FILE_KEYS)}; not `{key}`.")
+    if settings and isinstance(trained.config.objective, CooccurrenceObjective):
+        raise InputError(
+            f"A `{trained.config.recipe}` model fits the counts of its own corpus, so it has no loss on another. "
+            "Leave out `corpus` for its held-out cells, or score it by task=word_similarity valid_file=PATH."
+        )
     trained.require_vocabulary_head()
     has_bits = isinstance(trained.config.objective, NextTokenObjective) and not trained.tokenizer.has_whole_words
     if has_bits and not _is_lossless(trained.tokenizer):

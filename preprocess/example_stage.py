@@ -92,7 +92,7 @@ def all_tasks(job: Job) -> list[ExampleTask]:
         counts = counted[len(tasks)]
         key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts))
         marker = job.run.shards / "examples" / f"{key}.json"
-        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links, counts))
+        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links, counts=counts))
     return tasks
 
 

@@ -49,6 +49,7 @@ SMALL = {
 }
 _LSTM = {"model.ffn_width": None, "model.cells": 40}
 GRAPH = Path(__file__).with_name("graph")
+_TABLES = {"model.ffn_width": None, "train.optimizer.eps": 1e-6}
 # Windows that these short sequences outgrow.
 PER_RECIPE = {
     "modernbert": {"model.local_window": 8},
@@ -70,7 +71,11 @@ PER_RECIPE = {
     "ulmfit": _LSTM | {"objective.strand_length": 4},
     "siatl": _LSTM,
     "cove": _LSTM,
+    "word2vec": _TABLES | {"objective.subsample": 0.01},
+    "doc2vec": _TABLES | {"objective.subsample": 0.01, "model.preceding": 3},
+    "glove": _TABLES,
 }
+TABLES = ("word2vec", "glove", "doc2vec")
 RECURRENT = ("elmo", "ulmfit", "siatl", "cove")
 
 
@@ -96,6 +101,7 @@ def dropouts(recipe, rate):
     """Every kind that its model has, as `changes`."""
     lstm = ("input_", "output_", "word_", "weight_")
     kinds = {"ulmfit": lstm, "siatl": lstm, "elmo": (), "cove": ()}.get(recipe, ("attention_",))
+    kinds = () if recipe in TABLES else kinds
     return {f"model__{kind}dropout": rate for kind in ("", *kinds)}
 
 

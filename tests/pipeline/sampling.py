@@ -17,6 +17,9 @@ CLS, SEP, MASK, EOD = 2, 3, 4, PLAIN_VOCABULARY.specials.eod
 FIRST_ID = 5
 STARTS_SENTENCE = WORD | SENTENCE
 STARTS_LINE = STARTS_SENTENCE | PARAGRAPH
+# Every fifth of the first 500 words is frequent enough to be subsampled.
+WORD_COUNTS = np.ones(PLAIN_VOCABULARY.vocab_size, np.int64)
+WORD_COUNTS[:FIRST_ID], WORD_COUNTS[FIRST_ID + 1 : 500 : 5] = 0, 10_000
 
 
 def sentences(*lengths, word=1):
@@ -67,6 +70,7 @@ def store_of(documents):
     linked = np.arange(0, len(tokens), 5)
     links = np.column_stack([linked - offsets[np.searchsorted(offsets, linked, side="right") - 1], linked % 7])
     links = Ragged(links.astype(np.uint32), np.searchsorted(linked, offsets))
+    store = replace(store, word_counts=WORD_COUNTS)
     return replace(store, tokens=Ragged(tokens, offsets), marks=Ragged(marks, offsets), links=links)
 
 

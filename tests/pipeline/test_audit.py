@@ -35,7 +35,11 @@ def opened(root):
 def test_every_recipe_passes_in_every_phase(prepared, recipe):
     report, (run, manifest) = verify_run(prepared(recipe)), opened(prepared(recipe))
     assert report["problems"] == []
-    assert {figure["dataset"] for figure in report["audit"]} == {key for one in manifest.shards for key in one.examples}
+    datasets = {"train"} if recipe == "glove" else {key for one in manifest.shards for key in one.examples}
+    assert {figure["dataset"] for figure in report["audit"]} == datasets
+
+    if recipe == "glove":  # Its cells are checked whole.
+        return
 
     # The audit reads the columns in its own way, and must see what training sees.
     (stored, *_), reader = sample.sample_passes(manifest, run.shards, TRAIN), ExampleReader(manifest, run, TRAIN)
@@ -80,6 +84,8 @@ def wrong_figures(store, claimed, maker=None, alter=None, shard="shard"):
 
 
 def test_no_false_alarm_on_few_or_short_documents(recipe):
+    if recipe == "glove":
+        pytest.skip("None of its figures is left to chance")
     draws, samplers = np.random.default_rng(0), [sampler_of(recipe), sampler_for(recipe, 12)]
     if recipe in ("bert", "bert-wwm", "roberta", "spanbert", "unilm"):
         samplers += [sampler_of(recipe, "objective.max_predictions=3"), sampler_of(recipe, "objective.mask_rate=0.9")]

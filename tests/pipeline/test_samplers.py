@@ -29,6 +29,14 @@ from tests.pipeline.sampling import (
 )
 from tests.support import PLAIN_VOCABULARY
 
+
+@pytest.fixture
+def recipe(recipe):
+    if recipe == "glove":
+        pytest.skip("Its examples are cells, and no text. test_tables.py holds them to the text.")
+    return recipe
+
+
 RANDOM_LABEL = {"bert": 1, "bert-wwm": 1, "unilm": 1, "ernie": 0, "ernie-thu": 1}
 PHASES = {"ernie": 3, "ernie2": 4}
 # These mask by a rule of their own: the tokens that they may predict beside the text's.

@@ -64,6 +64,9 @@ def read_passes(root, numbers):
 def test_passes_beyond_the_stored_ones_reuse_cuts_with_fresh_masks(prepared, recipe):
     (first, second, third, fifth), masks = read_passes(prepared(recipe), (0, 1, 2, 4))
     assert first == third == fifth
+    if recipe == "glove":  # Nothing about a cell is drawn.
+        assert first == second and len(set(masks)) == 1
+        return
     assert (first == second) == (recipe in ("mass", "t-dmca", "siatl", "cove"))  # Their cuts leave nothing to chance.
     is_causal = isinstance(opened(prepared(recipe))[1].config.objective, ShiftedObjective)
     assert len({masks[0], masks[2], masks[3]}) == (1 if is_causal else 3)
@@ -107,6 +110,8 @@ def test_a_stored_pass_of_real_text_is_small(real_data, tmp_path):
     changes |= {"tokenizer__vocab_size": 8192, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": False}
     costs = {}
     for name in sorted({*recipes.names()} - {"cove"}):
+        if name == "glove":  # Its examples hold no text.
+            continue
         run, manifest = opened(prepare_here(name, output=tmp_path / name, data__seq_len=128, data__passes=1, **changes))
         for phase in range(len(manifest.config.phase_shares)):
             ((_, part),) = manifest.dataset(Dataset("train", phase))

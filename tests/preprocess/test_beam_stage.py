@@ -19,6 +19,7 @@ from pipeline.shards.manifest import Manifest
 from preprocess.encode import DocumentEncoder
 from tests.support import (
     RECURRENT,
+    TABLES,
     json_lines,
     jsonl,
     make_texts,
@@ -52,7 +53,7 @@ def test_every_document_is_stored_or_counted(prepared, recipe, capsys):
         return
     texts = [text for count, seed in ((120, 1), (110, 2), (5, 3), (5, 4), (5, 5)) for text in make_texts(count, seed)]
     assert (report["documents"], report["dropped"]) == (245, {"empty": 2})
-    if recipe in RECURRENT:  # Whole words keep no spaces.
+    if recipe in RECURRENT + TABLES:  # Whole words keep no spaces.
         texts = [re.sub("([.!?])", r" \1", text) for text in texts]
     assert sorted(text.lower() for text in stored.values()) == sorted(" ".join(text.lower().split()) for text in texts)
     assert {"large-0", "packed-109", "small-0.txt@0"} <= stored.keys()
@@ -60,6 +61,8 @@ def test_every_document_is_stored_or_counted(prepared, recipe, capsys):
 
 
 def test_validation_documents_never_reach_training(prepared, recipe):
+    if recipe == "glove":
+        pytest.skip("It holds out cells, as test_tables.py checks")
     run, manifest = open_run(prepared(recipe))[1], manifest_of(prepared(recipe))
 
     def documents(split):
@@ -107,7 +110,7 @@ def test_runs_that_share_a_folder_tokenise_once_and_mine_once(bert_run, corpus, 
     shared = {"corpus": corpus, "data__dir": data, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": True}
     stores = modified(data / "store")
     with mock.patch.object(DocumentEncoder, "encode", side_effect=AssertionError("tokenised again")):
-        for name in sorted({*recipes.names()} - {*RECURRENT}):
+        for name in sorted({*recipes.names()} - {*RECURRENT, *TABLES}):
             other = manifest_of(prepare_here(name, output=tmp_path / name, seed=1, **shared))
             assert other.tokenizer == manifest_of(bert_run).tokenizer
         units = modified(data / "units")

@@ -17,7 +17,7 @@ from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from tests.support import RECURRENT
+from tests.support import RECURRENT, TABLES
 from tests.training import oracle, reference
 from training.data.batch import Batch
 from training.layers.state import Carried
@@ -59,6 +59,8 @@ def may_see(recipe, batch, position):
 @torch.no_grad()
 def test_no_prediction_sees_what_its_method_hides(prepared, recipe):
     """Every input of several rows is changed in turn."""
+    if recipe in TABLES:
+        pytest.skip("Their examples list each prediction's inputs, which test_tables.py holds to the same")
     changes = {"modernbert": {"model__local_window": "null"}, "t-dmca": {"model__block_size": "null"}}.get(recipe, {})
     model = oracle.randomised(prepared(recipe), **changes).model
     batch = oracle.whole_batch(prepared(recipe), step=1, batch_size=12 if recipe == "unilm" else 4)
@@ -256,7 +258,7 @@ def test_a_batch_with_no_target_has_a_finite_loss_and_every_gradient(prepared, r
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
-    model, results = oracle.untrained(prepared(recipe)).model, []
+    model, results = oracle.untrained(prepared(recipe), randomise=recipe in TABLES).model, []  # Zeros round to zeros.
     for enabled in (False, True):
         carried = Carried()
         for step in range(2):
@@ -277,7 +279,8 @@ def test_every_model_can_leave_the_cpu(prepared, recipe):
     ):
         for step in range(2):
             batch = replace(oracle.whole_batch(prepared(recipe), step), boundaries=None)
-            assert model(batch.to(torch.device("meta")), carried)[model.TERM].is_meta
+            score = model(batch.to(torch.device("meta")), carried)[model.TERM]
+            assert (score.loss if recipe in TABLES else score).is_meta
 
 
 def test_counted_flops_match_the_closed_form(prepared):

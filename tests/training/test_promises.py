@@ -12,7 +12,7 @@ from pipeline import recipes
 from pipeline.config.load import load_config
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
-from tests.support import RECURRENT, dropouts, settings
+from tests.support import RECURRENT, TABLES, dropouts, settings
 from tests.training import oracle
 from tests.training.group import curve, final_state, run_in_group
 from training.checkpoints.folder import Checkpoint
@@ -68,6 +68,8 @@ def settings_of(recipe, changes):
     changes = BASE | ({"train__clip": 0.05} if recipe in RECURRENT else {}) | changes  # Their gradients start small.
     if recipe in ("ulmfit", "siatl") and changes["train__lr"] == BASE["train__lr"]:  # And so do their states.
         changes["train__lr"] = 2e-2
+    if recipe in TABLES:  # They start near zero, where the gradient is too.
+        changes |= {"train__clip": 0.001, "train__lr": 5e-2}
     return settings(recipe, **dropouts(recipe, changes.pop("dropout", 0)), **changes)
 
 

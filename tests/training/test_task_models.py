@@ -9,7 +9,7 @@ from pipeline.errors import InputError
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
 from preprocess.task_files import read_task
-from tests.support import dropouts
+from tests.support import TABLES, dropouts
 from tests.tasks import KINDS, before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
 from training import task_metrics
@@ -37,6 +37,10 @@ def batches_by_step(root, size=16):
 def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
     """From the files, through the shards, to the decoded answers: a label or a position that is off would show."""
     model, kinds = pretrained(prepared(recipe), tmp_path / "model"), KINDS[: 6 + (recipe in WRITERS)]
+    if recipe in TABLES:
+        with pytest.raises(InputError, match="no layer to fine-tune"):
+            prepare_finetuning(model, tmp_path / "run", [task_of("classify", tmp_path)])
+        return
     if recipe not in WRITERS:
         with pytest.raises(InputError, match=r"does not write text|To go on translating"):
             prepare_finetuning(model, tmp_path / "run", [task_of("seq2seq", tmp_path)])
