@@ -7,7 +7,7 @@ model: {kind: word2vec, size: base}
 train:
   epochs: 5
   batch_size: 128
-  lr: 0.02
+  lr: 0.03
   warmup: 0.01
   clip: 0
   # A rare word's gradient is tiny, as the loss is a mean over the batch.

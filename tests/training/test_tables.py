@@ -334,7 +334,7 @@ def test_a_document_table_beyond_memory_is_refused(prepared):
 )
 def test_what_cannot_hold_is_refused(name, setting, message):
     with pytest.raises(InputError, match=message):
-        load_config(name, [*settings(name), setting])
+        load_config(name, [*settings(name, data__valid_fraction=None), setting])
 
 
 @pytest.mark.long
