@@ -38,8 +38,8 @@ def count_figures(manifest: Manifest, root: Path, tokenizer: Tokenizer) -> Itera
         if isinstance(objective, CooccurrenceObjective):
             assert store.cells is not None and store.cell_counts is not None
             lengths = np.bincount(np.cumsum(store.marks.values & PARAGRAPH != 0)[counted])
-            due += 2 * sum((lengths - gap).clip(0).sum() / gap for gap in range(1, objective.window + 1))
-            found += np.dot(store.cell_counts, 2.0 - (store.cells[:, 0] == store.cells[:, 1]))
+            due += 2 * sum(int((lengths - gap).clip(0).sum()) / gap for gap in range(1, objective.window + 1))
+            found += float(np.dot(store.cell_counts, 2.0 - (store.cells[:, 0] == store.cells[:, 1])))
             parts = [shard.examples[str(one)].file.read(root)[0]["cell_run"] for one in (VALID, TRAIN)]
             starts, sizes = np.concatenate(parts).astype(np.int64).T
             unread.append(not np.array_equal(np.append(starts, len(store.cells)), np.append(0, starts + sizes)))

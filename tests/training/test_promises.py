@@ -69,7 +69,7 @@ def settings_of(recipe, changes):
     if recipe in ("ulmfit", "siatl") and changes["train__lr"] == BASE["train__lr"]:  # And so do their states.
         changes["train__lr"] = 2e-2
     if recipe in TABLES:  # They start near zero, where the gradient is too.
-        changes |= {"train__clip": 0.001, "train__lr": 5e-2}
+        changes |= {"train__clip": 0.001, "train__lr": 0.2 if recipe == "glove" else 5e-2}
     return settings(recipe, **dropouts(recipe, changes.pop("dropout", 0)), **changes)
 
 

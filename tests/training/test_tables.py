@@ -344,7 +344,7 @@ def test_a_run_serves_every_command_or_says_why_not(prepared, corpus, tmp_path, 
     maskwright("run", name, *settings(name, corpus=corpus, output=run))
     texts.write_bytes(jsonl(make_texts(3, seed=20)))
     for number, model in enumerate((run, run / "export")):
-        maskwright_here("embed", model, f"input={texts}", f"output={tmp_path}/{number}.npy")
+        maskwright_here("embed", model, f"corpus={texts}", f"output={tmp_path}/{number}.npy")
     vectors = np.load(tmp_path / "0.npy")
     assert vectors.any(1).all() and np.array_equal(vectors, np.load(tmp_path / "1.npy"))
     (scores,) = json_lines(maskwright_here("evaluate", run, "--json"))
