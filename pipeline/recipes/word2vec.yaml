@@ -12,9 +12,7 @@ train:
   clip: 0
   # A rare word's gradient is tiny, as the loss is a mean over the batch.
   optimizer: {eps: 1.0e-8, weight_decay: 0}
-  # The step is bound by memory traffic, to which partitions and 16-bit copies only add.
-  zero: 0
-  precision: fp32
+  precision: fp32  # The step is bound by memory traffic, to which 16-bit copies only add.
   eval_examples: 512
 
 sizes:
