@@ -85,7 +85,7 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     settings += [config.data.valid_fraction] * isinstance(config.objective, CooccurrenceObjective)
     side_files, counted = unit_files(job), _count_markers(job, shards, copies, thresholds)
-    tasks = []
+    tasks: list[ExampleTask] = []
     for (shard, source), removed, links in zip(shards, copies, link_files(job, len(shards)), strict=True):
         units, below = side_files.get(shard.file.content), thresholds[source]
         files = shard.file, units, removed.file, *filter(None, [links])

@@ -41,7 +41,7 @@ def count_figures(manifest: Manifest, root: Path, tokenizer: Tokenizer) -> Itera
             due += 2 * sum(int((lengths - gap).clip(0).sum()) / gap for gap in range(1, objective.window + 1))
             found += float(np.dot(store.cell_counts, 2.0 - (store.cells[:, 0] == store.cells[:, 1])))
             parts = [shard.examples[str(one)].file.read(root)[0]["cell_run"] for one in (VALID, TRAIN)]
-            starts, sizes = np.concatenate(parts).astype(np.int64).T
+            starts, sizes = np.concatenate(list(map(np.asarray, parts))).astype(np.int64).T
             unread.append(not np.array_equal(np.append(starts, len(store.cells)), np.append(0, starts + sizes)))
             cells += len(store.cells)
     yield Figure.of_rule("miscounted_words", counts != store.counts.values)

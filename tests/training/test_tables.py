@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from gensim.models import KeyedVectors
 
 from launch.export_stage import export
+from launch.stages import run_stages
 from launch.verification import verify_run
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
@@ -28,10 +29,21 @@ from pipeline.shards.word_counts import WordCounts
 from preprocess import cooccurrence, counting_stages
 from preprocess.reduce import Reduction
 from tests.pipeline.sampling import FIRST_ID, examples_of, random_marks, sampler_for, sentences, store_of
-from tests.support import TABLES, json_lines, jsonl, make_texts, maskwright, maskwright_here, prepare_here, settings
+from tests.support import (
+    TABLES,
+    json_lines,
+    jsonl,
+    make_texts,
+    maskwright,
+    maskwright_here,
+    prepare_here,
+    preprocessing_in_process,
+    settings,
+)
 from tests.training import oracle
 from training.data.batch import Batch
-from training.models import document_tables
+from training.initial import load_initial
+from training.models import build_model, document_tables
 from training.trained import load_trained
 
 KEEP_ALL = "objective.subsample=0"
@@ -247,7 +259,7 @@ def test_gensim_loads_the_export_and_finds_the_same_means(prepared, tmp_path, na
     again = load_trained(str(tmp_path / "export"))
     vectors = again.model.text_vectors([b"", " ".join(words).upper().encode(), b"zzz [PAD]"], again.tokenizer)
     np.testing.assert_allclose(vectors[1], theirs.get_mean_vector(words, pre_normalize=False), atol=1e-6)
-    assert not vectors[[0, 2]].any()
+    assert not vectors[[0, 2]].any() and not again.model.text_vectors([b""], again.tokenizer).any()
 
 
 def test_a_recipe_takes_the_export_as_its_fixed_vectors(prepared, parallel, tmp_path):
@@ -257,6 +269,26 @@ def test_a_recipe_takes_the_export_as_its_fixed_vectors(prepared, parallel, tmp_
     theirs = KeyedVectors.load_word2vec_format(file)
     (token,) = manifest.load_tokenizer(run).encode([theirs.index_to_key[3].encode()]).ids
     assert load_vectors(run)[token].tolist() == theirs.vectors[3].tolist()
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_model_goes_on_with_other_text(prepared, tmp_path, name):
+    origin = oracle.randomised(prepared(name))
+    export(origin, tmp_path / "export")
+    (tmp_path / "text.jsonl").write_bytes(jsonl(make_texts(3, seed=30)))
+    given = [f"model.init_from={tmp_path}/export", f"corpus={tmp_path}/text.jsonl", f"output={tmp_path}/run"]
+    with preprocessing_in_process():
+        config, run = open_run(run_stages(load_config(name, given), ["preprocess"]))
+    load_initial(model := build_model(config, origin.tokenizer.vocab_size), run)
+    assert model.attach_data(Manifest.of(run), run) is None
+    assert (
+        torch.equal(model.embeddings, origin.model.embeddings) and model.word_counts[origin.model.word_counts > 0].all()
+    )
+    assert name != "doc2vec" or sorted(model.named_vectors(origin.tokenizer)["documents.txt"][0]) == [
+        "doc-0",
+        "doc-1",
+        "doc-2",
+    ]
 
 
 @pytest.mark.parametrize(("variant", "has_order"), [("dm", True), ("dbow", False)])
@@ -308,6 +340,8 @@ def test_a_new_document_is_fitted_near_its_like_with_all_else_frozen(topics):
     nearest = [stored.similar_by_vector(vector.numpy(), 1)[0][0] for vector in vectors[:40]]
     assert nearest == [f"doc-{topic}" for topic in range(40)]
     torch.testing.assert_close(trained.model.text_vectors(texts[7:8], trained.tokenizer)[0], vectors[7])
+    with mock.patch.object(document_tables, "_WORDS_AT_ONCE", 7):
+        torch.testing.assert_close(trained.model.text_vectors(texts[:2], trained.tokenizer), vectors[:2])
     assert not trained.model.text_vectors([b""], trained.tokenizer).any()
 
 

@@ -60,7 +60,7 @@ class Doc2Vec(SampledModel):
         super().attach_data(manifest, run)
         if not len(self.text_hashes):
             refuse_oversized_table(self.config, manifest.totals(TRAIN)["documents"])
-        hashes, ids = [], []
+        hashes, ids = [], list[str]()
         for shard in manifest.shards:
             store = shard.open(run.shards)
             rows = store.split(shard.held_out_below)["train"]
@@ -114,20 +114,26 @@ class Doc2Vec(SampledModel):
 
     def _fit(self, texts: list["_Text"]) -> Tensor:
         """Adagrad with one sum for each text and variant, so that no step depends on the size of the outputs."""
-        device = self.documents.device
         vectors = self.documents.new_zeros(len(texts), len(self.variants), self.width)
         squares = torch.full_like(vectors[..., :1], 1e-12)
         length = self.documents.unflatten(1, (-1, self.width)).norm(dim=2).mean(0)[:, None]
         for step in range(_FITTING_STEPS):
-            drawn = [text.draw(step) for text in texts]
-            sizes = torch.tensor([len(one["word_target"]) for one in drawn], device=device)
-            joined = {name: torch.tensor(np.concatenate([one[name] for one in drawn])).to(device) for name in drawn[0]}
-            heads = self._heads(vectors.flatten(1).repeat_interleave(sizes, 0), joined["input_words"])
-            pulls = [contrast(*head, joined["word_target"], joined["negatives"])[1][:, : self.width] for head in heads]
-            gradient = bag_sums(torch.cat(pulls, 1), torch.arange(len(pulls[0]), device=device), sizes).view_as(vectors)
+            gradient = self._gradient(vectors, [text.draw(step) for text in texts])
             squares += gradient.square().sum(2, keepdim=True)
             vectors -= _FITTING_RATE * (1 - step / _FITTING_STEPS) * length * gradient / squares.sqrt()
         return vectors.flatten(1)
+
+    def _gradient(self, vectors: Tensor, drawn: list[dict[str, np.ndarray]]) -> Tensor:
+        """Of each text's summed loss, for its `vectors` [R, variants, D]. A long text is taken in parts."""
+        owners = np.arange(len(drawn)).repeat([len(one["word_target"]) for one in drawn])
+        columns = [np.concatenate([one[name] for one in drawn]) for name in ("input_words", "word_target", "negatives")]
+        columns[0], gradient = columns[0].reshape(len(owners), self.words_read), torch.zeros_like(vectors)
+        parts = (torch.tensor(column, device=vectors.device).split(_WORDS_AT_ONCE) for column in (owners, *columns))
+        for own, inputs, targets, negatives in zip(*parts, strict=True):
+            heads = self._heads(vectors.flatten(1)[own], inputs.flatten())
+            pulls = [contrast(*head, targets, negatives)[1][:, : self.width] for head in heads]
+            gradient.index_add_(0, own, torch.stack(pulls, 1))
+        return gradient
 
 
 class _Text:

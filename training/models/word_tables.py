@@ -50,13 +50,16 @@ class TableModel(LanguageModel, TextEncoder):
         return dropout(states, self.config.model.dropout, self.training)
 
     def states(self, batch: Batch, wanted: Tensor | None = None, layers: list[Tensor] | None = None) -> Tensor:
-        return self.embeddings[batch.input_ids if wanted is None else batch.input_ids[wanted]]
+        return self.vectors_of(batch.input_ids if wanted is None else batch.input_ids[wanted])
+
+    def vectors_of(self, ids: Tensor) -> Tensor:
+        return self.embeddings[ids]
 
     def named_vectors(self, tokenizer: Tokenizer) -> dict[str, tuple[list[str], np.ndarray]]:
         """What an export holds as text, by file name."""
         known = self.word_counts.nonzero()[:, 0]
         words = list(map(tokenizer.piece, known.tolist()))
-        return {"vectors.txt": (words, self.embeddings[known].numpy(force=True))}
+        return {"vectors.txt": (words, self.vectors_of(known).numpy(force=True))}
 
     @property
     def vector_width(self) -> int:
@@ -68,8 +71,9 @@ class TableModel(LanguageModel, TextEncoder):
         encoded, device = tokenizer.encode(texts), self.word_counts.device
         ids = torch.tensor(encoded.ids, dtype=torch.int64, device=device)
         sizes, is_known = torch.tensor(np.diff(encoded.offsets), device=device), (self.word_counts[ids] > 0).float()
-        num_known = bag_sums(is_known[:, None], torch.arange(len(ids), device=device), sizes)
-        return bag_sums(self.embeddings, ids, sizes, is_known) / num_known.clamp(min=1)
+        words, rows = ids.unique(return_inverse=True)
+        num_known = bag_sums(is_known.new_ones(len(words), 1), rows, sizes, is_known)
+        return bag_sums(self.vectors_of(words), rows, sizes, is_known) / num_known.clamp(min=1)
 
 
 class SampledModel(TableModel):
@@ -117,6 +121,9 @@ class Glove(TableModel):
     @property
     def embeddings(self) -> Tensor:
         return self.words + self.contexts
+
+    def vectors_of(self, ids: Tensor) -> Tensor:
+        return self.words[ids] + self.contexts[ids]
 
     def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
         return rows_of(self.words, batch.input_ids[batch.target_indices ^ 1])
