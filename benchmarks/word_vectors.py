@@ -2,9 +2,10 @@
 
     python benchmarks/word_vectors.py 'corpus/*.jsonl.gz' WORDSIM OUTPUT [--kind skip_gram] [--seeds 3] [key=value …]
 
-WORDSIM is a folder of files with two words and a score on each line. gensim scores both sides' vectors, and keeps its
-own rate. It reads our run's training text, already divided into words, through `corpus_file`, its fastest way.
-Each side has one thread. The times are of training alone, and for ours also of the whole command.
+WORDSIM is a folder of files with two words and a score on each line. gensim scores both sides' vectors. It has the
+authors' rate or --gensim-rate, and reads our run's training text, already divided into words, through `corpus_file`.
+Each side has one worker. The times are of training alone, and for ours also of the whole command.
+The runs in OUTPUT are made afresh.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from preprocess.cooccurrence import known_words
 
 SHARED = ["model.size=mini", "train.epochs=1", "train.log_every=1", "wandb.mode=disabled"]
 SHARED += ["preprocess.workers=1", "launch.processes=1"]
-THEIR_RATES = {"cbow": 0.05, "skip_gram": 0.025}  # word2vec.c's. gensim's default for CBOW is half, and scores less.
+THEIR_RATES = {"cbow": 0.05, "skip_gram": 0.025}  # word2vec.c's
 
 
 def maskwright(*arguments: object) -> float:
@@ -45,7 +46,7 @@ def write_lines(root: Path, path: Path) -> None:
             file.writelines(" ".join(line) + "\n" for line in np.split(pieces[words], np.diff(lines).nonzero()[0] + 1))
 
 
-def train_gensim(root: Path, lines: Path, seed: int) -> tuple[KeyedVectors, float]:
+def train_gensim(root: Path, lines: Path, seed: int, rate: float | None) -> tuple[KeyedVectors, float]:
     config = open_run(root)[0]
     objective = config.objective
     model = Word2Vec(
@@ -54,7 +55,7 @@ def train_gensim(root: Path, lines: Path, seed: int) -> tuple[KeyedVectors, floa
         window=objective.window,
         negative=objective.negatives,
         sample=objective.subsample,
-        alpha=THEIR_RATES[objective.kind],
+        alpha=rate or THEIR_RATES[objective.kind],
         min_count=1,
         workers=1,
         seed=seed,
@@ -80,6 +81,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--kind", choices=list(THEIR_RATES), default="cbow")
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--gensim-rate", type=float)
     given = parser.parse_intermixed_args()
     files, lines = sorted(given.wordsim.glob("*.txt")), given.output / "lines.txt"
     for seed in range(given.seeds):
@@ -90,7 +92,7 @@ def main() -> None:
         ours = sum(row["step_seconds"] for row in read_metrics(root / "metrics.jsonl"))
         report(f"maskwright, seed {seed}", KeyedVectors.load_word2vec_format(root / "export/vectors.txt"), files, ours)
         write_lines(root, lines)
-        vectors, theirs = train_gensim(root, lines, seed)
+        vectors, theirs = train_gensim(root, lines, seed, given.gensim_rate)
         report(f"gensim, seed {seed}", vectors, files, theirs)
         print(f"We train at {theirs / ours:.2f} times gensim's speed. From raw text to export takes {whole:.1f} s.")
 
