@@ -46,5 +46,5 @@ def count_figures(manifest: Manifest, root: Path, tokenizer: Tokenizer) -> Itera
             cells += len(store.cells)
     yield Figure.of_rule("miscounted_words", counts != store.counts.values)
     if cells:
-        yield Figure("cell_sum", found, due, due * (1 - _FLOAT32_ROOM), due * (1 + _FLOAT32_ROOM), cells)
+        yield Figure("share_of_pairs", found / due, 1, 1 - _FLOAT32_ROOM, 1 + _FLOAT32_ROOM, cells)
         yield Figure.of_rule("shards_read_in_part", np.array(unread))

@@ -227,7 +227,7 @@ def test_cells_are_summed_over_all_shards_without_unknown_words_or_line_ends(tmp
 
 
 @pytest.mark.parametrize(
-    ("file", "column", "figure"), [(0, "word_counts", "miscounted_words"), (1, "cell_counts", "cell_sum")]
+    ("file", "column", "figure"), [(0, "word_counts", "miscounted_words"), (1, "cell_counts", "share_of_pairs")]
 )
 def test_verify_finds_wrong_counts_behind_a_right_hash(prepared, tmp_path, file, column, figure):
     run, manifest = opened(shutil.copytree(prepared("glove"), tmp_path / "run"))
