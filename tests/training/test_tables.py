@@ -44,6 +44,7 @@ from tests.training import oracle
 from training.data.batch import Batch
 from training.initial import load_initial
 from training.models import build_model, document_tables
+from training.planning.trace import trace
 from training.trained import load_trained
 
 KEEP_ALL = "objective.subsample=0"
@@ -343,6 +344,12 @@ def test_a_new_document_is_fitted_near_its_like_with_all_else_frozen(topics):
     with mock.patch.object(document_tables, "_WORDS_AT_ONCE", 7):
         torch.testing.assert_close(trained.model.text_vectors(texts[:2], trained.tokenizer), vectors[:2])
     assert not trained.model.text_vectors([b""], trained.tokenizer).any()
+
+
+def test_plan_sizes_the_tables_for_more_than_its_sample(prepared):
+    (run, manifest), layout = opened(prepared("doc2vec")), oracle.one_process(8)
+    weights, _ = trace(manifest.config, layout, manifest, run, 0, 1000, growth=3)
+    assert weights.parameters == 1000 * (32 + 4 * 32 + 32) + 3 * manifest.totals(TRAIN)["documents"] * 64
 
 
 def test_a_document_table_beyond_memory_is_refused(prepared):

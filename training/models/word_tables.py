@@ -39,7 +39,8 @@ class TableModel(LanguageModel, TextEncoder):
     def attach_data(self, manifest: Manifest, run: RunFolder) -> str | None:
         """A model that goes on with other text still knows its old words."""
         counts = torch.tensor(manifest.shards[0].open(run.shards).counts.values)
-        self.word_counts = self.word_counts.maximum(counts.to(self.word_counts.device))
+        own = self.word_counts[: len(counts)]  # `plan` gives a model the data of a sample, which has fewer words.
+        own.copy_(own.maximum(counts.to(own.device)))
         return None
 
     def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
