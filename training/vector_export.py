@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 from pipeline.places import files_under, is_remote
 from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
-from training.export.folder import _marker_of_same_run, _without_paths
+from training.export.folder import marker_of_same_run, without_paths
 from training.models.word_tables import TableModel
 from training.trained import EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
 
@@ -26,7 +26,7 @@ def export_vectors(trained: Trained, folder: Path) -> None:
     names = [*tables, EXPORT_WEIGHTS, HuggingFaceTokenizer.FILE_NAME]
     # In object storage, the files of an export that was cut short are there without their marker.
     is_new = not folder.is_file() and files_under(folder).keys() <= set(names if is_remote(folder) else ())
-    if not (is_new or _marker_of_same_run(folder, trained)):
+    if not (is_new or marker_of_same_run(folder, trained)):
         raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
     with staged(folder) if is_new else nullcontext(folder) as target:
         files = []
@@ -40,7 +40,7 @@ def export_vectors(trained: Trained, folder: Path) -> None:
                     temporary.write_bytes(trained.tokenizer.to_huggingface().to_str().encode())
                 files.append(StoredFile.describe(temporary, name))
         known = {"step": trained.step, "phase": trained.phase, "data": trained.data}
-        config, specials = _without_paths(trained.config), trained.tokenizer.specials
+        config, specials = without_paths(trained.config), trained.tokenizer.specials
         ExportMarker.model_validate(known | {"config": config, "specials": specials, "files": files}).save(
             target / EXPORT_MARKER
         )

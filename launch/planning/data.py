@@ -4,7 +4,7 @@ import io
 from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from launch.data_stage import match_pinned_data
 from launch.display import say
@@ -24,6 +24,7 @@ from preprocess.task_stage import prepare_tasks
 
 _SAMPLE_SIZES = 4_000_000, 16_000_000  # Between these, enough to learn the vocabulary.
 _BYTES_FOR_A_PIECE = 256
+_CELLS_EXPONENT = 0.8  # GloVe's paper finds its cells to grow as this power of the text.
 _HEAPS_EXPONENT = 0.55  # Distinct words grow as this power of the text.
 
 
@@ -126,17 +127,21 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
 
 
 def _scaled(shard: Shard, scale: float, config: Config) -> Shard:
+    cells = shard.counts[1:]
+    growth = scale**_CELLS_EXPONENT if cells else scale  # of the examples
+
     def part(name: str, one: ExampleSet) -> ExampleSet:
         passes = int(config.data.passes) if name.startswith("train") else 1
-        file = {"size": round(one.file.size * scale * passes), "rows": [round(one.file.rows[0] * scale)] * passes}
+        file = {"size": round(one.file.size * growth * passes), "rows": [round(one.file.rows[0] * growth)] * passes}
         counts = {"documents": round(one.documents * scale), "tokens": round(one.tokens * scale)}
         return one.model_copy(update={"file": one.file.model_copy(update=file), **counts})
 
-    files = {
+    files: dict[str, Any] = {
         name: file.model_copy(update={"size": round(file.size * scale)})
         for name, file in shard
         if file in shard.store_files
     }
+    files["counts"] = shard.counts[:1] + [one.model_copy(update={"size": round(one.size * growth)}) for one in cells]
     return shard.model_copy(
         update=files | {"examples": {name: part(name, one) for name, one in shard.examples.items()}}
     )

@@ -6,12 +6,14 @@ from typing import NamedTuple
 from launch.export_stage import can_export
 from launch.planning.data import Data, Space
 from pipeline.config.schema import Config, TrainConfig
+from pipeline.config.tables import TablesConfig
 from pipeline.tokenizer.framing import tokenizer_files
 from training.checkpoints.retention import kept_steps
 from training.phase import Phase
 
 _SAVES_TO_REPLAY = 200
 _LOGGED_ROW = 1000  # bytes, in the metrics and the journal
+_WRITTEN_NUMBER = 9.5  # bytes
 _OWN_FILES = 7  # The config, the metrics, and the logs but for each process's.
 _OFFLINE_WANDB_FILES = 6
 
@@ -60,6 +62,8 @@ def disk_parts(
     if can_export(config):
         texts = tokenizer_files(config, data.at_hand.load_tokenizer(data.run))
         export = Space(weights + sum(map(len, texts.values())), len(texts) + 3)
+    if isinstance(config.model, TablesConfig):  # Of two tables, one is written as text too.
+        export = Space(export.size + weights / 8 * _WRITTEN_NUMBER, export.files)
     logs = _OWN_FILES + processes + _OFFLINE_WANDB_FILES * (config.wandb.mode != "disabled")
     return {
         "data": data.stored,

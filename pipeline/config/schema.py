@@ -119,8 +119,8 @@ class TrainConfig(Section):
     """Sequences per step, over all processes."""
     micro_batch_size: Count | Auto = "auto"
     """Sequences per forward pass in one process. `auto` takes the largest divisor of a process's share that holds at
-    most 2,048 tokens on a CPU or 16,384 on a GPU, and four times that for an LSTM. It halves that for as long as memory
-    runs out, and the checkpoints record the result."""
+    most 2,048 tokens on a CPU or 16,384 on a GPU, four times that for an LSTM, and 64 times for tables of
+    vectors. It halves that for as long as memory runs out, and the checkpoints record the result."""
     lr: Positive
     """The peak learning rate."""
     warmup: NonNegative = 0.01

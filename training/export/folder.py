@@ -36,11 +36,11 @@ def export_model(trained: Trained, folder: Path) -> None:
         events.notice(f"transformers' {architecture.name} has no {names}. Ours is in {EXPORT_HEADS}, which it ignores.")
     documents = {"config.json": _as_json(settings), **tokenizer_files(trained.config, trained.tokenizer)}
     if trained.config.tasks:
-        documents["README.md"] = model_card(trained, _without_paths(trained.config), settings["architectures"][0])
+        documents["README.md"] = model_card(trained, without_paths(trained.config), settings["architectures"][0])
     is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     # In object storage, the files of an export that was cut short are there without their marker.
     is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= {*documents, *tensors})
-    if not (is_new or _marker_of_same_run(folder, trained)):
+    if not (is_new or marker_of_same_run(folder, trained)):
         raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
     with staged(folder) if is_new else nullcontext(folder) as target:
         files = []
@@ -53,7 +53,7 @@ def export_model(trained: Trained, folder: Path) -> None:
                     temporary.chmod(mode)  # safetensors would keep it from other users.
                 files.append(StoredFile.describe(temporary, name))
         ExportMarker(
-            config=_without_paths(trained.config),
+            config=without_paths(trained.config),
             step=trained.step,
             phase=trained.phase,
             data=trained.data,
@@ -66,21 +66,21 @@ def export_model(trained: Trained, folder: Path) -> None:
 
 
 def holds_export(folder: Path, trained: Trained) -> bool:
-    marker = _marker_of_same_run(folder, trained)
+    marker = marker_of_same_run(folder, trained)
     return bool(marker and marker.step == trained.step and all(file.is_present(folder) for file in marker.files))
 
 
-def _marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
+def marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
     if not (folder / EXPORT_MARKER).is_file():
         return None
     marker = ExportMarker.load(folder / EXPORT_MARKER)
     same = marker.data == trained.data and training_identity(marker.config) == training_identity(
-        _without_paths(trained.config)
+        without_paths(trained.config)
     )
     return marker if same else None
 
 
-def _without_paths(config: Config) -> Config:
+def without_paths(config: Config) -> Config:
     """An export gets shared, and where its corpus lay is nobody else's business."""
     config = config.model_copy(
         update={
