@@ -7,6 +7,7 @@ import numpy as np
 from launch.display import printable
 from launch.link_view import LINK_LEGEND, links_of
 from pipeline.config.objectives import PermutationObjective, ShiftedObjective
+from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.tables import CooccurrenceObjective, SampledObjective
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL, WORD
 from pipeline.run_folder import RunFolder
@@ -27,6 +28,7 @@ _TASK_LEGEND = [Piece("[read here→answer]", ("masked",))]
 _NEXT_LEGEND = [Piece("each token predicts the next")]
 _KEPT_LEGEND = [Piece("[=kept by subsampling]", ("kept",))]
 _CELL_LEGEND = [Piece("[word word→count]", ("masked",))]
+_SENTENCE_LEGEND = [Piece("in a sentence with no [SEP], each token predicts the next")]
 
 
 class ExampleView:
@@ -36,6 +38,7 @@ class ExampleView:
         self._is_causal = isinstance(objective, ShiftedObjective)
         self._is_permuted = isinstance(objective, PermutationObjective)
         self.legend = _NEXT_LEGEND if self._is_causal else _ORDER_LEGEND if self._is_permuted else _MASK_LEGEND
+        self.legend = _SENTENCE_LEGEND if isinstance(objective, SentenceTasksObjective) else self.legend
         self.legend = self.legend if objective else _TASK_LEGEND
         self._has_cells = isinstance(objective, CooccurrenceObjective)
         self.legend = _KEPT_LEGEND if isinstance(objective, SampledObjective) else self.legend

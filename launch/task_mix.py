@@ -1,17 +1,21 @@
-"""Saying which of ERNIE 2.0's tasks each phase has examples of, and which are left out."""
+"""Saying which of a method's tasks each phase has examples of, and which are left out."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from pipeline.config.continual import TASKS, mixes_of
+from pipeline.config.sentences import NEEDS, SentenceTasksObjective, task_name
 from pipeline.marks import UPPERCASE
 from pipeline.run_folder import RunFolder
-from pipeline.shards.dataset import Dataset
+from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.sentence_mix import parts_of
 
 _SHARDS_TO_LOOK_AT = 4  # of text, and as many of search pairs
 _SCARCE = 0.005  # of the examples
+_MUCH_CUT_OFF = 0.3
 _NEEDS = {
     "reordering": "documents of three sentences or more. Check corpus.layout",
     "distance": "several documents of several sentences in a shard. Check corpus.layout",
@@ -20,7 +24,9 @@ _NEEDS = {
 
 
 def describe_tasks(manifest: Manifest, run: RunFolder) -> Iterator[str]:
-    """Nothing for another method."""
+    """Nothing for a method that has only one."""
+    if isinstance(manifest.config.objective, SentenceTasksObjective):
+        yield from _sentence_tasks(manifest, manifest.config.objective)
     config, mixes = manifest.config, mixes_of(manifest.config)
     scarce: dict[str, float] = {}
     for phase, mix in enumerate(mixes):
@@ -35,6 +41,29 @@ def describe_tasks(manifest: Manifest, run: RunFolder) -> Iterator[str]:
         yield "Search relevance is left out: it needs search pairs. Add a source with query_field and clicked_field."
     if any(mix.capitalisation for mix in mixes):
         yield from _about_capitals(manifest, run)
+
+
+def _sentence_tasks(manifest: Manifest, objective: SentenceTasksObjective) -> Iterator[str]:
+    config, trained = manifest.config, set[str]()
+    for phase in range(len(config.phase_shares)):
+        shares: dict[str, float] = defaultdict(float)
+        for part in parts_of(manifest, Dataset("train", phase)):
+            shares[task_name(part.task)] += float(part.share)
+        trained |= shares.keys()
+        if len(objective.learns) > 1 or len(shares) > 1:
+            listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+            yield f"Steps by task{f' in phase {phase + 1}' if config.phases else ''}: {listed}."
+    for index, name in enumerate(config.source_names[: len(config.corpus)] if len(trained) > 1 else ()):
+        own = manifest.totals(TRAIN, index)  # Beside a large corpus, the run's own figure would hide it.
+        if own["examples"] and (lost := own["cut_off"] / own["tokens"]) > _MUCH_CUT_OFF:
+            yield f"Source {name} has {lost:.0%} of its tokens cut off. Raise data.seq_len to keep more."
+    given = list(map(task_name, objective.trained_tasks(config)))
+    for name in (name for name in dict.fromkeys([*objective.learns, *given]) if name not in trained):
+        what, how = NEEDS[name.partition("_")[0]]
+        if name not in given:
+            yield f"The {name} task is left out: it needs {what}. Add a source {f'with {how}' if how else 'of text'}."
+        elif not config.source_weights:
+            yield f"The {name} task is left out, as its source gives no examples: it needs {what}, within data.seq_len."
 
 
 def _count(manifest: Manifest, run: RunFolder, dataset: Dataset, pairs: bool) -> np.ndarray:

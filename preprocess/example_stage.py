@@ -50,6 +50,7 @@ class ExampleTask:
     passes: int
     marker: Path
     links: ArrowFile | None = None
+    serves: int = 0  # the method's task, if its sources differ in that
     counts: tuple[Path, ...] = ()  # the markers of its side files of counts
 
     def count_files(self) -> list[ArrowFile]:
@@ -80,19 +81,20 @@ def all_tasks(job: Job) -> list[ExampleTask]:
         raise InputError(problem)
     copies = removals(job, len(shards))
     passes, thresholds = count_passes(job, training), _thresholds(job, shards, copies)
-    in_side_files = {"units", *GRAPH_SETTINGS}
+    in_side_files = {"units", "expansion", *GRAPH_SETTINGS}
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     settings += [config.data.valid_fraction] * isinstance(config.objective, CooccurrenceObjective)
     side_files, counted = unit_files(job), _count_markers(job, shards, copies, thresholds)
     tasks: list[ExampleTask] = []
+    served = config.objective.source_tasks(config)
     for (shard, source), removed, links in zip(shards, copies, link_files(job, len(shards)), strict=True):
         units, below = side_files.get(shard.file.content), thresholds[source]
         files = shard.file, units, removed.file, *filter(None, [links])
-        counts = counted[len(tasks)]
-        key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts))
+        counts, serves = counted[len(tasks)], served[source : source + 1]
+        key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts), *serves)
         marker = job.run.shards / "examples" / f"{key}.json"
-        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links, counts=counts))
+        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links, sum(serves), counts))
     return tasks
 
 
@@ -163,7 +165,7 @@ def _write_examples(job: Job, task: ExampleTask) -> None:
 
 
 def _write_dataset(job: Job, task: ExampleTask, store: Store, dataset: Dataset, documents: np.ndarray) -> ExampleSet:
-    sampler = _sampler(job, dataset)
+    sampler = _sampler(job, dataset).for_task(task.serves)
     passes: list[Columns] = []
     cut_off, subsampled = [], []
     for pass_number in range(task.passes if dataset.split == "train" else 1):

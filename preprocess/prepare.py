@@ -147,7 +147,10 @@ def _check_examples(manifest: Manifest) -> None:
     data, phases = manifest.config.data, range(len(manifest.config.phase_shares))
     if not all(manifest.totals(Dataset("train", phase))["examples"] for phase in phases):
         keys = "objective.min_links" if manifest.entities else "data.valid_fraction or data.seq_len"
-        raise InputError(f"The corpus gives no training examples. Add text, or lower {keys}.")
+        remedy = f"Add text, or lower {keys}"
+        if manifest.config.model.kind == "sentence":
+            remedy = "A document needs several sentences, and a pair must fit. Check corpus.layout and data.seq_len"
+        raise InputError(f"The corpus gives no training examples. {remedy}.")
     manifest.check_weights()
     if not all(manifest.totals(Dataset("valid", phase))["examples"] for phase in phases):
         if data.valid:

@@ -122,12 +122,27 @@ def parallel(once):
 
 
 @pytest.fixture(scope="session")
-def prepared(corpus, parallel, once):
+def inference(once):
+    """A source of 300 pairs, whose label is told by the hypothesis's marks."""
+
+    def write(folder):
+        lines = [line[:40] for text in make_texts(300, seed=8) for line in text.split("\n")]
+        labels = {".": "entailment", "?": "neutral", "!": "contradiction"}
+        rows = [f"{lines[i]}\t{lines[-i][:4]} {mark * 3}\t{labels[mark]}\n" for i, mark in enumerate(".?!" * 100)]
+        (folder / "pairs.tsv").write_text("premise\thypothesis\tlabel\n" + "".join(rows))
+
+    return {"corpus": once("inference", write) / "pairs.tsv", "corpus__format": "inference"}
+
+
+@pytest.fixture(scope="session")
+def prepared(corpus, parallel, inference, once):
     """A recipe's preprocessed run, which tests only read. `bert`'s is made by the real command."""
 
     def prepare(recipe, run):
         if recipe == "bert":
             maskwright("preprocess", recipe, *settings(recipe, corpus=corpus, output=run, preprocess__workers=2))
+        elif recipe == "infersent":
+            prepare_here(recipe, output=run, **inference)
         else:
             prepare_here(recipe, output=run, **(parallel if recipe == "cove" else {"corpus": corpus}))
 

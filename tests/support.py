@@ -48,6 +48,7 @@ SMALL = {
     "wandb.mode": "disabled",
 }
 _LSTM = {"model.ffn_width": None, "model.cells": 40}
+SENTENCE_ENCODERS = ("skip-thoughts", "quick-thoughts", "infersent", "gensen", "use")
 GRAPH = Path(__file__).with_name("graph")
 _TABLES = {"model.ffn_width": None, "train.optimizer.eps": 1e-6}
 # Windows that these short sequences outgrow.
@@ -69,6 +70,11 @@ PER_RECIPE = {
     "elmo": _LSTM
     | {"objective.strand_length": 4, "model.filters": "[8, 8, 8]", "tokenizer.vocab_size": 301, "data.seq_len": 24},
     "ulmfit": _LSTM | {"objective.strand_length": 4},
+    "skip-thoughts": _LSTM,
+    "quick-thoughts": _LSTM | {"objective.candidates": 4},
+    "infersent": _LSTM | {"model.pair_widths": "[24, 24]"},
+    "gensen": _LSTM | {"model.pair_dropout": 0},
+    "use": {"model.ffn_width": None, "objective.candidates": 2},
     "siatl": _LSTM,
     "cove": _LSTM,
     "word2vec": _TABLES | {"objective.subsample": 0.01},
@@ -101,7 +107,7 @@ def dropouts(recipe, rate):
     """Every kind that its model has, as `changes`."""
     lstm = ("input_", "output_", "word_", "weight_")
     kinds = {"ulmfit": lstm, "siatl": lstm, "elmo": (), "cove": ()}.get(recipe, ("attention_",))
-    kinds = () if recipe in TABLES else kinds
+    kinds = () if recipe in SENTENCE_ENCODERS + TABLES else kinds
     return {f"model__{kind}dropout": rate for kind in ("", *kinds)}
 
 

@@ -27,10 +27,10 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
         raise InputError(f"No GPU is visible on {', '.join(bare)}, as on the other nodes. Mend it, or leave it out.")
     processes = sum(machine.processes(config.launch.processes) for machine in machines)
     micro = train.micro_batch_size
-    together = config.finetune.rows_together
+    together, key = config.rows_together, "finetune.norm_group" if config.tasks else "objective.candidates"
     if (train.batch_size // processes if micro == "auto" else micro) % together:
         raise InputError(
-            f"Each micro-batch must hold whole groups of finetune.norm_group={together}. Lower that, "
+            f"Each micro-batch must hold whole groups of {key}={together}. Lower that, "
             f"or change train.batch_size, train.micro_batch_size or the {processes} processes."
         )
     divisor = processes * (1 if micro == "auto" else micro)

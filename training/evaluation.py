@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import torch
 
 from pipeline import events
 from pipeline.config.objectives import NextTokenObjective, StreamObjective
+from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.tables import CountedObjective
 from pipeline.marks import SPECIAL
 from pipeline.run_folder import RunFolder
@@ -47,7 +48,8 @@ def evaluate(
     if isinstance(manifest.config.objective, NextTokenObjective) and not manifest.load_tokenizer(run).has_whole_words:
         share_read = counts["tokens"] / manifest.totals(dataset)["tokens"]
         report["bits_per_byte"] = sums[model.TERM] / math.log(2) / (share_read * _count_bytes(manifest, run, dataset))
-    return report | {"examples": counts["examples"], "predictions": counts[model.TERM]}
+    predictions = counts[model.TERM] if model.TERM in sums else sum(counts[name] for name in sums)
+    return report | {"examples": counts["examples"], "predictions": predictions}
 
 
 def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None, tokens: int) -> Iterator[Batch]:
@@ -55,6 +57,11 @@ def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | 
     objective, reader = config.objective, ExampleReader(manifest, run, dataset)
     sizes = [part.file.rows[0] for _, part in manifest.dataset(dataset)]
     places = islice(((shard, row) for shard, size in enumerate(sizes) for row in range(size)), limit)
+    if isinstance(objective, SentenceTasksObjective):  # A batch has one task, and whole groups of candidates.
+        size = -(-max(1, tokens // config.data.seq_len) // config.rows_together) * config.rows_together
+        for _, block in groupby(places, lambda place: (place[0], place[1] // size)):
+            yield Batch.of([reader.read(0, *place) for place in block])
+        return
     if not isinstance(objective, StreamObjective):
         while examples := [reader.read(0, *place) for place in islice(places, max(1, tokens // config.data.seq_len))]:
             yield Batch.of(examples)

@@ -18,7 +18,7 @@ def fill_masks(trained: Trained, texts: list[str], top_k: int) -> list[dict[str,
     """For each text, `masks` has a list of candidates for each mask in it."""
     config = trained.config
     if not isinstance(config.objective, MaskedObjective | PermutationObjective):
-        if not config.model.layers:
+        if not config.model.layers or config.model.kind == "sentence":
             raise InputError(f"A `{config.recipe}` model knows no mask. Use `maskwright embed` or `evaluate`.")
         if config.model.kind == "bilm":
             raise InputError(f"A `{config.recipe}` model knows no mask. Use `maskwright embed` or `finetune`.")

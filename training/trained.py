@@ -113,6 +113,7 @@ def load_trained(location: str, step: int | None = None) -> Trained:
     tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
     trained = _untrained(marker.config, checkpoint.step, tokenizer, marker.data, marker.progress.phase)
     checkpoint.load_weights(trained.whole, averaged=True)
+    trained.model.attach_run(tokenizer, run)
     if config.tasks and len(config.tasks) == len(marker.config.tasks):  # Their files may have moved since.
         trained = replace(trained, config=marker.config.model_copy(update={"tasks": config.tasks}))
     if config.tasks and (run.initial / INITIAL_MARKER).is_file():

@@ -8,6 +8,7 @@ import pyarrow as pa
 from pipeline.config.objectives import NextTokenObjective, PackedObjective, PermutationObjective, StreamObjective
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.config.schema import Config
+from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.marks import MASKED, SEQUENCE
 from pipeline.ragged import offsets_of
 from pipeline.samplers.example import NO_LABEL, NO_TARGET, Example
@@ -35,7 +36,9 @@ def row_of(example: Example, number: int, config: Config) -> Row:
             "decoder_position_ids": example.target_positions - 1,
             "cross_attention_mask": example.marks & MASKED == 0,
         }
-    if has_token_types(config) or isinstance(objective, BidirectionalObjective | TranslationObjective):
+    if has_token_types(config) or isinstance(
+        objective, BidirectionalObjective | TranslationObjective | SentenceTasksObjective
+    ):
         row["token_type_ids"] = example.segment_ids
     if isinstance(objective, PackedObjective) or getattr(objective, "isolate_documents", False):
         places = np.arange(len(labels))

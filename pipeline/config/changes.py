@@ -5,6 +5,7 @@ from typing import Any
 
 from pipeline.config.phases import DROPOUT_KEYS
 from pipeline.config.schema import Config
+from pipeline.config.sentences import SentenceTasksObjective, task_name
 from pipeline.config.tree import Settings, flatten, settings_of
 from pipeline.errors import InputError
 
@@ -60,6 +61,9 @@ def refuse_fork_changes(parent: Config, fork: Config) -> None:
     for settings, config in ((old, parent), (new, fork)):
         settings |= _fixed(config, ("train.optimizer.kind", "finetune.features", "finetune.answer_steps"))
         settings |= _fixed(config, ("finetune.head", "finetune.layers", "finetune.new_words", "objective.vectors"))
+        if isinstance(config.objective, SentenceTasksObjective):
+            settings |= _fixed(config, ("objective.neighbours", "objective.expansion"))
+            settings["the tasks in corpus"] = list(map(task_name, config.objective.trained_tasks(config)))
         settings["finetune.lm_weight above 0"] = bool(config.finetune.lm_weight)
         settings |= {key: value for key, value in _of_tasks(config).items() if key.endswith(_SHAPE_A_HEAD)}
     remedy = "A fork keeps the model, its heads, the tokenizer and the kind of optimizer. Restore them."

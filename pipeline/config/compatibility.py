@@ -36,6 +36,9 @@ def check_compatibility(config: Config) -> None:
         raise InputError(problem)
     if config.objective.kind != "continual" and any(source.query_field for source in config.sources):
         raise InputError("`query_field` has no effect, as only `ernie2` learns from search pairs. Remove it.")
+    for source in config.sources if config.objective.kind != "sentence_tasks" else ():
+        if source.format in ("inference", "trees"):
+            raise InputError(f"format={source.format} is for the sentence encoders, such as `gensen`. Remove it.")
     for phase in config.in_phases:
         for problem in (*_model_problems(phase), *_position_problems(phase), *_length_problems(phase)):
             raise InputError(problem)
@@ -98,7 +101,7 @@ def _model_problems(config: Config) -> Iterator[str]:
 
 
 def _block_problems(config: Config) -> Iterator[str]:
-    if config.model.kind == "transformer" and not config.finetune.features:
+    if getattr(config.model, "encoder", config.model.kind) == "transformer" and not config.finetune.features:
         return
     if config.train.optimizer.kind == "muon":
         yield "Muon trains a Transformer's blocks, and this run trains none. Set train.optimizer.kind=adamw."

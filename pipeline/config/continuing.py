@@ -23,6 +23,7 @@ from pipeline.config.objectives import (
 )
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.tables import CooccurrenceObjective, ParagraphObjective, WindowObjective
 from pipeline.config.tree import Settings, sections_in
 from pipeline.errors import InputError
@@ -33,12 +34,13 @@ INITIAL_MARKER = "marker.json"
 
 # They neither shape the weights nor change what they mean.
 _FREE = {f"model.{name}" for name in ("init_std", "position_init_std", "memory", "locked_dropout", "samples")}
-_FREE |= {*phases.DROPOUT_KEYS}
+_FREE |= {*phases.DROPOUT_KEYS, "model.pair_dropout"}
 _NO_FUSION: Settings = {"model.fusion_layers": 0, "model.entity_width": None, "model.entity_heads": None}
 # Weights carry over among the methods of one family.
 _FAMILIES: dict[type[BaseObjective], str] = {
     MaskedObjective: "fills in masked tokens",
     NextTokenObjective: "predicts the next token",
+    SentenceTasksObjective: "gives a sentence one vector",
     PermutationObjective: "predicts tokens in a random order",
     FragmentObjective: "has an encoder and a decoder",
     BidirectionalObjective: "predicts words in both directions",

@@ -43,6 +43,11 @@ def gather_tasks(settings: Settings, absolute: Callable[[str, Any], Any]) -> Set
 
 def finetuning_defaults(pretraining: Settings, preset: str, origin: Config, chosen: Settings) -> Settings:
     """`pretraining` has the model's own settings, and `chosen` the user's."""
+    if origin.model.kind == "sentence":
+        raise InputError(
+            f"A `{origin.recipe}` model is used frozen, and has no fine-tuning. `maskwright evaluate MODEL "
+            "task=classify train_file=… valid_file=…` fits a classifier on its vectors, and `embed` writes them."
+        )
     if not origin.model.layers:
         raise InputError(
             f"A `{origin.recipe}` model is tables of vectors, with no layer to fine-tune. `maskwright evaluate MODEL "

@@ -29,6 +29,7 @@ from pipeline.config.recurrent import (
     TranslationObjective,
     TranslatorConfig,
 )
+from pipeline.config.sentences import SentenceEncoderConfig, SentenceTasksObjective
 from pipeline.config.tables import (
     CooccurrenceObjective,
     DocumentTablesConfig,
@@ -53,6 +54,7 @@ Objective = Annotated[
     | EntityObjective
     | RegularisedObjective
     | SentenceObjective
+    | SentenceTasksObjective
     | BidirectionalObjective
     | TranslationObjective
     | WindowObjective
@@ -67,7 +69,13 @@ def _with_kind(model: Any) -> Any:
 
 
 AnyModel = Annotated[
-    TransformerConfig | LstmConfig | BilmConfig | TranslatorConfig | WordTablesConfig | DocumentTablesConfig,
+    TransformerConfig
+    | LstmConfig
+    | BilmConfig
+    | TranslatorConfig
+    | SentenceEncoderConfig
+    | WordTablesConfig
+    | DocumentTablesConfig,
     Field(discriminator="kind"),
     BeforeValidator(_with_kind),
 ]

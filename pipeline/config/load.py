@@ -17,6 +17,7 @@ from pipeline.config.compatibility import check_compatibility
 from pipeline.config.finetuning import finetuning_defaults, gather_tasks, with_task_prefixes
 from pipeline.config.kinds import SIDE_FILE_KEYS, Objective
 from pipeline.config.schema import Config
+from pipeline.config.sentences import ENCODER_SHAPES
 from pipeline.config.source import as_sources
 from pipeline.config.tree import (
     MAPPING_KEYS,
@@ -34,7 +35,7 @@ from pipeline.places import place
 from pipeline.storage import check_format_version
 
 FORMAT_VERSION = 1
-_LOCAL_KEYS = (*SIDE_FILE_KEYS, "launch.hostfile")
+_LOCAL_KEYS = (*SIDE_FILE_KEYS, "objective.expansion", "launch.hostfile")
 PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
 _KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.)?(labels|name|columns)"
@@ -97,7 +98,10 @@ def _from_recipe(name: str, chosen: Settings, written: Settings, given: Settings
     size = chosen.get("model.size", recipe.settings["model.size"])
     if written.get("model.size", size) != size and (fixed := sorted(recipe.sized_keys & (written.keys() - given))):
         raise InputError(f"model.size={size} cannot take effect, as {name} sets {', '.join(fixed)}. Remove those.")
-    return _for_objective(recipe.settings_at(str(size)), chosen)
+    settings = _for_objective(recipe.settings_at(str(size)), chosen)
+    if (own := settings.get("model.encoder")) and (encoder := chosen.get("model.encoder", own)) != own:
+        settings |= ENCODER_SHAPES.get(str(encoder), {})
+    return settings
 
 
 def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:

@@ -25,6 +25,10 @@ class BaseObjective(Section):
         """One phase's objective, with what its validation takes from the run's other phases."""
         return self
 
+    def source_tasks(self, config: "Config") -> list[int]:
+        """For each of `config.sources`, in a method that gives each step to one task: which it serves. Else empty."""
+        return []
+
     def problems(self, config: "Config") -> Iterator[str]:
         """What else in a pretraining run's settings the method cannot honour."""
         return iter(())

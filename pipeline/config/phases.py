@@ -25,6 +25,9 @@ _MUST_NOT_DIFFER = (
     "objective.span_boundary",
     "objective.units",
     "objective.vectors",
+    "objective.expansion",
+    "objective.learns",
+    "objective.neighbours",
     "train.optimizer.kind",
 )
 

@@ -15,6 +15,7 @@ from pipeline.config.objectives import MaskedObjective
 from pipeline.config.passthrough import read_passthrough
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.section import Auto, Count, NonNegative, Positive, Rate, Seconds, Section, Share, Text
+from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.source import Source, Sources
 from pipeline.config.tasks import FinetuneConfig, Task
 
@@ -281,6 +282,13 @@ class Config(Section):
     @property
     def writes_translations(self) -> bool:
         return any(task.task == "seq2seq" for task in self.tasks)
+
+    @property
+    def rows_together(self) -> int:
+        """Rows that interact, and that no micro-batch may divide."""
+        if isinstance(self.objective, SentenceTasksObjective):
+            return self.objective.candidates or 1
+        return self.finetune.rows_together
 
     @property
     def task_names(self) -> list[str]:

@@ -25,8 +25,11 @@ class Source(Section):
     """What the metrics call this source, if not after its path."""
     weight: NonNegative | None = None
     """Its share of the training examples, relative to the other sources'. Unset for all: by their sizes."""
-    format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "wet"] = "auto"
-    """`auto` goes by each file's first bytes and name. Compression is always detected."""
+    format: Literal[
+        "auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "wikiextractor", "wet", "inference", "trees"
+    ] = "auto"
+    """`auto` goes by each file's first bytes and name. Compression is always detected. For the sentence encoders,
+    `inference` is a table of labelled pairs, and `trees` are bracketed parse trees; neither is detected."""
     encoding: Annotated[Text, AfterValidator(codec_name)] = "auto"
     """Such as `cp1252` or `gb18030`. A file that has a byte order mark, or is plainly UTF-8, is still read as that."""
     field: Text | None = None
@@ -59,6 +62,17 @@ class Source(Section):
     """For `ernie2`'s search relevance: the field or column with the query for which the text was shown."""
     clicked_field: Text | None = None
     """With `query_field`, the one that says whether the text was then clicked: true or false, 1 or 0, yes or no."""
+    hypothesis_field: Text | None = None
+    """With `format=inference`, the hypothesis's field or column, if it is not detected. `field` is the premise's."""
+    label_field: Text | None = None
+    """The same for the label."""
+
+    @model_validator(mode="after")
+    def _only_inference_has_labels(self) -> Self:
+        for key in ("hypothesis_field", "label_field"):
+            if getattr(self, key) and self.format != "inference":
+                raise ValueError(f"`{key}` has no effect without format=inference. Add that, or remove it.")
+        return self
 
     @model_validator(mode="after")
     def _lines_to_join(self) -> Self:

@@ -12,6 +12,7 @@ from pipeline.samplers.packing import DocumentSentencesSampler, FullSentencesSam
 from pipeline.samplers.pairs import PairSampler
 from pipeline.samplers.permutation import PermutationSampler
 from pipeline.samplers.recurrent import BidirectionalSampler, RegularisedSampler, SentenceSampler
+from pipeline.samplers.sentences import SentenceTasksSampler
 from pipeline.samplers.task import TaskFiller
 from pipeline.samplers.translation import TranslationSampler
 from pipeline.samplers.unified import UnifiedSampler
@@ -35,6 +36,7 @@ _SAMPLERS: dict[str, type[Sampler]] = {
     "entities": EntitySampler,
     "regularised_stream": RegularisedSampler,
     "sentence": SentenceSampler,
+    "sentence_tasks": SentenceTasksSampler,
     "bidirectional": BidirectionalSampler,
     "translation": TranslationSampler,
     "cbow": WindowSampler,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -93,6 +93,10 @@ class Filler(ABC, Generic[Settings]):
 class Sampler(Filler[Settings]):
     def shuffled(self, documents: np.ndarray, pass_number: int, shard: str) -> np.ndarray:
         return documents[permutation(self.key("cut", pass_number, shard), len(documents))]
+
+    def for_task(self, task: int) -> Self:
+        """For a shard, in a method whose sources each serve one of its tasks."""
+        return self
 
     @abstractmethod
     def cut(self, store: Store, documents: np.ndarray, pass_number: int, shard: str) -> Cuts:

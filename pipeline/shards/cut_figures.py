@@ -10,8 +10,10 @@ from pipeline.ragged import Ragged
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.continual import ContinualSampler
 from pipeline.samplers.example import NO_LABEL
+from pipeline.samplers.sentences import SentenceTasksSampler
 from pipeline.shards.figures import Figure
 from pipeline.shards.sample import StoredPass
+from pipeline.shards.sentence_figures import sentence_figures
 from pipeline.shards.task_figures import task_figures
 
 _MODES = ("bidirectional", "left_to_right", "right_to_left", "sequence_to_sequence")
@@ -24,6 +26,9 @@ def random_pair_label(objective: object) -> int:
 def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
     if isinstance(sampler, ContinualSampler):
         yield from task_figures(passes, sampler)
+        return
+    if isinstance(sampler, SentenceTasksSampler):
+        yield from sentence_figures(passes, sampler)
         return
     if not isinstance(sampler.objective, PairedObjective | PermutationObjective):
         yield _reads(passes, sampler)

@@ -1,14 +1,17 @@
-"""A run's own copy of its word vectors, a row for each token."""
+"""A run's own copy of its word vectors, a row for each token, and of those that expand its vocabulary."""
 
 from typing import cast
 
 import numpy as np
 
+from pipeline.errors import DamagedError
+from pipeline.ragged import offsets_of
 from pipeline.run_folder import RunFolder
-from pipeline.shards.arrow_file import ArrowFile
+from pipeline.shards.arrow_file import ArrowFile, Strings
 from pipeline.storage import Marker
 
 _MARKER = "word-vectors.json"
+_EXPANSION = "expansion.json"
 
 
 class _Stored(Marker):
@@ -23,3 +26,16 @@ def save_vectors(vectors: np.ndarray, run: RunFolder) -> None:
 def load_vectors(run: RunFolder) -> np.ndarray:
     (columns,) = _Stored.load(run.manifest.with_name(_MARKER)).file.read(run.manifest.parent)
     return cast(np.ndarray, columns["vector"])
+
+
+def save_expansion(words: list[bytes], vectors: np.ndarray, run: RunFolder) -> None:
+    spelled = Strings(np.frombuffer(b"".join(words), np.uint8), offsets_of(list(map(len, words))))
+    file = ArrowFile.write(run.manifest.parent, "expansion.arrow", [{"word": spelled, "vector": vectors}])
+    _Stored(file=file).save(run.manifest.with_name(_EXPANSION))
+
+
+def load_expansion(run: RunFolder) -> tuple[list[bytes], np.ndarray]:
+    if not (marker := run.manifest.with_name(_EXPANSION)).is_file():
+        raise DamagedError(f"{marker} is missing. Remove {run.manifest}, and run `maskwright preprocess` again.")
+    (columns,) = _Stored.load(marker).file.read(run.manifest.parent)
+    return [columns["word"][row].tobytes() for row in range(len(columns["word"]))], cast(np.ndarray, columns["vector"])

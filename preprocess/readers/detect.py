@@ -68,6 +68,8 @@ def _detect(file: CorpusFile) -> Form:
     source, is_whole = file.source, len(raw) < BLOCK_SIZE
     if found := never_text(raw):
         raise InputError(f"{file.location} is {found[0]}, which Maskwright cannot read. {found[1]}")
+    if source.format == "inference":
+        return Form("inference", compression)
     if (columnar := _COLUMNAR.match(raw)) and source.format not in ("auto", columnar.lastgroup):
         raise InputError(f"{file.location} is {columnar.lastgroup}, not {source.format}. Remove {file.key}.format.")
     if columnar and source.parallel:
@@ -90,7 +92,7 @@ def _detect(file: CorpusFile) -> Form:
     if source.parallel:
         return form
     if name not in ("text", "csv", "tsv"):
-        return form if name in ("wikiextractor", "wet") else _with_fields(file, form)
+        return form if name in ("wikiextractor", "wet", "trees") else _with_fields(file, form)
 
     lines = io.StringIO(head.decode(errors="replace"), newline="\n").readlines()
     whole_lines = lines if is_whole else lines[:-1] or lines

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pipeline.errors import InputError
 from preprocess.readers.columnar import read_columns
 from preprocess.readers.form import Form
+from preprocess.readers.inference import read_inference
 from preprocess.readers.json_records import read_json, read_jsonl
 from preprocess.readers.parallel import read_parallel
 from preprocess.readers.pieces import Cursor, Piece
@@ -12,6 +13,7 @@ from preprocess.readers.plain import read_plain
 from preprocess.readers.records import BadRecord, Document, Record, Unreadable
 from preprocess.readers.streams import BLOCK_SIZE, open_raw
 from preprocess.readers.tables import read_table
+from preprocess.readers.trees import read_trees
 from preprocess.readers.wet import read_wet
 from preprocess.readers.wiki import read_wiki
 
@@ -25,6 +27,8 @@ _READERS: dict[str, Callable[[Cursor], Iterator[Record]]] = {
     "wikiextractor": read_wiki,
     "wet": read_wet,
     "parallel": read_parallel,
+    "inference": read_inference,
+    "trees": read_trees,
 }
 
 

@@ -12,6 +12,8 @@ _NAMES = {
     "wikiextractor": "wikiextractor's <doc> form",
     "wet": "Common Crawl WET",
     "parallel": "parallel text, a pair on each line",
+    "inference": "inference pairs",
+    "trees": "bracketed trees",
 }
 
 
@@ -61,4 +63,6 @@ class Form:
             fields += tuple(zip(("query", "click"), self.search or (), strict=False))
             parts = [str(self.table or _NAMES[self.format]), *(f"{kind} in `{name}`" for kind, name in fields)]
             parts += ["from wikiextractor"] * self.escaped
+        if self.format == "inference":  # Its reader finds the rest.
+            return parts[0]
         return f"{', '.join(parts)} ({', '.join(filter(None, (self.encoding.upper(), self.compression)))})"

@@ -11,6 +11,7 @@ from preprocess.readers.detect import detect_form
 from preprocess.readers.documents import error_at, read_records
 from preprocess.readers.files import CorpusFile
 from preprocess.readers.form import Form
+from preprocess.readers.inference import read_pairs
 from preprocess.readers.parallel import check_parallel
 from preprocess.readers.pieces import Cursor, Piece
 from preprocess.readers.records import BadRecord, Document
@@ -22,9 +23,10 @@ _HOPELESS_RUN = 1000
 _NESTED = ("jsonl", "json", "parquet", "arrow")
 # For each setting, the formats on which it has an effect, and a name for their files.
 _APPLIES_TO = {
-    "field": ((*_NESTED, "csv"), "file with fields or columns"),
+    "field": ((*_NESTED, "csv", "inference"), "file with fields or columns"),
     **dict.fromkeys(("layout", "wrapped"), (("text",), "plain-text file")),
-    **dict.fromkeys(("delimiter", "quoted", "header"), (("csv",), "CSV or TSV file")),
+    **dict.fromkeys(("delimiter", "quoted"), (("csv",), "CSV or TSV file")),
+    "header": (("csv", "inference"), "CSV or TSV file"),
     **{f"{kind}_field": (_NESTED, "JSON, Parquet or Arrow file") for kind in ("words", "entities", "phrases", "turns")},
 }
 
@@ -35,7 +37,9 @@ def probe_source(source: Source, files: list[CorpusFile]) -> None:
     spread = files[:: -(-len(files) // _FILES_TO_PROBE)]
     forms = {file: detect_form(file) for file in fetched_ahead(spread)}
     is_whole = len(forms) == len(files)
-    for has_fields in (True, False):  # Plain text beside them must not hide a wrong field.
+    if source.format == "inference":  # Which columns were taken is for the user to check.
+        events.notice(read_pairs(files[0]).description)
+    for has_fields in () if source.format == "inference" else (True, False):  # Plain text must not hide a wrong field.
         _look_for_documents({file: form for file, form in forms.items() if bool(form.field) == has_fields})
     for key, lack in _idle_settings(source, forms.values()).items():
         if is_whole:
@@ -52,7 +56,7 @@ def _idle_settings(source: Source, forms: Collection[Form]) -> dict[str, str]:
     encodings = {form.encoding for form in forms if form.unit == "line"}
     if (
         source.encoding != "auto"
-        and not source.parallel
+        and not (source.parallel or source.format == "inference")
         and not any(name.startswith(source.encoding) for name in encodings)
     ):
         idle["encoding"] = f"text file in {source.encoding}"

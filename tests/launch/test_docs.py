@@ -25,6 +25,9 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
         Path("text.en").write_text("Storms rattled the shutters.\n")
         Path("text.de").write_text("Der Sturm war laut.\n")
         given += ["corpus=text.en", "corpus.parallel=text.de"]
+    if recipe == "infersent":
+        Path("pairs.tsv").write_text("premise\thypothesis\tlabel\nStorms rattled the shutters.\tAll was calm.\t2\n")
+        given += ["corpus=pairs.tsv", "corpus.format=inference"]
     if recipe == "ernie-thu":
         Path("triples.tsv").write_text("cape_wrath\tin\tscotland\nnew_orleans\tin\tlouisiana\n")
         Path("names.tsv").write_text("cape_wrath\tCape Wrath\nnew_orleans\tNew Orleans\n")

@@ -253,9 +253,8 @@ def test_mistakes_in_a_file_are_placed(tmp_path, text, message):
 def test_every_size_survives_being_written(recipe, tmp_path):
     file = tmp_path / "run.yaml"
     for size in recipes.load(recipe).sizes:
-        config = load_config(
-            recipe, [f"model.size={size}", "corpus=a b: 'c'\n#d", *["corpus.parallel=e"] * (recipe == "cove")]
-        )
+        needed = {"cove": ["corpus.parallel=e"], "infersent": ["corpus.format=inference"]}.get(recipe, [])
+        config = load_config(recipe, [f"model.size={size}", "corpus=a b: 'c'\n#d", *needed])
         file.write_text(as_yaml(config))
         assert load_config(str(file)) == config
         file.write_text(re.sub(r" size: \w+", f" size: {size}", describe_recipe(recipe, [])))

@@ -27,7 +27,7 @@ from tests.pipeline.sampling import (
     seq_lens,
     store_of,
 )
-from tests.support import PLAIN_VOCABULARY
+from tests.support import PLAIN_VOCABULARY, SENTENCE_ENCODERS
 
 
 @pytest.fixture
@@ -43,6 +43,7 @@ PHASES = {"ernie": 3, "ernie2": 4}
 SPECIAL_TARGETS = {"mass": {SEP}, "xlnet": {EOD}, "t-dmca": {SEP, EOD}, "elmo": {CLS, SEP}, "cove": {SEP}} | {
     name: {EOD} for name in ("gpt", "gpt2", "llama", "transformer-xl", "ulmfit", "siatl")
 }
+SPECIAL_TARGETS |= {"skip-thoughts": {SEP}, "gensen": {SEP}}
 
 
 def own_places(recipe, sampler, example):
@@ -88,6 +89,9 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
         false_turns += example.labels.get("dialogue_label") == 0
 
     reached = sum(map(len, documents)) - cuts.cut_off
+    if recipe in SENTENCE_ENCODERS:  # A sentence is also in its neighbours' rows, and a lone one in none.
+        assert len(set(own)) == reached and (recipe != "quick-thoughts" or len(own) == sum(map(len, documents)))
+        return
     if false_turns:  # The test of dialogues tells them from the true ones.
         assert len(set(own)) >= reached
     else:
@@ -141,6 +145,8 @@ def test_each_phase_trains_on_draws_of_its_own_and_validates_alike():
 def test_a_million_tokens_beside_documents_of_one(recipe, rates):
     if recipe == "cove":
         pytest.skip("None of these is a pair that fits")
+    if recipe == "infersent":
+        pytest.skip("None of these is a labelled pair")
     store = store_of([sentences(1), random_marks(1_000_001, *rates, False, 0), sentences(1)])
     sampler = sampler_for(recipe, 127)
     cuts = cut_all(sampler, store)
@@ -153,6 +159,9 @@ def test_a_million_tokens_beside_documents_of_one(recipe, rates):
     for first, size in zip((store.tokens.offsets[document] + start).tolist(), length.tolist(), strict=True):
         covered[first : first + size] = True
     assert covered.sum() + cuts.cut_off >= 1_000_003
+    if recipe in SENTENCE_ENCODERS:  # A lone sentence has no neighbour, but may be a candidate.
+        assert cuts.cut_off == (0 if recipe == "quick-thoughts" else 2)
+        return
     # Only pairs lose text, and much only where one sentence is far longer than a row.
     assert cuts.cut_off <= (0 if recipe not in RANDOM_LABEL else 250_000 if any(rates) else 1_000_003)
 

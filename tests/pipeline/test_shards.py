@@ -109,7 +109,7 @@ def test_a_stored_pass_of_real_text_is_small(real_data, tmp_path):
     changes = {"corpus": tmp_path / "text.jsonl", "data__dir": tmp_path / "data", "data__shard_size": None}
     changes |= {"tokenizer__vocab_size": 8192, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": False}
     costs = {}
-    for name in sorted({*recipes.names()} - {"cove"}):
+    for name in sorted({*recipes.names()} - {"cove", "infersent"}):
         if name == "glove":  # Its examples hold no text.
             continue
         run, manifest = opened(prepare_here(name, output=tmp_path / name, data__seq_len=128, data__passes=1, **changes))
@@ -118,6 +118,7 @@ def test_a_stored_pass_of_real_text_is_small(real_data, tmp_path):
             text_tokens = part.file.read(run.shards)[0]["ranges"].values[:, 2].sum()
             costs[name] = max(costs.get(name, 0), round(float(part.file.size / text_tokens), 2))
     print("Bytes for each example token, without the special ones:", costs)
+    assert costs.pop("quick-thoughts") <= 1.2  # A row is one sentence.
     assert all(cost <= (2 if name in ("xlnet", "mass", "ernie2") else 1) for name, cost in costs.items()), costs
 
 

@@ -19,6 +19,7 @@ from pipeline.shards.manifest import Manifest
 from preprocess.encode import DocumentEncoder
 from tests.support import (
     RECURRENT,
+    SENTENCE_ENCODERS,
     TABLES,
     json_lines,
     jsonl,
@@ -48,12 +49,15 @@ def test_every_document_is_stored_or_counted(prepared, recipe, capsys):
     report = verify_run(prepared(recipe))
     show_documents(prepared(recipe), None, as_json=True)
     stored = {row["id"]: " ".join(row["text"].split()) for row in map(json.loads, capsys.readouterr().out.splitlines())}
+    if recipe == "infersent":
+        assert report["documents"] == len(stored) == 300
+        return
     if recipe in ("cove", "elmo"):  # One has other text, and the other unknown words.
         assert (report["documents"], len(stored)) == (600 if recipe == "cove" else 245,) * 2
         return
     texts = [text for count, seed in ((120, 1), (110, 2), (5, 3), (5, 4), (5, 5)) for text in make_texts(count, seed)]
     assert (report["documents"], report["dropped"]) == (245, {"empty": 2})
-    if recipe in RECURRENT + TABLES:  # Whole words keep no spaces.
+    if recipe in RECURRENT + SENTENCE_ENCODERS + TABLES:  # Whole words keep no spaces.
         texts = [re.sub("([.!?])", r" \1", text) for text in texts]
     assert sorted(text.lower() for text in stored.values()) == sorted(" ".join(text.lower().split()) for text in texts)
     assert {"large-0", "packed-109", "small-0.txt@0"} <= stored.keys()
@@ -110,7 +114,7 @@ def test_runs_that_share_a_folder_tokenise_once_and_mine_once(bert_run, corpus, 
     shared = {"corpus": corpus, "data__dir": data, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": True}
     stores = modified(data / "store")
     with mock.patch.object(DocumentEncoder, "encode", side_effect=AssertionError("tokenised again")):
-        for name in sorted({*recipes.names()} - {*RECURRENT, *TABLES}):
+        for name in sorted({*recipes.names()} - {*RECURRENT, *SENTENCE_ENCODERS, *TABLES}):
             other = manifest_of(prepare_here(name, output=tmp_path / name, seed=1, **shared))
             assert other.tokenizer == manifest_of(bert_run).tokenizer
         units = modified(data / "units")

@@ -66,11 +66,15 @@ def test_the_whole_validation_set_scores_as_in_training(prepared, recipe):
     if recipe == "ulmfit":
         pytest.skip("`evaluate` carries its state past the strands' ends, as test_recurrent.py checks")
     model, (_, run), carried = oracle.randomised(root, **changes).model, open_run(root), Carried()
-    batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 10**6, oracle.one_process(5), rank=0)]
+    layout = oracle.one_process(5 * Manifest.of(run).config.rows_together)
+    batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 10**6, layout, rank=0)]
     total = sum(model(batch, carried)[model.TERM].loss.item() for batch in batches)
     report = evaluated(model, root)
     if recipe == "word2vec":  # A word that is alone in its line is not predicted.
         batches = [replace(batch, target_ids=batch.extras["word_target"]) for batch in batches]
-    assert report["predictions"] == sum(len(batch.target_ids) for batch in batches)
+    if recipe in ("quick-thoughts", "infersent", "use"):  # They predict for rows, and no token.
+        assert report["predictions"] == sum(model.counts(batch)[model.TERM] for batch in batches) > 0
+    else:
+        assert report["predictions"] == sum(len(batch.target_ids) for batch in batches)
     assert report[model.TERM] == pytest.approx(total / report["predictions"], abs=1e-5)
     assert (report["bits_per_byte"] is None) == (model.TERM != "lm_loss" or recipe in RECURRENT)

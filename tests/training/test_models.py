@@ -17,11 +17,12 @@ from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from tests.support import RECURRENT, TABLES
+from tests.support import RECURRENT, SENTENCE_ENCODERS, TABLES
 from tests.training import oracle, reference
 from training.data.batch import Batch
+from training.layers.cross_entropy import Score
 from training.layers.state import Carried
-from training.models import build_model
+from training.models import build_model, sentence_heads
 from training.models.language_model import LanguageModel
 from training.monitoring.utilisation import count_flops
 
@@ -61,6 +62,8 @@ def test_no_prediction_sees_what_its_method_hides(prepared, recipe):
     """Every input of several rows is changed in turn."""
     if recipe in TABLES:
         pytest.skip("Their examples list each prediction's inputs, which test_tables.py holds to the same")
+    if recipe in SENTENCE_ENCODERS:
+        pytest.skip("They predict from vectors, which test_sentences.py holds to the same")
     changes = {"modernbert": {"model__local_window": "null"}, "t-dmca": {"model__block_size": "null"}}.get(recipe, {})
     model = oracle.randomised(prepared(recipe), **changes).model
     batch = oracle.whole_batch(prepared(recipe), step=1, batch_size=12 if recipe == "unilm" else 4)
@@ -267,13 +270,17 @@ def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
         loss = sum(score.loss for score in scores.values())
         results.append([loss, torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(model.parameters())))])
     torch.testing.assert_close(*results, rtol=1e-2, atol=0)
-    assert results[0] != results[1]
+    assert (results[0] == results[1]) == (recipe == "quick-thoughts")  # It has only GRUs and scores, both in fp32.
 
 
 def test_every_model_can_leave_the_cpu(prepared, recipe):
     """A tensor made on the wrong device fails on `meta` as it would on a GPU."""
     changes = PLAIN_SOFTMAX if recipe == "transformer-xl" else {}  # A cluster's size depends on the values.
     model, carried = oracle.randomised(prepared(recipe), **changes).model.to("meta"), Carried()
+    if recipe in SENTENCE_ENCODERS:
+        with mock.patch.object(sentence_heads, "vocabulary_loss", lambda *given: Score(F.linear(*given[:3]), given[3])):
+            assert model(oracle.whole_batch(prepared(recipe)).to(torch.device("meta")))[model.TERM].loss.is_meta
+        return
     with mock.patch.object(
         LanguageModel, "token_loss", lambda self, states, _: LanguageModel.token_logits(self, states).sum()
     ):

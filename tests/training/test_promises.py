@@ -12,7 +12,7 @@ from pipeline import recipes
 from pipeline.config.load import load_config
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
-from tests.support import RECURRENT, TABLES, dropouts, settings
+from tests.support import RECURRENT, SENTENCE_ENCODERS, TABLES, dropouts, settings
 from tests.training import oracle
 from tests.training.group import curve, final_state, run_in_group
 from training.checkpoints.folder import Checkpoint
@@ -66,6 +66,10 @@ REGROUPED = Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")
 
 def settings_of(recipe, changes):
     changes = BASE | ({"train__clip": 0.05} if recipe in RECURRENT else {}) | changes  # Their gradients start small.
+    if recipe in SENTENCE_ENCODERS:  # Their gradients start smaller still.
+        changes |= {"train__clip": 0.005, "train__lr": 1e-2}
+    if recipe == "quick-thoughts":  # In a run of two, the only other sentence is the neighbour.
+        changes["train__micro_batch_size"] = max(4, changes["train__micro_batch_size"])
     if recipe in ("ulmfit", "siatl") and changes["train__lr"] == BASE["train__lr"]:  # And so do their states.
         changes["train__lr"] = 2e-2
     if recipe in TABLES:  # They start near zero, where the gradient is too.

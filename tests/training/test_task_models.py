@@ -9,7 +9,7 @@ from pipeline.errors import InputError
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
 from preprocess.task_files import read_task
-from tests.support import TABLES, dropouts
+from tests.support import SENTENCE_ENCODERS, TABLES, dropouts
 from tests.tasks import KINDS, before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
 from training import task_metrics
@@ -37,8 +37,8 @@ def batches_by_step(root, size=16):
 def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
     """From the files, through the shards, to the decoded answers: a label or a position that is off would show."""
     model, kinds = pretrained(prepared(recipe), tmp_path / "model"), KINDS[: 6 + (recipe in WRITERS)]
-    if recipe in TABLES:
-        with pytest.raises(InputError, match="no layer to fine-tune"):
+    if recipe in SENTENCE_ENCODERS + TABLES:
+        with pytest.raises(InputError, match="no layer to fine-tune" if recipe in TABLES else "is used frozen"):
             prepare_finetuning(model, tmp_path / "run", [task_of("classify", tmp_path)])
         return
     if recipe not in WRITERS:

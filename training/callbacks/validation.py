@@ -10,7 +10,7 @@ from training.data.loader import validation_batches
 from training.engine import Engine
 from training.loop import Row, is_due
 
-# Beyond this many, a corpus's sources are only a list of its files, unless they have weights.
+# Beyond this many, a corpus's sources are only a list of its files, unless they differ in weight or task.
 _MOST_SOURCES = 32
 
 
@@ -20,7 +20,8 @@ class Validation:
         found = sorted({shard.source for shard, part in manifest.dataset(dataset) if part.file.rows[0]})
         found = [] if isinstance(config.objective, CooccurrenceObjective) else found  # A cell is of all sources.
         weights = dict(enumerate([] if config.data.valid else config.source_weights))
-        sources: list[int | None] = [*found] if found[1:] and (weights or len(found) <= _MOST_SOURCES) else [None]
+        are_apart = weights or len(found) <= _MOST_SOURCES or len({*config.objective.source_tasks(config)}) > 1
+        sources: list[int | None] = [*found] if found[1:] and are_apart else [None]
         limit, place = -(-engine.config.train.eval_examples // len(sources)), (engine.layout, dist.get_rank())
         self._engine, self._names = engine, config.source_names
         self._batches = {one: validation_batches(manifest, run, limit, *place, dataset.phase, one) for one in sources}

@@ -13,8 +13,8 @@ from pipeline.draws import derive_key
 class Mixer:
     """The first source takes its share of the draws, evenly spaced; the second its share of the rest; and so on."""
 
-    def __init__(self, weights: Sequence[float], seed: int) -> None:
-        exact = list(map(Fraction, weights))
+    def __init__(self, weights: Sequence[float | Fraction], seed: int) -> None:
+        exact = [Fraction(weight) for weight in weights]
         self._shares = [(weight / sum(exact[index:])).as_integer_ratio() for index, weight in enumerate(exact)]
         # Each lane starts elsewhere in the pattern, so that a step's rows do not all take the same source.
         self._offset = cache(lambda lane, source: derive_key(seed, "mix", lane, source) % 2**32)

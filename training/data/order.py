@@ -7,16 +7,19 @@ are mixed by weight each go through their own passes.
 """
 
 import heapq
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from pipeline.config.objectives import StreamObjective
+from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.draws import derive_key, permutation, permute
 from pipeline.ragged import offsets_of
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.sentence_mix import parts_of
 from training.data.address import Address
 from training.data.mixer import Mixer
 from training.data.task_order import TaskOrder
@@ -24,7 +27,7 @@ from training.data.task_order import TaskOrder
 WINDOW = 16  # shards
 _MOST_LANES = 64
 
-Mix = list[tuple[float, np.ndarray]]  # each source's weight and shards
+Mix = list[tuple[float | Fraction, np.ndarray]]  # each source's weight and shards
 
 
 class Order:
@@ -91,6 +94,26 @@ class Order:
         return self._parts[part][lane // sharing], drawn * sharing + lane % sharing
 
 
+class BlockOrder(Order):
+    """Reads blocks of consecutive examples: sentences of like length, or a run of them. The mix is one of blocks.
+
+    A block is a whole step, so all processes take the same task. A shard's last block may run past its end.
+    """
+
+    def __init__(self, counts: np.ndarray, batch_size: int, block: int, seed: int, mix: Mix) -> None:
+        super().__init__(-(-counts // block), 1, seed, mix=mix)
+        self._block, self._batch_size = block, batch_size
+        self.strands_in_first_pass *= block
+
+    def locate(self, step: int, rows: range) -> list[Address]:
+        places = [divmod(step * self._batch_size + row, self._block) for row in rows]
+        firsts = {number: Order.locate(self, number, range(1))[0] for number in dict(places)}
+        return [firsts[number]._replace(row=firsts[number].row * self._block + row) for number, row in places]
+
+    def shards_ahead(self, step: int, rows: range) -> list[int]:
+        return super().shards_ahead(step * self._batch_size // self._block, range(1))
+
+
 def training_order(manifest: Manifest, phase: int, batch_size: int) -> Order | TaskOrder:
     dataset = Dataset("train", phase)
     if manifest.config.tasks:
@@ -108,9 +131,14 @@ def order_of(manifest: Manifest, dataset: Dataset, batch_size: int, source: int 
     objective = None if config.tasks else config.objective
     strand_length = objective.strand_length if isinstance(objective, StreamObjective) else 1
     weights = config.source_weights if dataset.split == "train" else []
-    mix = [(weight, np.flatnonzero(sources == index)) for index, weight in enumerate(weights)]
+    mix: Mix = [(weight, np.flatnonzero(sources == index)) for index, weight in enumerate(weights)]
+    in_blocks = isinstance(objective, SentenceTasksObjective)
+    if in_blocks and dataset.split == "train":
+        mix = [(part.share, np.flatnonzero(np.isin(sources, part.sources))) for part in parts_of(manifest, dataset)]
     if source is not None:
         counts, mix = counts * (sources == source)[:, None], [(1.0, np.flatnonzero(sources == source))]
+    if in_blocks:  # Validation reads a row at a time, and keeps only the rows that interact together.
+        return BlockOrder(counts, batch_size, max(batch_size, config.rows_together), seed, mix)
     return Order(counts, batch_size, seed, strand_length, mix)
 
 

@@ -1,6 +1,7 @@
 """Models. A new objective adds its model here."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 
@@ -20,6 +21,7 @@ from training.models.language_model import LanguageModel
 from training.models.lstm_lm import LstmLM
 from training.models.masked_lm import MaskedLM
 from training.models.permutation_lm import PermutationLM
+from training.models.sentence_model import SentenceModel
 from training.models.task_model import TaskModel
 from training.models.transformer import initialise
 from training.models.translator import Translator
@@ -42,6 +44,8 @@ _TABLES: dict[str, _Builder] = {"word2vec": Word2Vec, "glove": Glove, "doc2vec":
 def build_model(config: Config, vocab_size: int) -> LanguageModel:
     """With the initial weights that `config.seed` decides."""
     torch.manual_seed(derive_key(config.seed, "weights"))
+    if config.model.kind == "sentence":  # It has no states by token, and what needs those refuses it.
+        return cast(LanguageModel, SentenceModel(config, vocab_size))
     if config.model.kind != "transformer":
         return (_RECURRENT | _TABLES)[config.model.kind](config, vocab_size)
     model = next(model for kind, model in _MODELS.items() if isinstance(config.objective, kind))(config, vocab_size)

@@ -45,5 +45,8 @@ class Model(nn.Module, ABC):
     def fit_to_vocabulary(self, tokenizer: Tokenizer, run: RunFolder) -> None:
         """The same, for a model that starts from more than its tokens' ids."""
 
+    def attach_run(self, tokenizer: Tokenizer, run: RunFolder) -> None:
+        """For a trained model that is put to use: takes what its run folder holds beside the weights."""
+
     def after_step(self, add_up: Callable[[Tensor], Tensor]) -> None:
         """For statistics that no gradient moves. `add_up` sums over all processes, which must call it alike."""
