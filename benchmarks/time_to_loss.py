@@ -2,10 +2,10 @@
 
     python benchmarks/time_to_loss.py 'corpus/*.jsonl.gz' --rates 1e-3
 
-Both are 2 × 128, with one tokenizer, the same rows, the same validation masks, the same precision and threads, and our
-allocator settings. The peer masks 15%, has no dropout, fused AdamW and the faster of its two attentions. Its rate warms
-up over a tenth of its time and then falls to 0; of several rates, the best counts. Neither side's time includes
-start-up or validation, and the peer's leaves out its data too.
+Both are 2 × 128, each with its own usual feed-forward layer. They have one tokenizer, the same rows, validation masks,
+precision and threads, and our allocator settings. The peer masks 15%, has no dropout, fused AdamW and the faster of its
+two attentions. Its rate warms up over a tenth of its time and then falls to 0; of several rates, the best counts.
+Neither side's time includes start-up or validation, and the peer's leaves out its data too.
 """
 
 import argparse
@@ -76,13 +76,14 @@ def run_peer(root: str, rate: float, seconds: float, clock: Callable[[], float])
     ]
     with torch.no_grad():
         total = sum(loss_of(berts_inputs(batch)).item() * len(batch.target_ids) for batch in valid)
-    return {"steps": step, "valid_loss": total / sum(len(batch.target_ids) for batch in valid)}
+    loss = total / sum(len(batch.target_ids) for batch in valid)
+    return {"steps": step, "valid_loss": loss, "parameters": model.num_parameters()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3])
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3, help="runs of ours")
@@ -102,9 +103,9 @@ def main() -> None:
             command = [sys.executable, __file__, "", f"--peer-run={folder}/peer", f"--rates={rate}"]
             command += [f"--seconds={arguments.seconds}", *["--cpu-time"] * arguments.cpu_time]
             peer = json.loads(call(command, arguments.threads, allocator=True))
-            print(f"transformers at {rate:g}: {peer['valid_loss']:.3f} after {peer['steps']:,} steps", flush=True)
+            print(f"transformers at {rate:g}: {peer}", flush=True)
             losses.append(peer["valid_loss"])
-        times = []
+        times, waits = [], []
         for repeat in range(arguments.repeats):
             call([MASKWRIGHT, "run", *settings, f"output={(run := Path(folder, str(repeat)))}"], arguments.threads)
             rows = read_metrics(run / "metrics.jsonl")
@@ -113,12 +114,14 @@ def main() -> None:
             print(
                 f"maskwright: {rows[-1]['valid_loss']:.3f} after {len(rows):,} steps and {spent[-1]:.0f} s", flush=True
             )
+            waits.append(sum(row["data_wait_seconds"] for row in rows) / spent[-1])
             if not reached:
                 sys.exit("It did not reach the peer's loss.")
             times.append(spent[reached[0] - 1])
     if times:
         sooner = arguments.seconds / statistics.median(times)
         print(f"It reached {min(losses):.3f} by step {reached[0]}, in {spread(times, '.1f')} s: {sooner:.1f}× sooner")
+        print(f"Of its steps' time, {spread(waits, '.2%')} went on waiting for data.")
 
 
 if __name__ == "__main__":

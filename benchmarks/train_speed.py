@@ -2,9 +2,9 @@
 
     python benchmarks/train_speed.py 'corpus/*.jsonl.gz' bert-mini bert-base gpt2-mini xlnet-mini two-processes
 
-Ours is `maskwright run`'s step, whole: loader, DeepSpeed and all. The peer is a bare torch loop over the same rows,
-with the faster of its attentions, torch's fastest GELU, fused AdamW, and the same precision, dropout and threads. For
-`bert` its batches are made beforehand; for `gpt2` and `xlnet` its own collator makes them. It runs as it comes, and
+Ours is `maskwright run`'s step, DeepSpeed and all; its loader runs ahead. The peer is a bare torch loop over the same
+rows, with the faster of its attentions, torch's fastest GELU, fused AdamW, and the same precision, dropout and threads.
+For `bert` its batches are made beforehand; for `gpt2` and `xlnet` its own collator makes them. It runs as it comes, and
 again with the allocator settings that our launcher gives its CPU workers. The sides take turns.
 """
 
@@ -126,12 +126,10 @@ def run_ours(name: str, shared: list[str], run: Path, threads: int, *changes: st
 
 
 def against_peers(name: str, shared: list[str], run: Path, threads: int, repeats: int) -> None:
-    speeds, waits, rates = defaultdict(list), [], []
+    speeds, rates = defaultdict(list), []
     for _ in range(repeats):
         rows = run_ours(name, shared, run, threads, "train.batch_size=16", "launch.processes=1")
         speeds["maskwright"].append(median_speed(rows))
-        waited, whole = (sum(row[key] for row in rows[WARM_UP_STEPS:]) for key in ("data_wait_seconds", "step_seconds"))
-        waits.append(waited / whole)
         precision = choose_layout(open_run(run)[0]).precision
         rates.append(matmul_rate(precision, threads))
         for peer, allocator in PEERS.items():
@@ -141,7 +139,6 @@ def against_peers(name: str, shared: list[str], run: Path, threads: int, repeats
     print(f"{name}, {precision}, in tokens/s")
     for side, values in speeds.items():
         print(f"  {side:38}{spread(values)}" + f"  {ours / statistics.median(values):.2f}×" * (side in PEERS))
-    print(f"  {'waiting for data':38}{spread(waits, '.2%')}", flush=True)
     if WORK[name][0] == "bert":
         flops = berts_flops_per_token(run)
         shares = [speed * flops / rate for speed, rate in zip(speeds["maskwright"], rates, strict=True)]

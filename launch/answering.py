@@ -134,7 +134,9 @@ def _candidates(trained: Trained, given: dict[str, Any]) -> list[tuple[int | Non
     if isinstance(config.objective, TranslationObjective) and given.get("task", "seq2seq") == "seq2seq":
         return [(None, {"task": "seq2seq"})]
     if not isinstance(config.objective, NextTokenObjective):
-        raise InputError(f"This `{config.recipe}` model has learned no task. Teach it one with `maskwright finetune`.")
+        is_frozen = config.model.kind == "sentence" or not config.model.layers
+        remedy = "Use its vectors, by `maskwright embed`" if is_frozen else "Teach it one with `maskwright finetune`"
+        raise InputError(f"This `{config.recipe}` model has learned no task. {remedy}.")
     if given.get("task") not in ("choice", "classify", "rank"):
         raise InputError("A model that is not fine-tuned needs task=choice, classify or rank, to score by likelihood.")
     return [(None, {})]

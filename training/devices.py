@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from pipeline.config.passthrough import least_stage
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from training.layout import MICRO_BATCH_TOKENS, Layout, Machine, Precision
@@ -52,9 +53,13 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
     slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
     precision = slowest if train.precision == "auto" else train.precision
     zero = max(train.least_zero, int(processes > 1)) if train.zero == "auto" else train.zero
+    if train.zero == "auto" and earlier and earlier.processes == processes and earlier.zero < 2:
+        zero = max(zero, earlier.zero)  # So that it goes on bit for bit.
     for key in train.deepspeed:
-        if key.startswith("zero_optimization.") and zero < (needed := 3 if ".stage3_" in key else 1):
+        if zero < (needed := least_stage(key) or 0):
             raise InputError(f"train.deepspeed.{key} has no effect under ZeRO {zero}. Set train.zero={needed}.")
+    if train.compile and zero == 3:
+        raise InputError("train.compile cannot fuse across ZeRO 3's gathering of each layer. Remove it, or use ZeRO 2.")
     return Layout(device=device, processes=processes, zero=zero, precision=precision, micro_batch_size=micro)
 
 

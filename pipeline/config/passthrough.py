@@ -7,8 +7,15 @@ from typing import Any
 
 import yaml
 
-# The others would take over the precision, the optimizer, the batch or the checkpoints.
-_SECTIONS = ("zero_optimization", "comms_logger", "wall_clock_breakdown", "memory_breakdown", "steps_per_print")
+# With the ZeRO stage that each needs. Others may move the curve, or lay the weights out so that a checkpoint gets the
+# wrong ones without any error, as `round_robin_gradients` does.
+_PASSED_ON = {
+    r"comms_logger\.(enabled|verbose|prof_all|prof_ops|debug)|(wall_clock|memory)_breakdown|steps_per_print": 0,
+    r"zero_optimization\.((reduce|allgather)_bucket_size|overlap_comm|reduce_scatter)": 1,
+    r"zero_optimization\.offload_(optimizer|param)\.pin_memory": 1,
+    r"zero_optimization\.stage3_(max_live_parameters|max_reuse_distance|prefetch_bucket_size)": 3,
+    r"zero_optimization\.(stage3_(param|model)_persistence_threshold|sub_group_size)": 3,
+}
 _OUR_KEYS = {
     r"zero_optimization\.stage": "train.zero",
     r"zero_optimization\.(cpu_offload.*|offload_\w+(\.device|\.nvme_path|\.ratio|\.super_offload)?)": "train.offload",
@@ -29,9 +36,13 @@ def read_passthrough(written: Any) -> Any:
         for pattern, ours in _OUR_KEYS.items():
             if re.fullmatch(pattern, key):
                 raise ValueError(f"`{key}` is decided by {ours}. Set that instead.")
-        if key.partition(".")[0] not in _SECTIONS or key in ("zero_optimization", "comms_logger"):
-            raise ValueError(f"`{key}` cannot be passed on. Use a setting within {', '.join(_SECTIONS)}.")
+        if least_stage(key) is None:
+            raise ValueError(f"`{key}` cannot be passed on. Remove it; docs/large-models.md lists those that can.")
     return settings
+
+
+def least_stage(key: str) -> int | None:
+    return next((stage for pattern, stage in _PASSED_ON.items() if re.fullmatch(pattern, key)), None)
 
 
 def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -64,6 +64,8 @@ def final_state(run):
 
 
 def main(job):
+    from torch._dynamo.utils import counters
+
     from pipeline.config.load import load_config
     from training import worker
     from training.callbacks import control
@@ -103,6 +105,7 @@ def main(job):
         except Stopped as stop:
             with (run.logs / f"stops-{rank}.txt").open("a") as stops:
                 print(stop, file=stops)
+        (run.logs / "compiled.txt").write_text(str(counters.pop("stats", {}).get("unique_graphs", 0)))
         control._signals.clear()
         gc.freeze()  # Or each later collection would walk all that the cases so far have left behind.
     os._exit(0)

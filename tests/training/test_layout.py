@@ -15,6 +15,10 @@ def test_the_automatic_micro_batch_divides_and_is_kept_on_resume():
     assert layout_for(earlier=layout_for("launch.processes=2")).micro_batch_size == 12
 
 
+def test_the_automatic_stage_is_kept_on_resume():
+    assert (layout_for().zero, layout_for(earlier=layout_for("train.zero=1")).zero) == (0, 1)
+
+
 @pytest.mark.parametrize("overrides", [["launch.processes=5"], ["launch.processes=2", "train.micro_batch_size=16"]])
 def test_a_batch_that_does_not_divide(overrides):
     with pytest.raises(InputError, match="batch_size=48 does not divide"):

@@ -46,7 +46,7 @@ SUB_GROUPS = {"train__deepspeed__zero_optimization__sub_group_size": 1500}
 # None of them may move the curve.
 SAVINGS = {
     0: RECOMPUTED,
-    1: {"train__offload": "optimizer"},
+    1: {"train__offload": "optimizer", "train__deepspeed__zero_optimization__reduce_scatter": False},
     2: RECOMPUTED | {"train__offload": "optimizer"},
     3: RECOMPUTED | {"train__offload": "all"},
 }
@@ -312,6 +312,14 @@ def test_resuming_muon_is_bit_identical(runs):
 def test_stage_3_builds_the_blocks_already_partitioned(runs):
     whole, part = (int((runs / "bert" / f"plain-2-{zero}" / "logs" / "held-1.txt").read_text()) for zero in (2, 3))
     assert (whole, part) == (2 * (4 * 32 * 32 + 2 * 32 * 48), whole // 2)
+
+
+def test_the_blocks_share_a_few_compiled_graphs(runs):
+    """Two regions, to train and to validate, for all the tokens or for the last layer's few."""
+    graphs = [
+        int((runs / "bert" / name / "logs/compiled.txt").read_text()) for name in ("dropout-compiled", "dropout-1")
+    ]
+    assert 2 <= graphs[0] <= 8 and not graphs[1]
 
 
 def test_each_phase_takes_its_share(runs):

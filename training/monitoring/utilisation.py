@@ -34,7 +34,8 @@ def peak_tokens_per_second(engine: "Engine", batch: Batch) -> float:
     carried = Carried()
     for _ in range(-(-engine.config.model.memory // (engine.config.data.seq_len // 2))):
         engine.score(replace(batch, continues=True), carried)  # Fills the memory.
-    with count_flops() as counter:
+    # The compiler would give up for good on a function that it first met under the counter.
+    with torch.compiler.set_stance("force_eager"), count_flops() as counter:
         engine.score(replace(batch, continues=True), carried)
     flops = max(1, counter.get_total_flops())  # Tables of vectors may have no product to count.
     per_token = 3 * flops / len(batch.input_ids)  # The backward pass costs two forward ones.
