@@ -50,10 +50,12 @@ SMALL = {
 _LSTM = {"model.ffn_width": None, "model.cells": 40}
 SENTENCE_ENCODERS = ("skip-thoughts", "quick-thoughts", "infersent", "gensen", "use")
 GRAPH = Path(__file__).with_name("graph")
+_ADAM = {"train.optimizer.kind": "adamw"}  # As their oracles have. Muon has tests of its own.
 _TABLES = {"model.ffn_width": None, "train.optimizer.eps": 1e-6}
 # Windows that these short sequences outgrow.
 PER_RECIPE = {
-    "modernbert": {"model.local_window": 8},
+    "modernbert": _ADAM | {"model.local_window": 8},
+    "llama": _ADAM,
     "gpt": {"model.ffn_width": None},  # Its transformers class has no such setting.
     "ernie-thu": {
         "objective.triples": GRAPH / "triples.tsv",

@@ -29,8 +29,16 @@ sizes:
   tiny:
     tokenizer: {vocab_size: 8192, sample_size: 16MB}
     data: {seq_len: 128}
-    model: {layers: 2, width: 128, heads: 2, ffn_width: 352}
-    train: {steps: 1000, batch_size: 16, lr: 2.0e-3, warmup: 0.05, eval_every: 100, eval_examples: 256, checkpoint_every: 200}
+    model: {layers: 2, width: 128, heads: 2, ffn_width: 352, init_std: 0.05}
+    train:
+      steps: 1000
+      batch_size: 16
+      lr: 3.0e-3
+      warmup: 0.05
+      optimizer: {kind: muon, muon_factor: 2}
+      eval_every: 100
+      eval_examples: 256
+      checkpoint_every: 200
   mini:
     tokenizer: {vocab_size: 16384, sample_size: 32MB}
     data: {seq_len: 256}

@@ -27,7 +27,15 @@ sizes:
     tokenizer: {vocab_size: 8192, sample_size: 16MB}
     data: {seq_len: 128}
     model: {layers: 2, width: 128, heads: 2, ffn_width: 192, local_window: 16, init_std: 0.05}
-    train: {steps: 1000, batch_size: 32, lr: 3.0e-3, warmup: 0.05, eval_every: 100, eval_examples: 512, checkpoint_every: 200}
+    train:
+      steps: 1000
+      batch_size: 32
+      lr: 3.0e-3
+      warmup: 0.05
+      optimizer: {kind: muon, muon_factor: 3}
+      eval_every: 100
+      eval_examples: 512
+      checkpoint_every: 200
   mini:
     tokenizer: {vocab_size: 16384, sample_size: 32MB}
     data: {seq_len: 128}

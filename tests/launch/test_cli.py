@@ -26,10 +26,10 @@ def test_help_imports_nothing_slow():
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert not {"numpy", "pydantic", "torch", "apache_beam", "pyarrow"} & set(loaded)
     listed = re.findall(r"^  ([a-z-]+) ", maskwright("--help").stdout.split("Commands:")[1], re.MULTILINE)
-    assert " ".join(listed[:9]) == "demo recipes run preprocess train fork submit logs cancel"
+    assert " ".join(listed[:10]) == "demo recipes run preprocess train plan fork submit logs cancel"
     assert (
-        " ".join(listed[9:])
-        == "status report sync inspect verify export fill-mask generate finetune evaluate predict embed"
+        " ".join(listed[10:])
+        == "status report sync inspect verify export fill-mask generate finetune evaluate predict embed doctor"
     )
 
 
