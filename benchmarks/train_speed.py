@@ -31,16 +31,16 @@ from training.data.batch import Batch
 from training.data.loader import Loader
 from training.devices import DTYPES, choose_layout
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 SETTINGS = ["tokenizer.vocab_size=30528", "data.seq_len=128", "phases=[]", "data.valid_fraction=0", "data.passes=1"]
 SETTINGS += ["train.log_every=1", "wandb.mode=disabled"]
 # A recipe, its size, the steps and further settings.
 WORK = {
-    "bert-mini": ("bert", "mini", 23, []),
-    "bert-base": ("bert", "base", 9, []),
-    "gpt2-mini": ("gpt2", "mini", 18, []),
+    "bert-mini": ("bert", "mini", 14, []),
+    "bert-base": ("bert", "base", 5, []),
+    "gpt2-mini": ("gpt2", "mini", 12, []),
     # With dropout, transformers' XLNet would also drop attention weights, which costs it far more than ours costs us.
-    "xlnet-mini": ("xlnet", "mini", 16, ["model.dropout=0"]),
+    "xlnet-mini": ("xlnet", "mini", 12, ["model.dropout=0"]),
 }
 PEERS = {"transformers as it comes": False, "transformers, our allocator settings": True}
 
@@ -75,7 +75,10 @@ def run_peer(root: Path) -> list[dict[str, float]]:
             return model(**collate(ready)).loss
 
     batches, rows = list(batches_of(root)), []
-    choose_attention(model, lambda: loss_of(prepared(batches[0])))
+    if not (chosen := root.with_name(f"attention-{config.recipe}-{config.model.size}")).is_file():
+        choose_attention(model, lambda: loss_of(prepared(batches[0])))
+        chosen.write_text(model.config._attn_implementation)
+    model.set_attn_implementation(chosen.read_text())
     for batch in batches:
         ready, started = prepared(batch), time.perf_counter()
         loss_of(ready).backward()
@@ -149,7 +152,7 @@ def two_against_one(shared: list[str], run: Path, repeats: int) -> None:
     speeds = defaultdict(list)
     for _ in range(repeats):
         for processes, zero in ((2, 2), (1, 2), (1, 0)):
-            changes = f"launch.processes={processes}", f"train.zero={zero}", "train.steps=15"
+            changes = f"launch.processes={processes}", f"train.zero={zero}", "train.steps=8"
             speeds[processes, zero].append(median_speed(run_ours("bert-mini", shared, run, 1, *changes)))
     print("bert-mini in its own batches of 64, with a thread for each process, in tokens/s")
     for (processes, zero), values in speeds.items():
