@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from launch.api import Model, Shards, finetune, load, plan, run
+    from launch.api import Model, Shards, compare, finetune, load, plan, run
     from pipeline.errors import Failure, InputError
 
 __version__ = "0.1.0"
-__all__ = ["Failure", "InputError", "Model", "Shards", "__version__", "finetune", "load", "plan", "run"]
+__all__ = ["Failure", "InputError", "Model", "Shards", "__version__", "compare", "finetune", "load", "plan", "run"]
 
 
 def __getattr__(name: str) -> Any:

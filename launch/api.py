@@ -1,7 +1,7 @@
 """The Python API, which `import maskwright` offers."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from launch.answering import Questions, score_tasks
+from launch.arguments import as_typed
+from launch.comparing.command import compare as compare_arguments
 from launch.finetuning import finetune as finetune_configs
 from launch.finetuning import finetuning_configs
 from launch.planning.figures import make_plan
 from launch.stages import run_stages
 from launch.transfer import asks_for_transfer, score_transfer
 from pipeline.config.load import load_config
-from pipeline.config.tree import flatten
 from pipeline.errors import InputError
 from pipeline.ragged import offsets_of
 from pipeline.run_folder import open_run
@@ -33,13 +34,7 @@ _TEXTS_AT_ONCE = 256
 
 
 def _arguments(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> list[str]:
-    """As they would be typed."""
-    given = {**(settings or {}), **more}
-    whole = {key: given.pop(key) for key in given.keys() & {"label_words"}}  # Its keys are the user's own.
-    return [
-        f"{key}={value if isinstance(value, str | PathLike) else json.dumps(value, default=str, ensure_ascii=False)}"
-        for key, value in (flatten(given) | whole).items()
-    ]
+    return as_typed({**(settings or {}), **more})
 
 
 def run(config: Location, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Path:
@@ -57,6 +52,13 @@ def plan(
 def finetune(model: Location, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, Any]:
     """As `maskwright finetune --json`."""
     return finetune_configs(finetuning_configs(str(model), _arguments(settings, more)))
+
+
+def compare(
+    members: Iterable[Location], settings: Mapping[str, Any] | None = None, /, submit: bool = False, **more: Any
+) -> dict[str, Any]:
+    """As `maskwright compare --json`. What failed is under `failures`."""
+    return asdict(compare_arguments([*map(str, _several(members)), *_arguments(settings, more)], submit))
 
 
 class Model:

@@ -1,8 +1,12 @@
-"""The `key=value` arguments of commands that take only a few keys."""
+"""The `key=value` arguments that are a command's own, and not the config's."""
 
+import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from os import PathLike
+from typing import Any
 
+from pipeline.config.tree import flatten
 from pipeline.errors import InputError
 
 
@@ -20,6 +24,24 @@ def split_settings(
         else:
             raise InputError(f"`{command}` takes {', '.join([*prefixes, *own])}; not `{key}`.")
     return values, settings
+
+
+def as_typed(settings: Mapping[str, Any]) -> list[str]:
+    """Dotted or nested settings as arguments."""
+    given = dict(settings)
+    whole = {key: given.pop(key) for key in given.keys() & {"label_words"}}  # Its keys are the user's own.
+    return [
+        f"{key}={value if isinstance(value, str | PathLike) else json.dumps(value, default=str, ensure_ascii=False)}"
+        for key, value in (flatten(given) | whole).items()
+    ]
+
+
+def seed_numbers(text: str, first: int) -> list[int]:
+    """`text` is how many from `first` on, or a list."""
+    words = text.strip("[]").replace(",", " ").split()
+    if not all(word.isdecimal() for word in words) or len(set(words)) < len(words) or not words or text == "0":
+        raise InputError(f"seeds={text} is not valid. Give how many, such as 5, or a list such as [1, 2, 3].")
+    return list(range(first, first + int(text)) if text.isdecimal() else map(int, words))
 
 
 def layer_numbers(text: str | None) -> list[int] | None:

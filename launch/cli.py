@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from launch.entry import run_as_program
-from pipeline.errors import InputError
+from pipeline.errors import Failure, InputError
 from pipeline.places import place
 
 app = typer.Typer(
@@ -153,10 +153,11 @@ def logs(
 
 @app.command()
 def cancel(run: Run) -> None:
-    """Have a run's jobs save and stop for good."""
-    from launch.following import cancel
+    """Have the jobs of a run or a comparison save and stop for good."""
+    from launch.following import cancel, runs_in
 
-    cancel(run)
+    for one in runs_in(run):
+        cancel(one)
 
 
 @app.command()
@@ -176,7 +177,7 @@ def report(
     output: Annotated[str | None, typer.Argument(metavar="[output=FILE]", help="If not RUN/report.html.")] = None,
 ) -> None:
     """Write one HTML page with a run's curves, events, data and examples."""
-    from launch.report.page import write_report
+    from launch.report.run import write_report
 
     print(write_report(run, _output_path(output, "FILE") or (place(run) / "report.html").absolute()))
 
@@ -399,6 +400,27 @@ def embed(
     from launch.embedding import embed_corpus
 
     print(embed_corpus(model, settings, numbers, pool, step))
+
+
+@app.command()
+def compare(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="CONFIG... [KEY=VALUE]...", help="Quote a variant: 'bert objective.masking=word'."),
+    ],
+    submits: Annotated[bool, typer.Option("--submit", help="Queue each run as `submit` does, and follow.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Pretrain several methods at one budget, and score each on your tasks."""
+    from dataclasses import asdict
+
+    from launch.comparing import command, table
+    from launch.display import printable
+
+    results = command.compare(arguments, submits)
+    print(json.dumps(asdict(results)) if as_json else printable(table.as_markdown(results)).rstrip())
+    if results.failures:
+        raise Failure(f"These failed: {', '.join(results.failures)}. The same command tries only those again.")
 
 
 @app.command()

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
+from launch.arguments import seed_numbers
 from launch.display import say
 from launch.stages import run_stages
 from pipeline.config.load import load_config
@@ -23,11 +24,7 @@ def finetuning_configs(model: str, arguments: Sequence[str]) -> list[Config]:
     root = RunFolder.of(config).root
     if "seeds" not in own:
         return [config]
-    words = own["seeds"].strip("[]").replace(",", " ").split()
-    if not words or not all(word.isdecimal() for word in words) or len(set(words)) < len(words) or words == ["0"]:
-        raise InputError(f"seeds={own['seeds']} is not valid. Give how many, such as 5, or a list such as [1, 2, 3].")
-    is_count = own["seeds"].isdecimal()
-    seeds = range(config.seed, config.seed + int(words[0])) if is_count else map(int, words)
+    seeds = seed_numbers(own["seeds"], config.seed)
     if not any(task.valid_file for task in config.tasks):
         raise InputError("Several seeds can be compared only by their scores. Add valid_file=PATH.")
     return [config.model_copy(update={"seed": seed, "output": str(root / f"seed-{seed}")}) for seed in seeds]

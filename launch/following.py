@@ -12,8 +12,8 @@ from launch.backends.base import LiveJob, Submission
 from launch.claim import holder, is_claimed
 from launch.display import say
 from pipeline.errors import Failure, InputError
-from pipeline.places import files_under, is_remote, read_range
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.places import files_under, is_remote, place, read_range
+from pipeline.run_folder import COMPARISON_MARKER, RunFolder, open_run
 
 _SECONDS_BETWEEN_QUESTIONS = 5  # Schedulers resent being polled.
 
@@ -36,6 +36,17 @@ def refuse_if_submitted(run: RunFolder, is_certain: bool) -> None:
             f"{run.root} is already submitted: job {jobs[0].id} is {jobs[0].state}. "
             f"Wait for it, or run `maskwright cancel {shlex.quote(str(run.root))}`."
         )
+
+
+def runs_in(root: str) -> list[str]:
+    """The run `root`, or those of a comparison there that have a job."""
+    if not (place(root) / COMPARISON_MARKER).is_file():
+        return [root]
+    patterns = ("trial", "seed-*/pretraining", "seed-*/tasks/*")
+    found = [str(path.parent) for one in patterns for path in place(root).glob(f"members/*/{one}/config.yaml")]
+    if not (live := [one for one in found if is_claimed(run := open_run(one)[1]) or live_jobs(run)]):
+        say(f"{root} has no job to cancel.")
+    return live
 
 
 def cancel(root: str) -> None:

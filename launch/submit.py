@@ -23,11 +23,11 @@ from pipeline.storage import write_text
 
 def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) -> str:
     """Returns what a dry run would submit, or else the jobs' ids. `edited` holds the text to submit in its place."""
-    config, run = _with_backend(config), RunFolder.of(config)
+    config, run = with_backend(config), RunFolder.of(config)
     say_idle_keys(config, config.launch.backend)
     if not is_dry:
         refuse_if_submitted(run, is_certain=True)
-    config, stages = _remaining(config, [only] if only else ["preprocess", "train"])
+    config, stages = remaining(config, [only] if only else ["preprocess", "train"])
     if not stages:
         advice = " Raise train.steps to extend it."
         advice += " It has no export, which `maskwright export` makes." * (not run.export.exists())
@@ -60,7 +60,7 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
     return "".join(f"{id}\n" for id in ids)
 
 
-def _with_backend(config: Config) -> Config:
+def with_backend(config: Config) -> Config:
     if config.launch.backend != "auto":
         return config
     if config.launch.hostfile or not shutil.which("sbatch"):
@@ -68,7 +68,8 @@ def _with_backend(config: Config) -> Config:
     return config.updated("launch", backend="slurm")
 
 
-def _remaining(config: Config, wanted: list[str]) -> tuple[Config, list[str]]:
+def remaining(config: Config, wanted: list[str]) -> tuple[Config, list[str]]:
+    """The stages of `wanted` that are not done."""
     run = RunFolder.of(config)
     config, _ = check_inputs(config, wanted)
     config, manifest, plan = reconcile(config, wanted)

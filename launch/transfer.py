@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from launch.answering import READING, task_from
@@ -28,7 +29,17 @@ def asks_for_transfer(arguments: Sequence[str]) -> bool:
     return any(one.startswith("train_file=") or one in ("task=similarity", "task=word_similarity") for one in arguments)
 
 
-def score_transfer(trained: Trained, arguments: Sequence[str]) -> dict[str, float]:
+@dataclass(frozen=True)
+class Transfer:
+    protocol: str
+    task: Task
+    train: list[Record]
+    valid: list[Record]
+    layers: list[int] | None
+    pool: str | None
+
+
+def read_transfer(arguments: Sequence[str]) -> Transfer:
     """`arguments` are as typed: ["task=classify", "train_file=train.tsv", "valid_file=dev.tsv"]."""
     keys = ("train_file", "valid_file", "labels", *READING)
     options, settings = split_settings(arguments, "evaluate", "valid_file", ("task", "layers", "pool"), keys)
@@ -44,16 +55,20 @@ def score_transfer(trained: Trained, arguments: Sequence[str]) -> dict[str, floa
             raise InputError(f"task={protocol} needs {key}=PATH. Add it.")
     if options.get("pool") == "none":
         raise InputError("pool=none gives a text no one vector. Choose mean, max or cls.")
-    embedder = Embedder(trained, layer_numbers(options.get("layers")), options.get("pool"))
-    if protocol == "classify":
-        train = _read(task.train_file, task)
+    layers, train = layer_numbers(options.get("layers")), _read(task.train_file, task) if task.train_file else []
+    if train:
         labels = task.labels or sorted({record.label for record in train})
         task = task.model_copy(update={"labels": labels, "pairs": len(train[0].texts) == 2})
-        valid = _read(task.valid_file, task)
+    return Transfer(protocol, task, train, _read(task.valid_file, task), layers, options.get("pool"))
+
+
+def score_transfer(trained: Trained, arguments: Sequence[str]) -> dict[str, float]:
+    asked = read_transfer(arguments)
+    embedder, records = Embedder(trained, asked.layers, asked.pool), asked.valid
+    if asked.protocol == "classify":
         say(f"Fitting a linear classifier to frozen vectors of {embedder.width:,} dimensions.")
-        return transfer.classify(embedder, task, train, valid)
-    records = _read(task.valid_file, task)
-    if protocol == "similarity":
+        return transfer.classify(embedder, asked.task, asked.train, records)
+    if asked.protocol == "similarity":
         return transfer.similarity(embedder, records)
     scores = transfer.word_similarity(embedder, records)
     if scores["unknown_pairs"]:

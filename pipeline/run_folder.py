@@ -11,6 +11,8 @@ from pipeline.errors import InputError
 from pipeline.places import is_remote, place
 from pipeline.storage import digest
 
+COMPARISON_MARKER = "comparison.json"
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -87,6 +89,8 @@ class RunFolder:
 def open_run(root: str | Path) -> tuple[Config, RunFolder]:
     """A run as it was last started, wherever its folder is now."""
     path = place(root) / "config.yaml"
+    if not path.is_file() and path.with_name(COMPARISON_MARKER).is_file():
+        raise InputError(f"{root} is a comparison. See its table.md, or give a run under its `members`.")
     if not path.is_file():
         raise InputError(f"{root} is not a run folder: it has no config.yaml. Give the `output` of a run.")
     config = load_config(str(path), [f"output={place(root).absolute()}"])

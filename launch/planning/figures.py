@@ -24,7 +24,7 @@ from training.progress import Progress
 
 
 @dataclass(frozen=True)
-class _Traced:
+class Traced:
     phase: Phase
     layout: Layout
     weights: Weights
@@ -46,18 +46,24 @@ def make_plan(config: Config, gpu: str | None = None) -> dict[str, Any]:
     for settings in config.in_phases:  # A mistake shows before the corpus is read.
         choose_layout(settings, None, machines)
     with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
-        data = survey(config, Path(folder))
-        config = in_steps(data.config, data.whole)
-        layouts = [choose_layout(phase, None, machines) for phase in with_usual_length(config, data.whole).in_phases]
-        traced, growth = [], data.whole.totals(TRAIN)["documents"] / data.at_hand.totals(TRAIN)["documents"]
-        for phase in phases_of(config, Progress().aimed_at(config.train.steps).horizons):
-            layout = layouts[phase.index]
-            if phase.steps:
-                found = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size, growth)
-                traced.append(_Traced(phase, layout, *found))
-        each = layouts[0].processes // len(machines)
-        device = device or this_cpu(layouts[0].precision, each, max(1, count_cores() // each))
+        config, data, traced = trace_run(config, machines, Path(folder))
+        each = traced[0].layout.processes // len(machines)
+        device = device or this_cpu(traced[0].layout.precision, each, max(1, count_cores() // each))
         return _figures(config, data, traced, device, len(machines))
+
+
+def trace_run(config: Config, machines: list[Machine], folder: Path) -> tuple[Config, Data, list[Traced]]:
+    """The config with its steps settled, its data, and each phase that has steps. Writes only in `folder`."""
+    data = survey(config, folder)
+    config = in_steps(data.config, data.whole)
+    layouts = [choose_layout(phase, None, machines) for phase in with_usual_length(config, data.whole).in_phases]
+    traced, growth = [], data.whole.totals(TRAIN)["documents"] / data.at_hand.totals(TRAIN)["documents"]
+    for phase in phases_of(config, Progress().aimed_at(config.train.steps).horizons):
+        if phase.steps:
+            layout = layouts[phase.index]
+            found = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size, growth)
+            traced.append(Traced(phase, layout, *found))
+    return config, data, traced
 
 
 def _machines(config: Config, name: str | None) -> tuple[Device | None, list[Machine]]:
@@ -78,7 +84,7 @@ def _figure(value: float, how: str, is_measured: bool = False, /, **parts: float
     return figure | ({"parts": {name: round(part) for name, part in parts.items()}} if parts else {})
 
 
-def _figures(config: Config, data: Data, traced: list[_Traced], device: Device, nodes: int) -> dict[str, Any]:
+def _figures(config: Config, data: Data, traced: list[Traced], device: Device, nodes: int) -> dict[str, Any]:
     last = traced[-1]
     layout, is_cpu = last.layout, last.layout.device == "cpu"
     seconds = [costs.step_seconds(t.weights, t.one, t.phase.config.train, t.layout, device, nodes) for t in traced]

@@ -1,15 +1,19 @@
-"""The geometry of a line chart, which the page draws as SVG."""
+"""The geometry of the charts, which the pages draw as SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
 
 import numpy as np
 
 WIDTH, HEIGHT = 440, 220
 LEFT, RIGHT, TOP, BOTTOM = 56, WIDTH - 20, 10, HEIGHT - 24  # of the plot
+NAMES_WIDTH = 150  # beside a strip
+_ROW_HEIGHT = 24
 _MOST_POINTS = 800
+
+Points = Sequence[tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,45 @@ class Chart:
     events: list[tuple[float, str]]
 
 
+@dataclass(frozen=True)
+class StripRow:
+    name: str
+    y: float
+    dots: list[float]
+    mean: float
+
+
+@dataclass(frozen=True)
+class Strip:
+    title: str
+    rows: list[StripRow]
+    ticks: list[tuple[float, str]]
+    height: float
+
+
+def strip_of(title: str, values: Mapping[str, Sequence[float]]) -> Strip:
+    """A row of dots for each name, along one axis."""
+    ticks = _ticks(min(map(min, values.values())), max(map(max, values.values())))
+
+    def x_of(value: float) -> float:
+        return round(NAMES_WIDTH + (RIGHT - NAMES_WIDTH) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
+
+    rows = [
+        StripRow(name, (index + 0.5) * _ROW_HEIGHT, list(map(x_of, own)), x_of(fmean(own)))
+        for index, (name, own) in enumerate(values.items())
+    ]
+    return Strip(title, rows, [(x_of(tick), _short(tick)) for tick in ticks], (len(rows) + 1) * _ROW_HEIGHT)
+
+
 def chart_of(
-    title: str, names: Sequence[str], rows: Sequence[dict[str, Any]], events: Sequence[tuple[int, str]]
+    title: str, found: Mapping[str, Points], events: Sequence[tuple[int, str]] = (), last_step: float = 0
 ) -> Chart | None:
-    """`names` are metrics. None if no row has any."""
-    found = {name: [(row["step"], row[name]) for row in rows if row.get(name) is not None] for name in names}
+    """A line for each name. None if none has a point."""
     series = {name: np.array(points, float) for name, points in found.items() if points}  # [points, 2] each
     if not series:
         return None
-    values, last_step = np.concatenate([points[:, 1] for points in series.values()]), rows[-1]["step"]
+    steps, values = np.concatenate(list(series.values())).T
+    last_step = max(last_step, float(steps.max()))
     y_ticks = _ticks(values.min(), values.max())
 
     def x_of(step: float) -> float:

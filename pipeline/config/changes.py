@@ -56,6 +56,13 @@ def refuse_training_changes(before: Config, now: Config) -> None:
     )
 
 
+def refuse_member_changes(before: Config, now: Config) -> None:
+    """Of a comparison, whose budget has settled its steps."""
+    old, new = (_fixed(config, _SHAPE_THE_DATA + _SHAPE_THE_TRAINING) | {"seed": None} for config in (before, now))
+    remedy = "Restore them, give the member another name, or remove that folder."
+    _refuse(old, new, f"{now.output} holds a member that began", remedy)
+
+
 def refuse_fork_changes(parent: Config, fork: Config) -> None:
     old, new = (_fixed(config, ("model.", "tokenizer.")) | dict.fromkeys(_FREE_IN_A_FORK) for config in (parent, fork))
     for settings, config in ((old, parent), (new, fork)):

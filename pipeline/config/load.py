@@ -217,10 +217,7 @@ def _read_yaml(source: str | bytes, key: str = "") -> Any:
     return as_written(key, yaml.load(source, _UniqueKeyLoader), yaml.load(source, yaml.BaseLoader))
 
 
-def _read_file(path: Path) -> Settings:
-    if not path.is_file():
-        hint = f"A run's config is {path / 'config.yaml'}." if path.is_dir() else ""
-        raise InputError(f"{path} is neither a recipe ({', '.join(recipes.names())}) nor a YAML file. {hint}".strip())
+def read_yaml_file(path: Path) -> dict[str, Any]:
     try:
         tree = _read_yaml(path.read_bytes())
     except yaml.MarkedYAMLError as error:
@@ -230,6 +227,14 @@ def _read_file(path: Path) -> Settings:
         raise InputError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold settings, each as `key: value`. See `maskwright recipes bert`.")
+    return tree
+
+
+def _read_file(path: Path) -> Settings:
+    if not path.is_file():
+        hint = f"A run's config is {path / 'config.yaml'}." if path.is_dir() else ""
+        raise InputError(f"{path} is neither a recipe ({', '.join(recipes.names())}) nor a YAML file. {hint}".strip())
+    tree = read_yaml_file(path)
     check_format_version(tree.get("format_version", FORMAT_VERSION), FORMAT_VERSION, path)
     # A section whose keys are all commented out reads as null.
     sections = {key.rpartition(".")[0] for key, _ in schema_fields()}

@@ -227,6 +227,8 @@ class WandbConfig(Section):
     """Its team or user, if not your default one."""
     name: Text | None = None
     """The run's name there, if not its folder's."""
+    group: Text | None = None
+    """A group of runs to show it in. A comparison's runs have the name of its folder."""
 
 
 def _name_after(path: str) -> str:

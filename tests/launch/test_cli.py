@@ -29,7 +29,7 @@ def test_help_imports_nothing_slow():
     assert " ".join(listed[:10]) == "demo recipes run preprocess train plan fork submit logs cancel"
     assert (
         " ".join(listed[10:])
-        == "status report sync inspect verify export fill-mask generate finetune evaluate predict embed doctor"
+        == "status report sync inspect verify export fill-mask generate finetune evaluate predict embed compare doctor"
     )
 
 

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from launch.report.charts import BOTTOM, TOP, chart_of
-from launch.report.page import write_report
+from launch.report.run import write_report
 from launch.status import status_of
 from pipeline import journal
 from pipeline.errors import InputError
@@ -70,8 +70,8 @@ def test_corpus_text_stays_text(tmp_path):
 @pytest.mark.parametrize("usual", [0, 2.5, 1e-9, 1e30])
 @pytest.mark.parametrize("spike", [1, 1000])
 def test_a_long_curve_is_thinned_but_keeps_its_spike(usual, spike):
-    rows = [{"step": step, "loss": usual * (spike if step == 7777 else 1)} for step in range(1, 20_000)]
-    (line,) = chart_of("Loss", ["loss"], [*rows, {"step": 20_000, "loss": None}], []).lines
+    points = [(step, usual * (spike if step == 7777 else 1)) for step in range(1, 20_000)]
+    (line,) = chart_of("Loss", {"loss": points, "valid_loss": []}).lines
     heights = {y for _, y in line.points}
     assert len(line.points) <= 800 and TOP <= min(heights) <= max(heights) <= BOTTOM
     assert len(heights) == (2 if usual and spike > 1 else 1)

@@ -13,7 +13,7 @@ import requests
 import wandb
 
 from pipeline import journal
-from pipeline.config.schema import Config
+from pipeline.config.schema import Config, WandbConfig
 from pipeline.errors import DamagedError, InputError
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
@@ -33,8 +33,13 @@ def choose_mode(setting: str) -> str:
         return setting
     if mode := os.environ.get("WANDB_MODE"):
         return mode
-    url = wandb.setup().settings.base_url
+    url = _service_url()
     return "online" if _is_logged_in(url) and _is_reachable(url) else "offline"
+
+
+def _service_url() -> str:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # Before the client first starts.
+    return str(wandb.setup().settings.base_url)
 
 
 def _is_logged_in(url: str) -> bool:
@@ -97,7 +102,6 @@ class Feed:
 
 @contextmanager
 def open_feed(config: Config, run: RunFolder, mode: Any, is_beside_job: bool) -> Iterator[Feed]:
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     followed = run if is_beside_job else run.published()
     run.logs.mkdir(parents=True, exist_ok=True)
     written_path, written = run.logs / "wandb-offline.json", _Written()
@@ -109,9 +113,12 @@ def open_feed(config: Config, run: RunFolder, mode: Any, is_beside_job: bool) ->
         with suppress(DamagedError):
             written = _Written.load(written_path)
         # From the journal's first entry, on which every job and every `sync` agree without asking each other.
-        client = _start_client(
-            config, run, digest(next(journal.Reader(followed).new_entries()))[:12], mode, is_beside_job
-        )
+        run_id = digest(next(journal.Reader(followed).new_entries()))[:12]
+        settings = config.updated("wandb", name=config.wandb.name or run.root.name).wandb
+        shown = config.model_dump(mode="json") | {"data_statistics": Manifest.of(run).statistics()}
+        client = _start_client(settings, run_id, mode, str(run.logs), shown, is_beside_job)
+        # Our own axis: W&B drops a row whose step is below one that it has seen, as after a resume.
+        client.define_metric("*", step_metric="step")
         feed = Feed(client, run, followed, written.until if client.offline else client.summary.get("_timestamp", 0))
         try:
             yield feed
@@ -122,19 +129,35 @@ def open_feed(config: Config, run: RunFolder, mode: Any, is_beside_job: bool) ->
             _Written(until=feed.sent_until).save(written_path)
 
 
-def _start_client(config: Config, run: RunFolder, run_id: str, mode: Any, is_beside_job: bool) -> Any:
-    url = wandb.setup().settings.base_url
+def send_table(
+    settings: WandbConfig, run_id: str, folder: str, cells: list[list[str]], values: dict[str, float]
+) -> str:
+    """As a run of its own. The first of `cells` are the titles. Returns where it went."""
+    os.makedirs(folder, exist_ok=True)
+    try:
+        with _start_client(settings, run_id, choose_mode(settings.mode), folder, {}, is_beside_job=False) as client:
+            client.log({"table": wandb.Table(list(cells[0]), cells[1:]), **values})
+            return f"offline, in {folder}/wandb" if client.offline else str(client.url)
+    finally:
+        wandb.teardown()
+
+
+def _start_client(
+    settings: WandbConfig, run_id: str, mode: Any, folder: str, shown: dict[str, Any], is_beside_job: bool
+) -> Any:
+    url = _service_url()
     if mode == "online" and not _is_logged_in(url):
         raise InputError("Not logged in to Weights & Biases. Run `wandb login`, or set WANDB_API_KEY.")
-    client = wandb.init(
-        project=config.wandb.project,
-        entity=config.wandb.entity,
-        name=config.wandb.name or run.root.name,
+    return wandb.init(
+        project=settings.project,
+        entity=settings.entity,
+        name=settings.name,
+        group=settings.group,
         id=run_id,
         resume="allow" if mode == "online" else None,
         mode=mode,
-        dir=run.logs,
-        config=config.model_dump(mode="json") | {"data_statistics": Manifest.of(run).statistics()},
+        dir=folder,
+        config=shown,
         allow_val_change=True,
         settings=wandb.Settings(
             console="off",
@@ -146,6 +169,3 @@ def _start_client(config: Config, run: RunFolder, run_id: str, mode: Any, is_bes
             x_disable_meta=not is_beside_job,
         ),
     )
-    # Our own axis: W&B drops a row whose step is below one that it has seen, as after a resume.
-    client.define_metric("*", step_metric="step")
-    return client

@@ -1,0 +1,1 @@
+"""`maskwright compare`: several methods on one corpus at one budget, judged by downstream tasks."""

@@ -1,0 +1,84 @@
+"""The command from start to end. Everything that can be checked is checked before the first run starts."""
+
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from launch.comparing import table
+from launch.comparing.budget import Allowance
+from launch.comparing.downstream import check_tasks
+from launch.comparing.request import Comparison, read_comparison
+from launch.comparing.results import Results, gather, pretrained_runs
+from launch.comparing.runners import Here, Submitted
+from launch.comparing.work import Work
+from launch.display import say
+from launch.report.comparison import comparison_page
+from pipeline.config.schema import Config
+from pipeline.errors import InputError, Stopped
+from pipeline.places import is_remote
+from pipeline.run_folder import COMPARISON_MARKER
+from pipeline.storage import digest, write_text
+
+_TABLE, _PAGE = "table.md", "report.html"
+
+
+def compare(arguments: Sequence[str], submits: bool) -> Results:
+    comparison = read_comparison(arguments)
+    first = _check_members(comparison)
+    runner = (Submitted if submits else Here)(first, comparison.parallel)
+    check_tasks(comparison)
+    work = Work(Allowance.settle(comparison), on_change=_write_results)
+    say(table.heading(_write_results(work)))
+    try:
+        work.carry_out(runner)
+    except Stopped as stop:
+        cancel = f" The jobs go on, unless you run `maskwright cancel {shlex.quote(str(comparison.root))}`."
+        raise Stopped(f"{stop}{cancel * submits}") from None
+    results = _write_results(work)
+    _send_results(comparison, first, results)
+    say(f"\nThe table is in {comparison.root / _TABLE}, and the page in {comparison.root / _PAGE}.")
+    return results
+
+
+def _check_members(comparison: Comparison) -> Config:
+    """Returns the first one's config."""
+    root, configs = comparison.root, []
+    for name in () if (root / COMPARISON_MARKER).is_file() else ("config.yaml", "members", _TABLE, _PAGE):
+        if (root / name).exists():
+            raise InputError(f"{root} is not a comparison's folder, yet it holds {name}. Choose another output.")
+    for member in comparison.members:
+        try:
+            configs.append(config := member.config())
+        except InputError as error:
+            raise InputError(f"Member {member.name}: {error}") from None
+        if config.tasks or config.fork_from:
+            raise InputError(f"Member {member.name} is a fine-tuning or a fork. Give a recipe that pretrains.")
+        if [one.path for one in config.sources] != [one.path for one in configs[0].sources]:
+            raise InputError(f"Member {member.name} has another corpus than the first. Give corpus=PATH for all.")
+    return configs[0]
+
+
+def _write_results(work: Work) -> Results:
+    root, results = work.comparison.root, gather(work, runs := pretrained_runs(work))
+    write_text(root / _TABLE, table.as_markdown(results).encode(errors="backslashreplace").decode())
+    write_text(root / _PAGE, comparison_page(root.name, results, runs))
+    return results
+
+
+def _send_results(comparison: Comparison, config: Config, results: Results) -> None:
+    """As one more run in the members' group, once for each table."""
+    sent = comparison.root / "logs" / f"sent-{(name := digest(str(comparison.root), asdict(results))[:12])}"
+    if config.wandb.mode == "disabled" or sent.exists():
+        return
+    from training.monitoring.weights_and_biases import describe_error, send_table
+
+    means = {f"{task}/{one.name}": spread.mean for one in results.members for task, spread in one.scores.items()}
+    settings = config.updated("wandb", group=config.wandb.group or comparison.root.name, name="comparison").wandb
+    try:
+        with tempfile.TemporaryDirectory(prefix="maskwright-") as spare:
+            folder = spare if is_remote(sent) else str(sent.parent)
+            say(f"Weights & Biases: {send_table(settings, name, folder, table.cells(results), means)}")
+        write_text(sent, "")
+    except Exception as error:
+        say(f"Weights & Biases lacks the table ({describe_error(error)}). The same command sends it.")

@@ -1,0 +1,65 @@
+"""A pretrained member on a task: fine-tuned as a run of its own, or probed in this process."""
+
+import tempfile
+from pathlib import Path
+
+from launch.comparing.request import Comparison, Downstream
+from launch.stages import check_inputs
+from launch.transfer import read_transfer, score_transfer
+from pipeline.config.load import load_config
+from pipeline.config.render import as_yaml
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.storage import write_text
+from training.trained import Scores, load_trained
+
+_SCORES = "scores.json"
+
+
+class _Probed(Scores):
+    arguments: list[str]
+
+
+def finetuning(pretraining: Config, task: Downstream, folder: Path) -> Config:
+    """It goes where the pretraining went, but on one node, unless the task has settings for that."""
+    place = [f"model.init_from={pretraining.output}", f"output={folder}", f"seed={pretraining.seed}"]
+    config = load_config(None, [*task.arguments, *place])
+    theirs = pretraining.updated("wandb", name=f"{pretraining.wandb.name}/{task.name}")
+    theirs = theirs.updated("launch", nodes="auto" if theirs.launch.nodes == "auto" else 1)
+    for name in ("launch", "wandb"):
+        own = getattr(config, name)
+        theirs = theirs.updated(name, **{key: getattr(own, key) for key in own.model_fields_set})
+    return config.model_copy(update={"launch": theirs.launch, "wandb": theirs.wandb})
+
+
+def has_probed(task: Downstream, folder: Path) -> bool:
+    return (folder / _SCORES).is_file() and _Probed.load(folder / _SCORES).arguments == task.arguments
+
+
+def probe(model: Path, task: Downstream, folder: Path) -> None:
+    trained = load_trained(str(model)).on_best_device()
+    metrics = score_transfer(trained, task.arguments)
+    _Probed(step=trained.step, metrics=metrics, arguments=task.arguments).save(folder / _SCORES)
+
+
+def scores_in(folder: Path) -> dict[str, float]:
+    return Scores.load(folder / _SCORES).metrics
+
+
+def check_tasks(comparison: Comparison) -> None:
+    """Before any pretraining is paid for: the files can be read, and each member can learn each task."""
+    for task in comparison.tasks:
+        for member in comparison.members[: 1 if task.is_probe else None]:
+            try:
+                if task.is_probe:
+                    read_transfer(task.arguments)
+                    continue
+                with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+                    model = member.config(f"output={folder}")
+                    write_text(Path(folder, "config.yaml"), as_yaml(model))  # All that a config needs of its model.
+                    config = finetuning(model, task, Path(folder, "task"))
+                    if member is comparison.members[0]:
+                        check_inputs(config, ["preprocess"])
+            except InputError as error:
+                hint = " In a comparison, give the task probe=true." * ("maskwright evaluate" in str(error))
+                raise InputError(f"Task {task.name}, for {member.name}: {error}{hint}") from None
