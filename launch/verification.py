@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.audit.count_figures import count_figures, kept_figure
+from pipeline.audit.cut_figures import cut_figures
+from pipeline.audit.integrity import REBUILD, audit
+from pipeline.audit.link_figures import link_figures
+from pipeline.audit.sample import Sample, sample_passes
+from pipeline.audit.target_figures import target_figures
 from pipeline.cache import empty_cache
 from pipeline.config.tables import CooccurrenceObjective, CountedObjective
 from pipeline.errors import Failure
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.samplers.windows import WindowSampler
-from pipeline.shards.audit import REBUILD, audit
-from pipeline.shards.count_figures import count_figures, kept_figure
-from pipeline.shards.cut_figures import cut_figures
 from pipeline.shards.dataset import Dataset
-from pipeline.shards.link_figures import link_figures
 from pipeline.shards.manifest import Manifest
-from pipeline.shards.sample import Sample, sample_passes
-from pipeline.shards.target_figures import target_figures
 from training.checkpoints.folder import Checkpoint, saved_folders
 
 

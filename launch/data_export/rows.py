@@ -5,14 +5,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.config.objectives import NextTokenObjective, PackedObjective, PermutationObjective, StreamObjective
+from pipeline.config.objectives import (
+    NextTokenObjective,
+    PackedObjective,
+    PermutationObjective,
+    StreamObjective,
+    random_pair_label,
+)
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.config.schema import Config
 from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.marks import MASKED, SEQUENCE
 from pipeline.ragged import offsets_of
 from pipeline.samplers.example import NO_LABEL, NO_TARGET, Example
-from pipeline.shards.cut_figures import random_pair_label
 from pipeline.tokenizer.framing import has_token_types
 
 IGNORED = -100

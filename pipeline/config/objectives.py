@@ -102,6 +102,10 @@ class KnowledgeObjective(PairedObjective):
     """`knowledge`: masked tokens on pairs of which half are true, and on real or fake dialogues."""
 
 
+def random_pair_label(objective: object) -> int:
+    return 0 if isinstance(objective, KnowledgeObjective) else 1
+
+
 class UnifiedObjective(PairedObjective):
     kind: Literal["unified"]
     """`unified`: masked tokens under four attention masks."""

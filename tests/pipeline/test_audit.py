@@ -7,6 +7,11 @@ import numpy as np
 import pytest
 
 from launch.verification import show_verification, verify_run
+from pipeline.audit import overlap, sample
+from pipeline.audit.cut_figures import cut_figures
+from pipeline.audit.integrity import audit
+from pipeline.audit.sample import Sample, StoredPass
+from pipeline.audit.target_figures import target_figures
 from pipeline.config.load import load_config
 from pipeline.config.objectives import ShiftedObjective
 from pipeline.errors import DamagedError, Failure
@@ -14,15 +19,10 @@ from pipeline.ragged import Ragged
 from pipeline.run_folder import open_run
 from pipeline.samplers import build_sampler
 from pipeline.samplers.pairs import PairSampler
-from pipeline.shards import overlap, sample
 from pipeline.shards.arrow_file import ArrowFile
-from pipeline.shards.audit import audit
-from pipeline.shards.cut_figures import cut_figures
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from pipeline.shards.sample import Sample, StoredPass
-from pipeline.shards.target_figures import target_figures
 from tests.pipeline.sampling import MASK, random_marks, sampler_for, store_of
 from tests.support import PLAIN_VOCABULARY, jsonl, make_texts, prepare_here
 

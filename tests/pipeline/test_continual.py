@@ -9,6 +9,8 @@ from hypothesis import given, settings
 
 from launch.inspection import stored_examples
 from launch.verification import verify_run
+from pipeline.audit.cut_figures import cut_figures
+from pipeline.audit.sample import StoredPass
 from pipeline.config.continual import CLASSES, TASKS, mixes_of
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
@@ -17,10 +19,8 @@ from pipeline.samplers import build_sampler
 from pipeline.samplers.connectives import RELATIONS
 from pipeline.samplers.example import NO_LABEL, NO_TARGET
 from pipeline.samplers.task_cuts import ORDERS
-from pipeline.shards.cut_figures import cut_figures
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
-from pipeline.shards.sample import StoredPass
 from preprocess.encode import DocumentEncoder
 from preprocess.readers.records import Document
 from preprocess.store_stage import build_store

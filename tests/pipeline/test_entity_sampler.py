@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from pipeline.audit.link_figures import link_figures
+from pipeline.audit.sample import StoredPass
 from pipeline.samplers.entities import NO_ENTITY
-from pipeline.shards.link_figures import link_figures
-from pipeline.shards.sample import StoredPass
 from tests.pipeline.sampling import (
     FIRST_ID,
     cut_all,

@@ -7,12 +7,12 @@ import pytest
 
 from launch.verification import verify_run
 from pipeline import recipes
+from pipeline.audit.integrity import audit
 from pipeline.config.objectives import ShiftedObjective
 from pipeline.errors import DamagedError, InputError
 from pipeline.run_folder import open_run
 from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.arrow_file import ArrowFile
-from pipeline.shards.audit import audit
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from launch.inspection import stored_examples
+from pipeline.audit.cut_figures import cut_figures
+from pipeline.audit.sample import StoredPass
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged
 from pipeline.run_folder import open_run
-from pipeline.shards.cut_figures import cut_figures
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
-from pipeline.shards.sample import StoredPass
 from preprocess.readers.detect import detect_form
 from preprocess.readers.documents import read_records
 from preprocess.readers.files import list_files

@@ -4,23 +4,24 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.config.objectives import KnowledgeObjective, PairedObjective, PairObjective, PermutationObjective
+from pipeline.audit.figures import Figure
+from pipeline.audit.sample import StoredPass
+from pipeline.audit.sentence_figures import sentence_figures
+from pipeline.audit.task_figures import task_figures
+from pipeline.config.objectives import (
+    PairedObjective,
+    PairObjective,
+    PermutationObjective,
+    random_pair_label,
+)
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.continual import ContinualSampler
 from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.sentences import SentenceTasksSampler
-from pipeline.shards.figures import Figure
-from pipeline.shards.sample import StoredPass
-from pipeline.shards.sentence_figures import sentence_figures
-from pipeline.shards.task_figures import task_figures
 
 _MODES = ("bidirectional", "left_to_right", "right_to_left", "sequence_to_sequence")
-
-
-def random_pair_label(objective: object) -> int:
-    return 0 if isinstance(objective, KnowledgeObjective) else 1
 
 
 def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:

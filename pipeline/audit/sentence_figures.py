@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pipeline.audit.figures import Figure
+from pipeline.audit.sample import StoredPass
 from pipeline.config.sentences import INFERENCE
 from pipeline.samplers.sentences import SentenceTasksSampler, relations_at
-from pipeline.shards.figures import Figure
-from pipeline.shards.sample import StoredPass
 
 
 def sentence_figures(passes: Sequence[StoredPass], sampler: SentenceTasksSampler) -> Iterator[Figure]:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.audit.overlap import Overlap
 from pipeline.errors import DamagedError
 from pipeline.shards.arrow_file import ArrowFile, content_hash
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import ExampleSet, Manifest, Shard
-from pipeline.shards.overlap import Overlap
 from pipeline.shards.store import REMOVALS, Store
 
 REBUILD = "Preprocess again, with a new output and data.dir."

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pipeline.audit.figures import Figure, room_for_coins
+from pipeline.audit.sample import Sample
 from pipeline.config.objectives import FragmentObjective, PermutationObjective
 from pipeline.marks import IN_ENTITY, IN_PHRASE, WORD
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.masking import AT_RANDOM, NEAREST_WITH_SPECIALS, UP, MaskedSampler
-from pipeline.shards.figures import Figure, room_for_coins
-from pipeline.shards.sample import Sample
 
 # For the maskings that take a unit whole: the mark that joins a word to the one before.
 _JOINING = {"word": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pipeline.audit.figures import Figure
+from pipeline.audit.integrity import REBUILD
+from pipeline.audit.sample import StoredPass
 from pipeline.errors import DamagedError
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.entities import NO_ENTITY, EntitySampler, links_in
-from pipeline.shards.audit import REBUILD
-from pipeline.shards.figures import Figure
-from pipeline.shards.sample import StoredPass
 
 
 def link_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
