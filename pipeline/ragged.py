@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -17,6 +18,10 @@ def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
 class Ragged:
     values: np.ndarray  # [total, ...]
     offsets: np.ndarray  # [rows + 1]
+
+    @classmethod
+    def of_bytes(cls, rows: Sequence[bytes]) -> Self:
+        return cls(np.frombuffer(b"".join(rows), np.uint8), offsets_of(list(map(len, rows))))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -58,5 +58,5 @@ def spelling_columns(texts: Sequence[bytes], ids: Ragged, starts: Ragged, tokeni
     ]
     return {
         "unknown_at": Ragged(np.concatenate([[], *places]).astype(np.uint32), offsets_of(list(map(len, places)))),
-        "spellings": Ragged(np.frombuffer(b"".join(spelled), np.uint8), offsets_of(list(map(len, spelled)))),
+        "spellings": Ragged.of_bytes(spelled),
     }

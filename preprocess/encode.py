@@ -32,12 +32,12 @@ class DocumentEncoder:
 
     def columns(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> dict[str, Ragged]:
         """The same by their names in a store, with the supplied links and the spellings."""
-        text = np.frombuffer(b"".join(texts), np.uint8)
-        text_offsets = offsets_of(list(map(len, texts)))
+        text_rows = Ragged.of_bytes(texts)
+        text, text_offsets = text_rows.values, text_rows.offsets
         byte_marks = mark_text(text, text_offsets)
         if self._segmenter:
             self._segmenter.join_words(text, text_offsets, byte_marks)
-        text_rows, byte_mark_rows = Ragged(text, text_offsets), Ragged(byte_marks, text_offsets)
+        byte_mark_rows = Ragged(byte_marks, text_offsets)
         annotated = [
             (row, given, places_of(text_rows[row], byte_mark_rows[row]))
             for row, given in enumerate(annotations)

@@ -175,7 +175,6 @@ def build_store(
     lengths = np.concatenate([block["tokens"].lengths for block in blocks])
     kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
     dropped += Counter(empty=len(documents) - len(texts), no_tokens=len(texts) - len(kept))
-    ids = [document.id.encode() for document in kept]
     columns: dict[str, Any] = {
         name: Ragged(
             np.concatenate([block[name].values for block in blocks]),
@@ -186,7 +185,7 @@ def build_store(
     if not len(columns["supplied_links"].values):
         del columns["supplied_links"]
     store = Store(
-        id=Strings(np.frombuffer(b"".join(ids), np.uint8), offsets_of(list(map(len, ids)))),
+        id=Strings.of_bytes([document.id.encode() for document in kept]),
         bytes=np.array([len(document.text) for document in kept], np.uint32),
         text_hash=np.frombuffer(b"".join(hashlib.sha256(document.text).digest()[:8] for document in kept), "<u8"),
         **columns,

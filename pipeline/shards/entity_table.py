@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from pipeline.ragged import offsets_of
 from pipeline.shards.arrow_file import ArrowFile, Strings
 
 
@@ -26,8 +25,7 @@ class EntityTable:
 
     @classmethod
     def of(cls, ids: Sequence[str], vectors: np.ndarray, triples: np.ndarray) -> Self:
-        encoded = [one.encode() for one in ids]
-        strings = Strings(np.frombuffer(b"".join(encoded), np.uint8), offsets_of(list(map(len, encoded))))
+        strings = Strings.of_bytes([one.encode() for one in ids])
         return cls(strings, np.fromiter(map(entity_key, ids), np.int64), triples.astype(np.uint32), vectors)
 
     @classmethod

@@ -5,7 +5,6 @@ from typing import cast
 import numpy as np
 
 from pipeline.errors import DamagedError
-from pipeline.ragged import offsets_of
 from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile, Strings
 from pipeline.storage import Marker
@@ -29,8 +28,9 @@ def load_vectors(run: RunFolder) -> np.ndarray:
 
 
 def save_expansion(words: list[bytes], vectors: np.ndarray, run: RunFolder) -> None:
-    spelled = Strings(np.frombuffer(b"".join(words), np.uint8), offsets_of(list(map(len, words))))
-    file = ArrowFile.write(run.manifest.parent, "expansion.arrow", [{"word": spelled, "vector": vectors}])
+    file = ArrowFile.write(
+        run.manifest.parent, "expansion.arrow", [{"word": Strings.of_bytes(words), "vector": vectors}]
+    )
     _Stored(file=file).save(run.manifest.with_name(_EXPANSION))
 
 

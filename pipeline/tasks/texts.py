@@ -32,15 +32,12 @@ class Texts:
             spans.append(encoded.spans - np.repeat(counts[:-1], np.diff(encoded.offsets))[:, None])
             marks.append(own)
             lengths += np.diff(encoded.offsets).tolist()
-        offsets, names = (
-            offsets_of(lengths).astype(np.int32),
-            [places[text].encode(errors="replace") for text in self._numbers],
-        )
+        offsets = offsets_of(lengths).astype(np.int32)
         self._lengths = lengths
         self.spans = Ragged(np.concatenate(spans), offsets)  # [tokens, 2]: start and end, in bytes of the text
         tokens = Ragged(np.concatenate(ids), offsets)
         self.store = Store(
-            id=Strings(np.frombuffer(b"".join(names), np.uint8), offsets_of(list(map(len, names)))),
+            id=Strings.of_bytes([places[text].encode(errors="replace") for text in self._numbers]),
             bytes=np.array(list(map(len, texts)), np.uint32),
             text_hash=np.ones(len(texts), np.uint64),  # Nothing is held out by it.
             tokens=tokens,

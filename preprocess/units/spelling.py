@@ -6,9 +6,7 @@ from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from pipeline.ragged import Ragged, offsets_of
+from pipeline.ragged import Ragged
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
@@ -47,5 +45,4 @@ def spell_vocabulary(tokenizer: Tokenizer) -> Ragged:
             return piece.translate(_TO_LATIN_1).encode("latin-1", "replace")
         return piece.encode()
 
-    rows = [spell(token) for token in range(tokenizer.vocab_size)]
-    return Ragged(np.frombuffer(b"".join(rows), np.uint8), offsets_of(list(map(len, rows))))
+    return Ragged.of_bytes([spell(token) for token in range(tokenizer.vocab_size)])

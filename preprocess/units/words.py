@@ -10,7 +10,7 @@ from numba import njit
 
 from pipeline.draws import mix
 from pipeline.marks import SENTENCE, UPPERCASE, WORD
-from pipeline.ragged import Ragged, offsets_of
+from pipeline.ragged import Ragged
 from preprocess.units.spelling import UNKNOWN_CHARACTER
 
 # What a word holds. The bits stay clear of the marks that it also keeps: WORD, SENTENCE and UPPERCASE.
@@ -58,7 +58,7 @@ class Words:
     @classmethod
     def of_texts(cls, texts: list[bytes]) -> Self:
         """Split, with each text as a document of one token."""
-        spellings = Ragged(np.frombuffer(b"".join(texts), np.uint8), offsets_of(list(map(len, texts))))
+        spellings = Ragged.of_bytes(texts)
         tokens = Ragged(np.arange(len(texts)), np.arange(len(texts) + 1))
         return cls.read(tokens, np.full(len(texts), WORD, np.uint8), spellings, split=True)
 
