@@ -12,8 +12,7 @@ from pipeline.places import files_under
 from pipeline.ragged import Columns
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import Store
-from pipeline.tokenizer.base import Tokenizer
-from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import current_tokenizer
 from preprocess.cooccurrence import count_cells, count_words, from_keys, known_words, pairs_of
 from preprocess.example_stage import ExampleTask, StoredCounts, all_tasks
 from preprocess.job import Job, Stage
@@ -26,10 +25,6 @@ class _SideFile:
     marker: Path
     reduction: Reduction
     cells: Partition | None = None  # Unset for the word counts.
-
-
-def _tokenizer(job: Job) -> Tokenizer:
-    return cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
 
 
 def _reductions(job: Job) -> tuple[Reduction, Reduction]:
@@ -63,7 +58,7 @@ def _plan_counts(job: Job) -> list[tuple[int, ExampleTask]]:
 def _count(job: Job, numbered: tuple[int, ExampleTask]) -> None:
     (number, task), objective = numbered, job.config.objective
     store, (of_words, of_cells) = Store.open(job.run.shards, task.store, task.removed.file), _reductions(job)
-    words, lines = known_words(store, store.split(task.held_out_below)["train"], _tokenizer(job))
+    words, lines = known_words(store, store.split(task.held_out_below)["train"], current_tokenizer(job.run.tokenizer))
     if len(words):
         of_words.add(str(number), count_words(words))
     if isinstance(objective, CooccurrenceObjective):
@@ -81,7 +76,7 @@ def _sum(_: Job, task: tuple[Reduction, Partition]) -> None:
 
 
 def _write(job: Job, task: _SideFile) -> None:
-    tokenizer, columns = _tokenizer(job), Columns()
+    tokenizer, columns = current_tokenizer(job.run.tokenizer), Columns()
     if task.cells:
         totals = task.reduction.totals_within(task.cells)
         columns = {"cells": pairs_of(totals.keys, tokenizer.id_type), "cell_counts": totals.counts.astype(np.float32)}

@@ -19,7 +19,7 @@ from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import ExampleSet
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
-from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
 from preprocess.curation.dedup import Removed, removals
 from preprocess.entities import link_files
 from preprocess.job import Job, Stage
@@ -63,7 +63,7 @@ class ExampleTask:
 
 
 def _sampler(job: Job, dataset: Dataset) -> Sampler:
-    return build_sampler(job.config, cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer)), dataset)
+    return build_sampler(job.config, current_tokenizer(job.run.tokenizer), dataset)
 
 
 def all_tasks(job: Job) -> list[ExampleTask]:

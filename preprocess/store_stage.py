@@ -17,7 +17,8 @@ from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile, Strings
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, StoredFile, digest, staged
-from pipeline.tokenizer.folder import MARKER_NAME, cached_tokenizer, tokenizer_digest
+from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer, tokenizer_digest
 from preprocess.chinese import ChineseSegmenter
 from preprocess.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
 from preprocess.curation.curator import REPAIRED, Curator, curator_for
@@ -119,14 +120,14 @@ def _plan_unpacking(job: Job) -> list[Group]:
 
 
 @cache
-def _encoder(folder: Path, tokenizer: str, segmenter: ChineseSegmenter | None) -> DocumentEncoder:
+def _encoder(tokenizer: Tokenizer, segmenter: ChineseSegmenter | None) -> DocumentEncoder:
     """One for each process, so that its table of words serves every task."""
-    return DocumentEncoder(cached_tokenizer(folder, tokenizer), segmenter)
+    return DocumentEncoder(tokenizer, segmenter)
 
 
 def _tokenise(job: Job, group: Group) -> None:
     (marker,) = marker_paths(job, [group])
-    encoder = _encoder(job.run.tokenizer, tokenizer_digest(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
+    encoder = _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
     reader, curator, root = GroupReader(job, group), curator_of(job), job.run.shards
     dropped: Counter[str] = Counter()
     documents = (document for piece in reader.pieces() for document in curator.curate(piece, dropped, group.held_out))

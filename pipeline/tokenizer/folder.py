@@ -51,3 +51,8 @@ def cached_tokenizer(folder: Path, expected_digest: str) -> Tokenizer:
     if tokenizer_digest(folder) != expected_digest:
         raise DamagedError(f"{folder} is not the tokenizer that this run's data was made with. Restore it.")
     return load_tokenizer(folder)
+
+
+def current_tokenizer(folder: Path) -> Tokenizer:
+    """The one that is there now, for tasks that run before a manifest pins it. Also loaded only once."""
+    return cached_tokenizer(folder, tokenizer_digest(folder))

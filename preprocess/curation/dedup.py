@@ -17,7 +17,7 @@ from pipeline.places import files_under
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import REMOVALS, Store
 from pipeline.storage import Marker
-from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import current_tokenizer
 from preprocess.curation import minhash
 from preprocess.curation.blocks import Block, blocks_of
 from preprocess.job import Job, Stage
@@ -149,7 +149,7 @@ def _write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str)
         return Removed()
     store = Store.open(job.run.shards, shard)
     gone = store.tokens.values[(reasons > 0).repeat(store.tokens.lengths)]
-    unknown_id = cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer)).specials.unk
+    unknown_id = current_tokenizer(job.run.tokenizer).specials.unk
     return Removed(
         file=ArrowFile.write(job.run.shards, path, [{"removed": reasons}]),
         documents=Counter(REMOVALS[reason - 1] for reason in reasons[reasons > 0].tolist()),

@@ -11,7 +11,7 @@ from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.shards.entity_table import EntityTable
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
-from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
 from preprocess.entities.name_index import NameCounts, NameIndex
 from preprocess.entities.table_stage import StoredTable, file_hashes, objective_of, table_marker
 from preprocess.job import Job, Stage
@@ -68,9 +68,9 @@ def _plan_index(job: Job) -> list[LinkTask]:
 
 def _index_names(job: Job, task: LinkTask) -> None:
     assert task.index
-    path, tokenizer = str(objective_of(job).entity_names), (job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
+    path, tokenizer = str(objective_of(job).entity_names), current_tokenizer(job.run.tokenizer)
     table = EntityTable.open(job.run.shards, StoredTable.load(task.table).entities)
-    NameIndex.build(path, table, cached_tokenizer(*tokenizer), cached_spellings(*tokenizer)).save(task.index)
+    NameIndex.build(path, table, tokenizer, cached_spellings(tokenizer)).save(task.index)
 
 
 _name_index = lru_cache(1)(NameIndex.load)
@@ -90,7 +90,7 @@ def _link(job: Job, task: LinkTask) -> None:
     places = rows = np.zeros(0, np.int64)
     if task.index:
         index = _name_index(task.index)
-        places, rows = index.link(store, cached_spellings(job.run.tokenizer, tokenizer_digest(job.run.tokenizer)))
+        places, rows = index.link(store, cached_spellings(current_tokenizer(job.run.tokenizer)))
         names = index.counts
     elif given := store.supplied_links:
         places = offsets[:-1].repeat(given.lengths) + given.values[:, 0]

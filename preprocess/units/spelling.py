@@ -4,11 +4,9 @@ import json
 import re
 from dataclasses import astuple
 from functools import cache
-from pathlib import Path
 
 from pipeline.ragged import Ragged
 from pipeline.tokenizer.base import Tokenizer
-from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 
 UNKNOWN_CHARACTER = "\ufffd"
@@ -20,8 +18,8 @@ _TO_LATIN_1 = {0x100 + number: byte for number, byte in enumerate(_UNPRINTABLE)}
 
 
 @cache
-def cached_spellings(folder: Path, tokenizer: str) -> Ragged:
-    return spell_vocabulary(cached_tokenizer(folder, tokenizer))
+def cached_spellings(tokenizer: Tokenizer) -> Ragged:
+    return spell_vocabulary(tokenizer)
 
 
 def spell_vocabulary(tokenizer: Tokenizer) -> Ragged:

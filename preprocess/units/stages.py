@@ -9,7 +9,7 @@ from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import Store
 from pipeline.storage import Marker
-from pipeline.tokenizer.folder import cached_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import current_tokenizer
 from preprocess.job import Job, Stage
 from preprocess.reduce import Counts, Reduction
 from preprocess.shuffle import Partition
@@ -32,7 +32,7 @@ def _unfinished(job: Job) -> list[UnitTask]:
 
 def _open(job: Job, task: UnitTask, split: bool = False) -> tuple[Store, Words]:
     store = Store.open(job.run.shards, task.store)
-    spellings = cached_spellings(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
+    spellings = cached_spellings(current_tokenizer(job.run.tokenizer))
     return store, Words.read(store.tokens, store.marks.values, spellings, split)
 
 
@@ -51,8 +51,8 @@ def _plan_index(job: Job) -> list[tuple[Path | None, Path]]:
 
 def _index_list(job: Job, task: tuple[Path, Path]) -> None:
     path, scratch = task
-    tokenizer = job.run.tokenizer, tokenizer_digest(job.run.tokenizer)
-    table, entries = matching.build_table(read_list(path), cached_tokenizer(*tokenizer), cached_spellings(*tokenizer))
+    tokenizer = current_tokenizer(job.run.tokenizer)
+    table, entries = matching.build_table(read_list(path), tokenizer, cached_spellings(tokenizer))
     file = ArrowFile.write(scratch, "list.arrow", [{"keys": table.keys, "counts": table.counts}])
     IndexedList(table=file, entries=entries).save(scratch / "list.json")
 
