@@ -23,7 +23,7 @@ from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
 from preprocess.curation.dedup import Removed, removals
 from preprocess.entities import link_files
 from preprocess.job import Job, Stage
-from preprocess.store_stage import StoredShard, stored_groups
+from preprocess.stored import StoredShard, stored_groups
 from preprocess.units import unit_files
 
 _ALL_HASHES = 2**64

@@ -27,7 +27,8 @@ from preprocess.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
 from preprocess.groups import Corpus
 from preprocess.job import Job, Stage
 from preprocess.runners import run_beam
-from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading, stored_groups
+from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading
+from preprocess.stored import stored_groups
 from preprocess.units import report_units, unit_stages
 from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
 from preprocess.word_counts import COUNT_WORDS

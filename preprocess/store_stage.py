@@ -2,107 +2,37 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
 from pipeline.marks import IN_ENTITY, IN_PHRASE, SENTENCE, TURN
 from pipeline.places import files_under
 from pipeline.ragged import Ragged, offsets_of
-from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile, Strings
+from pipeline.shards.arrow_file import ArrowFile, Strings
 from pipeline.shards.store import Store
-from pipeline.storage import Marker, StoredFile, digest, staged
+from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.base import Tokenizer
-from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer, tokenizer_digest
+from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer
 from preprocess.chinese import ChineseSegmenter
 from preprocess.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
-from preprocess.curation.curator import REPAIRED, Curator, curator_for
+from preprocess.curation.curator import REPAIRED
 from preprocess.curation.minhash import signatures_of
 from preprocess.encode import DocumentEncoder
 from preprocess.group_reader import GroupReader
 from preprocess.groups import Group
 from preprocess.job import Job, Stage
 from preprocess.readers.records import Document
-from preprocess.reading_report import BAD_RECORD, Reading, report_bad_records, report_forms
-from preprocess.segment import SEGMENTER_VERSION
-from preprocess.unspaced import library_version
+from preprocess.reading_report import BAD_RECORD, report_bad_records, report_forms
+from preprocess.stored import StoredGroup, StoredShard, curator_of, marker_paths, stored_groups, unfinished_groups
 
 # Text tokenised at once. It bounds the memory that the tokenizer's Python objects take.
 _BLOCK_SIZE = 1_000_000
-_MARKERS_AT_ONCE = 16
-
-
-class StoredShard(BaseModel):
-    file: ArrowFile
-    tokens: int
-    unknown_tokens: int
-    sentences: int
-    lowest_hash: int
-    dialogues: int = 0
-    supplied_units: int = 0  # tokens that continue a supplied entity or phrase
-    signatures: ArrowFile | None = None  # for finding near-duplicates
-
-
-class StoredGroup(Marker, Reading):
-    shards: list[StoredShard]
-    repaired: int = 0
-    stored_by_piece: list[int]  # documents, whose rows follow one another through the shards
-
-    def files(self) -> list[StoredFile]:
-        files = [file for shard in self.shards for file in (shard.file, shard.signatures)]
-        return [file for file in (*files, self.bad_records) if file]
-
-
-def curator_of(job: Job) -> Curator:
-    return curator_for(job.config.curate.model_dump_json(), job.attempt)
-
-
-def stored_groups(job: Job) -> list[tuple[Group, StoredGroup]]:
-    """Once all are tokenised. Every later stage starts from this."""
-    groups = all_groups(job)
-    return list(zip(groups, _load(marker_paths(job, groups)), strict=True))
-
-
-def _load(markers: list[Path]) -> list[StoredGroup]:
-    """In object storage, each is a request to wait for."""
-    with ThreadPoolExecutor(_MARKERS_AT_ONCE) as pool:
-        return list(pool.map(StoredGroup.load, markers))
-
-
-def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
-    settings: list[object] = [
-        FORMAT_VERSION,
-        SEGMENTER_VERSION,
-        library_version(),
-        tokenizer_digest(job.run.tokenizer),
-        job.config.data.shard_size,
-        curator_of(job).identity,
-    ]
-    if segmenter := ChineseSegmenter.of(job.config.data):
-        settings.append(segmenter.identity)
-    folder = job.run.shards / "store"
-    is_exempt = bool(job.config.curate.exclude)  # A held-out group then keeps what a training one would drop.
-    return [folder / f"{digest(settings, group.identity, is_exempt and group.held_out)}.json" for group in groups]
-
-
-def _unfinished(job: Job, groups: list[Group]) -> list[Group]:
-    present, markers = files_under(job.run.shards / "store"), marker_paths(job, groups)
-    written = [marker for marker in markers if marker.name in present]
-    finished = {
-        marker.name
-        for marker, stored in zip(written, _load(written), strict=True)
-        if all(file.is_among(present) for file in stored.files())
-    }
-    return [group for group, marker in zip(groups, markers, strict=True) if marker.name not in finished]
 
 
 def _plan(job: Job) -> list[Group]:
-    return sorted(_unfinished(job, all_groups(job)), key=lambda group: -group.size)
+    return sorted(unfinished_groups(job, all_groups(job)), key=lambda group: -group.size)
 
 
 def _plan_unpacking(job: Job) -> list[Group]:
@@ -114,7 +44,7 @@ def _plan_unpacking(job: Job) -> list[Group]:
     known = [group for group in packed if index_path(job, group).name in present]
     gone = [chunk for group in known for chunk in chunks_of(job, group) if chunk_name(job, chunk) not in unpacked]
     if (job.run.tokenizer / MARKER_NAME).is_file():  # Else its sample is yet to be drawn, from every chunk.
-        gone = _unfinished(job, gone)
+        gone = unfinished_groups(job, gone)
     ready = {group.pieces[0].file for group in known} - {chunk.pieces[0].file for chunk in gone}
     return sorted((group for group in packed if group.pieces[0].file not in ready), key=lambda group: -group.size)
 

@@ -20,7 +20,7 @@ from preprocess.group_reader import GroupReader
 from preprocess.groups import Group
 from preprocess.job import Job, Stage
 from preprocess.readers.records import Document
-from preprocess.store_stage import curator_of
+from preprocess.stored import curator_of
 from preprocess.trainers.byte_bpe import train_byte_bpe
 from preprocess.trainers.sentencepiece_model import train_sentencepiece
 

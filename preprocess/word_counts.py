@@ -18,7 +18,7 @@ from preprocess.groups import Group
 from preprocess.job import Job, Stage
 from preprocess.reduce import Counts
 from preprocess.shuffle import Partition, Shuffle, as_records
-from preprocess.store_stage import curator_of
+from preprocess.stored import curator_of
 from preprocess.vocabulary import share_tokenizer
 
 _PARTITION_SIZE = 2_000_000  # records, of 64 bytes

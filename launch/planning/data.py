@@ -19,7 +19,7 @@ from preprocess.entities import with_pinned_graph
 from preprocess.example_stage import count_passes
 from preprocess.groups import Corpus
 from preprocess.job import Job
-from preprocess.store_stage import stored_groups
+from preprocess.stored import stored_groups
 from preprocess.task_stage import prepare_tasks
 
 _SAMPLE_SIZES = 4_000_000, 16_000_000  # Between these, enough to learn the vocabulary.

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.storage import digest
 from preprocess.job import Job
-from preprocess.store_stage import StoredShard, stored_groups
+from preprocess.stored import StoredShard, stored_groups
 
 # Part of the side files' key: raise it with any change to what is removed.
 _RULES_VERSION = 1

@@ -16,7 +16,7 @@ from preprocess.entities.name_index import NameCounts, NameIndex
 from preprocess.entities.table_stage import StoredTable, file_hashes, objective_of, table_marker
 from preprocess.job import Job, Stage
 from preprocess.reduce import Counts
-from preprocess.store_stage import stored_groups
+from preprocess.stored import stored_groups
 from preprocess.units.side_files import RULES_VERSION
 from preprocess.units.spelling import cached_spellings
 

@@ -9,7 +9,7 @@ from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.storage import Marker, digest, file_sha256
 from pipeline.tokenizer.folder import tokenizer_digest
 from preprocess.job import Job
-from preprocess.store_stage import StoredShard, stored_groups
+from preprocess.stored import StoredShard, stored_groups
 from preprocess.units.mentions import KINDS
 
 # Part of a side file's key: raise it with any change to what is marked.

@@ -22,7 +22,8 @@ from preprocess.readers.detect import detect_form
 from preprocess.readers.documents import read_documents
 from preprocess.readers.files import list_files
 from preprocess.readers.pieces import Piece
-from preprocess.store_stage import TOKENISE, StoredGroup, marker_paths
+from preprocess.store_stage import TOKENISE
+from preprocess.stored import StoredGroup, marker_paths
 from tests.tokenizer_zoo import awkward_text, split_tokens
 
 FIELDS = {f"{kind}_field": kind for kind in ("words", "entities", "phrases", "turns")}

@@ -20,7 +20,7 @@ from preprocess.encode import DocumentEncoder
 from preprocess.groups import Corpus
 from preprocess.job import Job
 from preprocess.segment import mark_text
-from preprocess.store_stage import marker_paths
+from preprocess.stored import marker_paths
 from tests.tokenizer_zoo import awkward_text, split_tokens
 
 JIEBA = ChineseSegmenter()

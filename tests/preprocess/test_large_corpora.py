@@ -19,7 +19,8 @@ from preprocess.group_reader import GroupReader
 from preprocess.groups import Corpus
 from preprocess.job import Job
 from preprocess.readers import streams
-from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading, stored_groups
+from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading
+from preprocess.stored import stored_groups
 from preprocess.vocabulary import SAMPLE
 from tests.preprocess.corpus_files import columnar, listed, rows, written
 from tests.support import jsonl, make_texts
