@@ -78,8 +78,7 @@ class Reduction:
 
     def partitions(self) -> list[Partition]:
         """Once every task has added its records."""
-        count = -(-Shuffle(self.folder / "added").count() // self.partition_size)
-        return [Partition(index, count) for index in range(count)]
+        return Shuffle(self.folder / "added").partitions(self.partition_size)
 
     def reduce(self, partition: Partition, at_least: float | None = None) -> None:
         totals = Counts.summed(*_columns(Shuffle(self.folder / "added").read(partition)))

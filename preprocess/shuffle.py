@@ -58,6 +58,11 @@ class Shuffle:
     def names(self) -> list[str]:
         return sorted(name for name in files_under(self.folder) if not name.startswith("."))
 
+    def partitions(self, size: int) -> list[Partition]:
+        """Of about `size` records each, once every task has added its own."""
+        count = -(-self.count() // size)
+        return [Partition(index, count) for index in range(count)]
+
     def count(self) -> int:
         return sum(int(self._head(name)[1][-1]) for name in self.names())
 

@@ -54,8 +54,7 @@ def _count(job: Job, task: tuple[int, Group]) -> None:
 
 
 def _plan_sums(job: Job) -> list[Partition]:
-    count = -(-_shuffle(job, "counted").count() // _PARTITION_SIZE)
-    return [Partition(index, count) for index in range(count)]
+    return _shuffle(job, "counted").partitions(_PARTITION_SIZE)
 
 
 def _sum(job: Job, partition: Partition) -> None:

@@ -100,9 +100,9 @@ def _plan_matches(job: Job) -> list[tuple[Block, Partition]]:
     """Any block will do, for what they all know."""
     if not (blocks := _unfinished(job)):
         return []
-    count = -(-Shuffle(blocks[0].scratch / "keys").count() // _KEYS_IN_A_PARTITION)
+    partitions = Shuffle(blocks[0].scratch / "keys").partitions(_KEYS_IN_A_PARTITION)
     done = set(Shuffle(blocks[0].scratch / "alike").names())
-    return [(blocks[0], Partition(index, count)) for index in range(count) if str(index) not in done]
+    return [(blocks[0], partition) for partition in partitions if str(partition.index) not in done]
 
 
 def _match(_: Job, task: tuple[Block, Partition]) -> None:
