@@ -253,11 +253,13 @@ def export(
     passes: Annotated[int | None, typer.Option(min=1, help="With --data: how many stored passes, if not all.")] = None,
 ) -> None:
     """Write a model for transformers or as word vectors, or examples for other trainers."""
+    from pipeline.given_model import is_run_or_export
+
     if data and step is not None:
         raise InputError("--data reads no checkpoint, so --step has no effect. Remove it.")
     if passes and not data:
         raise InputError("--passes has no effect without --data. Add it.")
-    if not output and not (place(model) / "config.yaml").is_file() and not (place(model) / "maskwright.json").is_file():
+    if not output and not is_run_or_export(place(model)):
         raise InputError(f"{model} is not a run folder, so there is no place for its export. Add output=FOLDER.")
     folder = _output_path(output, "FOLDER") or place(model) / ("export-data" if data else "export")
     if data:

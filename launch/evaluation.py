@@ -20,8 +20,7 @@ from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.config.tables import CooccurrenceObjective
 from pipeline.config.tasks import FinetuneConfig
 from pipeline.errors import InputError
-from pipeline.places import place
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run_folder import RunFolder, is_run_folder, open_run
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.tokenizer.base import Tokenizer
@@ -67,7 +66,7 @@ def evaluate_model(
         if "pair_head.2.weight" in trained.missing:  # That head is untrained.
             report["loss"] -= report.pop("nsp_loss", 0)
         return report
-    if not (place(location) / "config.yaml").is_file():
+    if not is_run_folder(location):
         raise InputError(f"{location} is a model alone, which holds no text. Add corpus=PATH, or give the run folder.")
     _, run = open_run(location)
     manifest, dataset = Manifest.of(run), Dataset("valid", trained.phase)

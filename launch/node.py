@@ -20,12 +20,11 @@ from launch.processes import PYTHON_FLAGS
 from launch.stages import run_placed
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.places import place
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run_folder import RunFolder, is_run_folder, open_run
 
 
 def main(job: str, root: str) -> None:
-    if not (place(root) / "config.yaml").is_file():
+    if not is_run_folder(root):
         raise InputError(unseen(root))
     config, run = open_run(root)
     launch, stages = config.launch, job.split(",")

@@ -5,8 +5,7 @@ import time
 from launch.display import say
 from pipeline import journal
 from pipeline.errors import Failure, InputError
-from pipeline.places import place
-from pipeline.run_folder import open_run
+from pipeline.run_folder import is_run_folder, open_run
 from training.checkpoints.folder import listed_checkpoints
 from training.monitoring.weights_and_biases import describe_error, open_feed
 
@@ -38,7 +37,7 @@ def sync_run(root: str, follow: bool) -> str:
 
 
 def _has_begun(root: str) -> bool:
-    if not (place(root) / "config.yaml").is_file():
+    if not is_run_folder(root):
         return False
     _, run = open_run(root)
     return run.manifest.is_file() and any(journal.Reader(run.published()).new_entries())

@@ -7,12 +7,11 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.model_files import ModelFiles, is_hub_name
 from pipeline.places import place
-from pipeline.run_folder import open_run
+from pipeline.run_folder import CONFIG_NAME, is_run_folder, open_run
 from pipeline.storage import Marker
 from pipeline.transformers_config import CONFIG_FILE, as_ours, read_their_config
 
 EXPORT_MARKER = "maskwright.json"
-_RUN_CONFIG = "config.yaml"
 
 
 class _Exported(Marker):
@@ -21,11 +20,14 @@ class _Exported(Marker):
     config: Config
 
 
+def is_run_or_export(folder: Path) -> bool:
+    return (folder / EXPORT_MARKER).is_file() or is_run_folder(folder)
+
+
 def is_transformers_checkpoint(name: str) -> bool:
     """Without asking the hub. False for our own runs and exports, and for a path that holds no model."""
     folder = _folder(name)
-    is_ours = (folder / EXPORT_MARKER).is_file() or (folder / _RUN_CONFIG).is_file()
-    return is_hub_name(name) or ((folder / CONFIG_FILE).is_file() and not is_ours)
+    return is_hub_name(name) or ((folder / CONFIG_FILE).is_file() and not is_run_or_export(folder))
 
 
 def config_of(name: str) -> Config:
@@ -34,7 +36,7 @@ def config_of(name: str) -> Config:
     folder = _folder(name)
     if (folder / EXPORT_MARKER).is_file():
         return _Exported.load(folder / EXPORT_MARKER).config
-    if (folder / _RUN_CONFIG).is_file():
+    if is_run_folder(folder):
         return open_run(folder)[0]
     raise no_model_at(name)
 
@@ -43,7 +45,7 @@ def no_model_at(name: str) -> InputError:
     folder = _folder(name)
     if folder.is_file():
         return InputError(f"{name} is a file. Give the model's folder, {folder.parent}.")
-    problem = f"has no {_RUN_CONFIG}, {EXPORT_MARKER} or {CONFIG_FILE}" if folder.is_dir() else "does not exist"
+    problem = f"has no {CONFIG_NAME}, {EXPORT_MARKER} or {CONFIG_FILE}" if folder.is_dir() else "does not exist"
     return InputError(f"{name} {problem}. Give a run folder, an export, a transformers checkpoint or a hub name.")
 
 

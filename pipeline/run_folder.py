@@ -8,9 +8,10 @@ from pipeline.cache import cache_folder
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.places import is_remote, place
+from pipeline.places import files_under, is_remote, place
 from pipeline.storage import digest
 
+CONFIG_NAME = "config.yaml"
 COMPARISON_MARKER = "comparison.json"
 
 
@@ -32,9 +33,13 @@ class RunFolder:
         """As it is seen from outside its job."""
         return replace(self, desk=self.root)
 
+    def has_checkpoints(self) -> bool:
+        """Sound or not."""
+        return any(name.startswith("step-") for name in files_under(self.checkpoints))
+
     @property
     def config(self) -> Path:
-        return self.root / "config.yaml"
+        return self.root / CONFIG_NAME
 
     @property
     def tokenizer(self) -> Path:
@@ -86,9 +91,13 @@ class RunFolder:
         return self.root / ".scratch"
 
 
+def is_run_folder(root: str | Path) -> bool:
+    return (place(root) / CONFIG_NAME).is_file()
+
+
 def open_run(root: str | Path) -> tuple[Config, RunFolder]:
     """A run as it was last started, wherever its folder is now."""
-    path = place(root) / "config.yaml"
+    path = place(root) / CONFIG_NAME
     if not path.is_file() and path.with_name(COMPARISON_MARKER).is_file():
         raise InputError(f"{root} is a comparison. See its table.md, or give a run under its `members`.")
     if not path.is_file():

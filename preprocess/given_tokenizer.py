@@ -2,7 +2,7 @@
 
 from pipeline.config.compatibility import check_vocabulary
 from pipeline.config.schema import Config
-from pipeline.places import files_under, remove
+from pipeline.places import remove
 from pipeline.run_folder import RunFolder
 from pipeline.tokenizer.folder import save_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
@@ -11,8 +11,7 @@ from pipeline.tokenizer.pretrained import load_pretrained
 def has_fixed_tokenizer(config: Config) -> bool:
     """Whether data, a checkpoint or a parent run has settled it."""
     run = RunFolder.of(config)
-    is_trained = any(name.startswith("step-") for name in files_under(run.checkpoints))
-    return bool(config.fork_from) or run.manifest.is_file() or is_trained
+    return bool(config.fork_from) or run.manifest.is_file() or run.has_checkpoints()
 
 
 def copy_given_tokenizer(config: Config) -> None:

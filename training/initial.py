@@ -17,7 +17,7 @@ from pipeline.config.objectives import (
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key
 from pipeline.errors import DamagedError, InputError
-from pipeline.places import files_under, remove
+from pipeline.places import remove
 from pipeline.run_folder import RunFolder
 from pipeline.samplers.unified import TARGET_SEGMENT
 from pipeline.storage import StoredFile, staged
@@ -51,7 +51,7 @@ _HEADS = {
 def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
     """Writes the run's tokenizer and starting weights, after which it needs neither the original nor the hub."""
     run, name = RunFolder.of(config), config.model.init_from
-    if not name or config.fork_from or any(file.startswith("step-") for file in files_under(run.checkpoints)):
+    if not name or config.fork_from or run.has_checkpoints():
         return
     has_data, path = run.manifest.is_file(), run.initial / INITIAL_MARKER
     if has_data and path.is_file() and InitialMarker.load(path).name == name:

@@ -14,8 +14,9 @@ from pipeline.config.continuing import INITIAL_MARKER, InitialMarker
 from pipeline.config.schema import Config
 from pipeline.config.tables import TablesConfig
 from pipeline.errors import InputError
+from pipeline.given_model import EXPORT_MARKER
 from pipeline.places import place
-from pipeline.run_folder import open_run
+from pipeline.run_folder import is_run_folder, open_run
 from pipeline.shards.manifest import Manifest, TaskFile
 from pipeline.storage import Marker, StoredFile
 from pipeline.tokenizer.base import Specials, Tokenizer
@@ -31,7 +32,6 @@ from training.models.language_model import LanguageModel
 from training.models.task_model import TaskModel
 from training.partitions import assign
 
-EXPORT_MARKER = "maskwright.json"
 EXPORT_WEIGHTS = "model.safetensors"
 EXPORT_HEADS = "heads.safetensors"  # What the transformers class has no place for.
 
@@ -105,7 +105,7 @@ def load_trained(location: str, step: int | None = None) -> Trained:
         if step not in (None, trained.step):
             raise InputError(f"{path} is an export of step {trained.step}. For another step, give the run folder.")
         return trained
-    if not (path / "config.yaml").is_file():
+    if not is_run_folder(path):
         return _from_transformers(location, step)
     config, run = open_run(path)
     checkpoint = chosen_checkpoint(run, step)

@@ -9,12 +9,13 @@ import numpy as np
 from safetensors.torch import save
 
 from pipeline.errors import InputError
+from pipeline.given_model import EXPORT_MARKER
 from pipeline.places import files_under, is_remote
 from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.export.folder import marker_of_same_run, without_paths
 from training.models.word_tables import TableModel
-from training.trained import EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
+from training.trained import EXPORT_WEIGHTS, ExportMarker, Trained
 
 _WOULD_DIVIDE = re.compile(r"[\s\x00-\x1f\ufeff]")
 

@@ -14,12 +14,13 @@ from pipeline.config.launch import LaunchConfig
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
+from pipeline.given_model import EXPORT_MARKER
 from pipeline.places import files_under, is_remote
 from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.framing import tokenizer_files
 from training.export.card import model_card
 from training.export.task_classes import class_of
-from training.trained import EXPORT_HEADS, EXPORT_MARKER, EXPORT_WEIGHTS, ExportMarker, Trained
+from training.trained import EXPORT_HEADS, EXPORT_WEIGHTS, ExportMarker, Trained
 
 
 def export_model(trained: Trained, folder: Path) -> None:
