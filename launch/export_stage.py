@@ -14,8 +14,8 @@ from pipeline.shards.manifest import Manifest
 from preprocess.task_stage import changed_files
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export
+from training.export.vectors import export_vectors
 from training.trained import Scores, Trained, load_trained
-from training.vector_export import export_vectors
 
 
 def can_export(config: Config) -> bool:

@@ -1,1 +1,1 @@
-"""Models as folders that transformers loads."""
+"""Models as folders that transformers loads, or as word vectors."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -41,17 +42,28 @@ def export_model(trained: Trained, folder: Path) -> None:
     is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
     # In object storage, the files of an export that was cut short are there without their marker.
     is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= {*documents, *tensors})
+
+    def write(name: str, path: Path) -> None:
+        path.write_text(documents.get(name, ""), encoding="utf-8")
+        if name in tensors:
+            mode = path.stat().st_mode
+            save_file(tensors[name], path, metadata={"format": "pt"})
+            path.chmod(mode)  # safetensors would keep it from other users.
+
+    write_export(trained, folder, is_new, [*documents, *tensors], write)
+
+
+def write_export(
+    trained: Trained, folder: Path, is_new: bool, names: list[str], write: Callable[[str, Path], None]
+) -> None:
+    """`write` puts the file of a name at a local path. The marker comes last."""
     if not (is_new or marker_of_same_run(folder, trained)):
         raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
     with staged(folder) if is_new else nullcontext(folder) as target:
         files = []
-        for name in (*documents, *tensors):
+        for name in names:
             with staged(target / name) as temporary:
-                temporary.write_text(documents.get(name, ""), encoding="utf-8")
-                if name in tensors:
-                    mode = temporary.stat().st_mode
-                    save_file(tensors[name], temporary, metadata={"format": "pt"})
-                    temporary.chmod(mode)  # safetensors would keep it from other users.
+                write(name, temporary)
                 files.append(StoredFile.describe(temporary, name))
         ExportMarker(
             config=without_paths(trained.config),
