@@ -1,7 +1,6 @@
 """Counting the words of a store shard, and the pairs of them that are near each other, as records for a reduction."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 
 import numpy as np
 
@@ -33,7 +32,7 @@ def _scramble(numbers: np.ndarray, first: int, second: int) -> np.ndarray:
 def known_words(store: Store, documents: np.ndarray, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """The words of `documents` without the unknown ones, and the number of each one's line."""
     is_known = np.ones(tokenizer.vocab_size, bool)
-    is_known[[token for token in astuple(tokenizer.specials) if token is not None]] = False
+    is_known[tokenizer.specials.ids] = False
     is_wanted = np.isin(np.arange(len(store)), documents).repeat(store.tokens.lengths) & is_known[store.tokens.values]
     return store.tokens.values[is_wanted], np.cumsum(store.marks.values & PARAGRAPH != 0, dtype=np.int32)[is_wanted]
 

@@ -1,7 +1,6 @@
 """Whether the counts in the side files are those of the stored text, and the examples follow from them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +27,7 @@ def kept_figure(passes: Sequence[StoredPass], sampler: WindowSampler) -> Figure:
 
 def count_figures(manifest: Manifest, root: Path, tokenizer: Tokenizer) -> Iterator[Figure]:
     """Over the whole corpus. A line of L known words has L − d pairs at distance d, which gives the cells' sum."""
-    objective, specials = manifest.config.objective, [one for one in astuple(tokenizer.specials) if one is not None]
+    objective, specials = manifest.config.objective, tokenizer.specials.ids
     counts, due, found, cells, unread = np.zeros(tokenizer.vocab_size, np.int64), 0.0, 0.0, 0, []
     for shard in manifest.shards:
         store = shard.open(root)

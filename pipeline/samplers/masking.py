@@ -1,6 +1,6 @@
 """What all masked methods share: how many targets an example has, and which way they are chosen."""
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar, TypeVar
 
@@ -60,8 +60,7 @@ class MaskedSampler(Sampler[Settings]):
     @cached_property
     def _vocabulary(self) -> np.ndarray:
         ids = np.arange(self.tokenizer.vocab_size, dtype=np.uint32)
-        specials = [token for token in astuple(self.tokenizer.specials) if token is not None]
-        return ids if self.DRAWS_SPECIALS else np.delete(ids, specials)
+        return ids if self.DRAWS_SPECIALS else np.delete(ids, self.tokenizer.specials.ids)
 
     @for_many_rows
     def fill(self, row: Rows, plan: Plan) -> Example:

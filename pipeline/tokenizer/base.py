@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -30,6 +30,10 @@ class Specials:
     mask: int
     unk: int | None = None  # Some byte-level tokenizers have none.
     eod: int | None = None  # Not every given tokenizer has a token for the end of a document.
+
+    @property
+    def ids(self) -> list[int]:
+        return [token for token in astuple(self) if token is not None]
 
     @property
     def separator(self) -> int:

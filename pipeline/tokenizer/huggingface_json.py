@@ -4,7 +4,6 @@ import json
 import re
 import string
 from collections.abc import Sequence
-from dataclasses import astuple
 from functools import cached_property
 from typing import Any
 
@@ -67,7 +66,7 @@ def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
     hidden = {
         token["content"]: f"\uffff special {token['id']}\uffff"
         for token in spec["added_tokens"]
-        if token["special"] or token["id"] in astuple(specials)
+        if token["special"] or token["id"] in specials.ids
     }
     model = dict(spec["model"])
     if isinstance(model["vocab"], dict):

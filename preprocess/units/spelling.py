@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import astuple
 from functools import cache
 
 from pipeline.ragged import Ragged
@@ -30,7 +29,7 @@ def spell_vocabulary(tokenizer: Tokenizer) -> Ragged:
     )
     is_byte_level = '"ByteLevel"' in json.dumps([spec.get("normalizer"), spec.get("pre_tokenizer")])
     added = {token["id"] for token in spec.get("added_tokens", [])}
-    specials = set(astuple(tokenizer.specials))
+    specials = set(tokenizer.specials.ids)
 
     def spell(token: int) -> bytes:
         piece = tokenizer.piece(token)

@@ -1,7 +1,6 @@
 """From prompts to the text that a model writes for them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ def generate_texts(
         writer = start_writing(trained, prompt)
         limit = min(max_tokens, writer.room or max_tokens)
         # The unknown token stands for text, but the other special ones only frame it.
-        banned = sorted(set(astuple(tokenizer.specials)) - {None, tokenizer.specials.unk, writer.stop})
+        banned = sorted(set(tokenizer.specials.ids) - {tokenizer.specials.unk, writer.stop})
         if isinstance(search, Beams):
             best = beam_search(writer, limit, banned, search)
         else:
