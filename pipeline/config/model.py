@@ -2,7 +2,7 @@
 
 import json
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -31,6 +31,16 @@ class ModelConfig(Section):
     def layer_widths(self) -> list[int]:
         """Of the embeddings, and then of each layer's output."""
         return [self.width] * (self.layers + 1)
+
+
+class OtherModelConfig(ModelConfig):
+    """Answers what code for all models asks about, and only a `TransformerConfig` can set."""
+
+    positions: ClassVar[None] = None
+    max_positions: ClassVar[None] = None
+    segments: ClassVar[int] = 0
+    relative_segments: ClassVar[bool] = False
+    memory: ClassVar[int] = 0
 
 
 class TransformerConfig(ModelConfig):

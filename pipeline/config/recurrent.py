@@ -1,11 +1,11 @@
 """The recurrent models, and their objectives."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.config.model import ModelConfig
+from pipeline.config.model import OtherModelConfig
 from pipeline.config.objectives import NextTokenObjective, ShiftedObjective, StreamObjective
 from pipeline.config.section import Count, NonNegative, Positive, Share, Text
 
@@ -13,16 +13,9 @@ if TYPE_CHECKING:
     from pipeline.config.schema import Config
 
 
-class RecurrentConfig(ModelConfig):
+class RecurrentConfig(OtherModelConfig):
     cells: Count
     """Cells of an LSTM, in each direction."""
-
-    # What code for all models asks about, and only a Transformer has.
-    positions: ClassVar[None] = None
-    max_positions: ClassVar[None] = None
-    segments: ClassVar[int] = 0
-    relative_segments: ClassVar[bool] = False
-    memory: ClassVar[int] = 0
 
 
 class LstmConfig(RecurrentConfig):

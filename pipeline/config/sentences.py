@@ -1,11 +1,11 @@
 """The sentence encoders, and the tasks that train them."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from pipeline.config.model import ModelConfig, TransformerConfig
+from pipeline.config.model import OtherModelConfig, TransformerConfig
 from pipeline.config.objectives import ShiftedObjective
 from pipeline.config.section import Count, Share, Text
 from pipeline.config.source import Source
@@ -39,7 +39,7 @@ _HEAD_WIDTH = 64
 _MOST_TRANSLATIONS = 200  # A task's id is stored in a byte.
 
 
-class SentenceEncoderConfig(ModelConfig):
+class SentenceEncoderConfig(OtherModelConfig):
     kind: Literal["sentence"]
     """The sentence encoders have `sentence`."""
     encoder: Literal["gru", "lstm", "convolution", "dan", "transformer"]
@@ -62,13 +62,6 @@ class SentenceEncoderConfig(ModelConfig):
     """Their non-linearity (`sentence`)."""
     pair_dropout: Share = 0.0
     """Dropout on that classifier's input (`sentence`)."""
-
-    # What code for all models asks about.
-    positions: ClassVar[None] = None
-    max_positions: ClassVar[None] = None
-    segments: ClassVar[int] = 0
-    relative_segments: ClassVar[bool] = False
-    memory: ClassVar[int] = 0
 
     @model_validator(mode="after")
     def _suits_the_encoder(self) -> Self:

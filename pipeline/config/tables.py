@@ -1,11 +1,11 @@
 """The models that are only tables of vectors, and their objectives."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import model_validator
 
-from pipeline.config.model import ModelConfig
+from pipeline.config.model import OtherModelConfig
 from pipeline.config.objectives import BaseObjective
 from pipeline.config.section import Count, Share
 
@@ -13,16 +13,9 @@ if TYPE_CHECKING:
     from pipeline.config.schema import Config
 
 
-class TablesConfig(ModelConfig):
+class TablesConfig(OtherModelConfig):
     layers: Literal[0] = 0
     """Tables of vectors have none."""
-
-    # What code for all models asks about, and only a Transformer has.
-    positions: ClassVar[None] = None
-    max_positions: ClassVar[None] = None
-    segments: ClassVar[int] = 0
-    relative_segments: ClassVar[bool] = False
-    memory: ClassVar[int] = 0
 
 
 class WordTablesConfig(TablesConfig):
