@@ -12,6 +12,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.sentence_mix import parts_of
+from pipeline.spread import spread_over
 
 _SHARDS_TO_LOOK_AT = 4  # of text, and as many of search pairs
 _SCARCE = 0.005  # of the examples
@@ -72,7 +73,7 @@ def _count(manifest: Manifest, run: RunFolder, dataset: Dataset, pairs: bool) ->
     sources = {index for index, source in enumerate(config.corpus) if bool(source.query_field) == pairs}
     parts = [part for shard, part in manifest.dataset(dataset) if shard.source in sources and part.file.rows[0]]
     counts = np.zeros(len(TASKS))
-    for part in parts[:: -(-len(parts) // _SHARDS_TO_LOOK_AT) or 1]:
+    for part in spread_over(parts, _SHARDS_TO_LOOK_AT):
         counts += np.bincount(np.asarray(part.file.read(run.shards)[0]["task_label"]), minlength=len(TASKS))
     drawn = sum(weights[index] for index in sources) if weights else sum(part.file.rows[0] for part in parts)
     return counts * drawn / max(1, counts.sum())
@@ -80,7 +81,7 @@ def _count(manifest: Manifest, run: RunFolder, dataset: Dataset, pairs: bool) ->
 
 def _about_capitals(manifest: Manifest, run: RunFolder) -> Iterator[str]:
     tokenizer, remedy = manifest.load_tokenizer(run), "set objective.tasks.capitalisation=0"
-    shards = manifest.shards[:: -(-len(manifest.shards) // _SHARDS_TO_LOOK_AT)]
+    shards = spread_over(manifest.shards, _SHARDS_TO_LOOK_AT)
     if not any((shard.open(run.shards).marks.values & UPPERCASE).any() for shard in shards):
         yield f"The text has no capitals, so the capitalisation task teaches nothing. To leave it out, {remedy}."
     elif tokenizer.encode([b"The"]).ids.tolist() != tokenizer.encode([b"the"]).ids.tolist():

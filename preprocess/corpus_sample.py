@@ -9,6 +9,7 @@ from itertools import groupby
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.places import files_under, read_range
+from pipeline.spread import spread_over
 from preprocess.chunks import write_chunks
 from preprocess.groups import Corpus, Group
 from preprocess.job import Job, Stage
@@ -73,7 +74,7 @@ class _Reading:
     """A bounded part of a group. `size` is that part's, in the units of `Group.size`."""
 
     def __init__(self, group: Group) -> None:
-        self._pieces = list(group.pieces[:: -(-len(group.pieces) // _FILES_OF_A_GROUP)])
+        self._pieces = list(spread_over(group.pieces, _FILES_OF_A_GROUP))
         self._most_text, self._is_cut = None, False
         file = self._pieces[0].file
         self.size = group.size * sum(one.file.size for one in self._pieces) / sum(one.file.size for one in group.pieces)

@@ -16,6 +16,7 @@ from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
+from pipeline.spread import spread_over
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.counting_stages import counting_stages
@@ -167,7 +168,7 @@ def _check_examples(manifest: Manifest) -> None:
 
 def _report_remark(manifest: Manifest, run: RunFolder) -> None:
     parts = [part for _, part in manifest.dataset(TRAIN)]
-    passes = [part.file.read(run.shards)[0] for part in parts[:: -(-len(parts) // _SHARDS_TO_LOOK_AT)]]
+    passes = [part.file.read(run.shards)[0] for part in spread_over(parts, _SHARDS_TO_LOOK_AT)]
     if remark := build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN).remark(passes):
         events.notice(remark)
 

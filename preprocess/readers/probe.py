@@ -6,6 +6,7 @@ from itertools import islice
 from pipeline import events
 from pipeline.config.source import Source
 from pipeline.errors import InputError
+from pipeline.spread import spread_over
 from preprocess.readers.annotations import named_fields
 from preprocess.readers.detect import detect_form
 from preprocess.readers.documents import error_at, read_records
@@ -34,7 +35,7 @@ _APPLIES_TO = {
 def probe_source(source: Source, files: list[CorpusFile]) -> None:
     if source.parallel:
         check_parallel(files)
-    spread = files[:: -(-len(files) // _FILES_TO_PROBE)]
+    spread = spread_over(files, _FILES_TO_PROBE)
     forms = {file: detect_form(file) for file in fetched_ahead(spread)}
     is_whole = len(forms) == len(files)
     if source.format == "inference":  # Which columns were taken is for the user to check.

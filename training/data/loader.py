@@ -15,6 +15,7 @@ from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.store import Store
+from pipeline.spread import spread_over
 from training.data.batch import Batch
 from training.data.order import WINDOW, Order, order_of, training_order
 from training.layout import Layout
@@ -132,7 +133,7 @@ def validation_batches(
 
 def count_tokens(manifest: Manifest, run: RunFolder, vocab_size: int) -> np.ndarray:
     """[vocabulary] counts, in a few shards from all over the corpus."""
-    sample = manifest.shards[:: -(-len(manifest.shards) // WINDOW)]
+    sample = spread_over(manifest.shards, WINDOW)
     counts = np.zeros(vocab_size, np.int64)
     for shard in sample:
         counts += np.bincount(Store.open(run.shards, shard.store).tokens.values, minlength=vocab_size)
