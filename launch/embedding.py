@@ -18,9 +18,8 @@ from pipeline.places import place
 from pipeline.ragged import offsets_of
 from pipeline.storage import staged
 from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_documents
+from preprocess.readers.documents import read_whole_file
 from preprocess.readers.files import list_files
-from preprocess.readers.pieces import Piece
 from preprocess.readers.probe import probe_source
 from preprocess.readers.records import Document
 from training.embedding import Embedded, Embedder
@@ -49,7 +48,7 @@ def embed_corpus(
     embedder = Embedder(load_trained(location, step).on_best_device(), layers, pool)
     for file in files[:1]:
         say(f"Reading {file.label} as {detect_form(file)}.")
-    documents = (document for file in files for document in read_documents(Piece(file), detect_form(file)))
+    documents = (document for file in files for document in read_whole_file(file))
     count, said_at = 0, time.monotonic()
     with (_parquet if output.suffix == ".parquet" else _numpy)(output, embedder) as write:
         for chunk in _chunks(documents):

@@ -9,8 +9,8 @@ from pipeline import events
 from pipeline.config.curation import CurateConfig
 from pipeline.errors import InputError
 from preprocess.curation.words import read_words, runs_of
+from preprocess.readers.documents import read_whole_file
 from preprocess.readers.files import CorpusFile, list_files
-from preprocess.readers.whole import read_whole_file
 from preprocess.reduce import Counts
 
 _USUAL_LENGTH = 13

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 
 from pipeline.errors import InputError
 from preprocess.readers.columnar import read_columns
+from preprocess.readers.detect import detect_form
+from preprocess.readers.files import CorpusFile
 from preprocess.readers.form import Form
 from preprocess.readers.inference import read_inference
 from preprocess.readers.json_records import read_json, read_jsonl
@@ -46,6 +48,10 @@ def read_documents(piece: Piece, form: Form) -> Iterator[Document]:
         if isinstance(record, BadRecord):
             raise error_at(cursor, record.line, record.cause)
         yield record
+
+
+def read_whole_file(file: CorpusFile) -> Iterator[Document]:
+    return read_documents(Piece(file), detect_form(file))
 
 
 def error_at(cursor: Cursor, line: int, problem: str) -> InputError:
