@@ -45,8 +45,7 @@ class Questions:
         arguments = [f"valid_file={one[6:]}" if one.startswith("input=") else one for one in arguments]
         own = (*_FOR_ZERO_SHOT, *_FOR_WRITING, *["output"] * (command == "predict"))
         options, settings = split_settings(arguments, command, "valid_file", own, _KEYS)
-        check_keys(given := parse_overrides(settings), "")
-        given = {key.removeprefix("tasks."): value for key, value in given.items()}
+        given = task_settings(settings)
         if "valid_file" in given:
             given["valid_file"] = [os.path.expanduser(str(path)) for path in as_list(given["valid_file"])]
         elif any(
@@ -150,6 +149,12 @@ def _over(base: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     ]
     is_alike = not kinds[1] or kinds[0] == kinds[1]
     return {key: value for key, value in base.items() if is_alike or key.partition(".")[0] not in READING} | given
+
+
+def task_settings(arguments: Sequence[str]) -> dict[str, Any]:
+    """By their keys within a task."""
+    check_keys(given := parse_overrides(arguments), "")
+    return {key.removeprefix("tasks."): value for key, value in given.items()}
 
 
 def task_from(settings: dict[str, Any]) -> Task:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from launch.answering import Questions, score_tasks
+from launch.answering import READING, Questions, score_tasks
 from launch.arguments import as_typed
 from launch.comparing.command import compare as compare_arguments
 from launch.finetuning import finetune as finetune_configs
@@ -77,7 +77,7 @@ class Model:
 
     def predict(self, inputs: Iterable[Any], /, **settings: Any) -> list[dict[str, Any]]:
         """Each input is a text, a pair, a list of words, or a prompt with its list of options, as the task has it."""
-        if idle := settings.keys() & {"valid_file", "input", "columns", "format", "encoding", "header"}:
+        if idle := settings.keys() & {"valid_file", "input", *READING}:
             raise InputError(f"`{min(idle)}` is about a file, and `predict` is given its inputs. Remove it.")
         questions, *others = Questions.of(self._trained, _arguments(None, settings), "evaluate")
         if others:

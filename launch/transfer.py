@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from launch.answering import READING, task_from
+from launch.answering import READING, task_from, task_settings
 from launch.arguments import layer_numbers, split_settings
 from launch.display import say
-from pipeline.config.load import check_keys, parse_overrides
 from pipeline.config.tasks import Task
 from pipeline.errors import InputError
 from pipeline.tasks.records import Record
@@ -45,8 +44,7 @@ def read_transfer(arguments: Sequence[str]) -> Transfer:
     options, settings = split_settings(arguments, "evaluate", "valid_file", ("task", "layers", "pool"), keys)
     if (protocol := options.get("task")) not in _PROTOCOLS:
         raise InputError("train_file fits a classifier to frozen vectors. Set task=classify, or remove it.")
-    check_keys(given := parse_overrides(settings), "")
-    given = {key.removeprefix("tasks."): value for key, value in given.items()}
+    given = task_settings(settings)
     if protocol != "classify" and (idle := given.keys() & {"train_file", "labels"}):
         raise InputError(f"`{min(idle)}` has no effect with task={protocol}, which fits nothing. Remove it.")
     task = task_from(_PROTOCOLS[protocol] | given)
