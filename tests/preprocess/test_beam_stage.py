@@ -113,7 +113,7 @@ def test_runs_that_share_a_folder_tokenise_once_and_mine_once(bert_run, corpus, 
     data = bert_run / "data"
     shared = {"corpus": corpus, "data__dir": data, "tokenizer__algorithm": "bpe", "tokenizer__lowercase": True}
     stores = modified(data / "store")
-    with mock.patch.object(DocumentEncoder, "encode", side_effect=AssertionError("tokenised again")):
+    with mock.patch.object(DocumentEncoder, "columns", side_effect=AssertionError("tokenised again")):
         for name in sorted({*recipes.names()} - {*RECURRENT, *SENTENCE_ENCODERS, *TABLES}):
             other = manifest_of(prepare_here(name, output=tmp_path / name, seed=1, **shared))
             assert other.tokenizer == manifest_of(bert_run).tokenizer
