@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-cluster lint docs
+.PHONY: install demo test test-long test-cluster lint docs curves
 
 install: .venv/installed
 
@@ -31,3 +31,6 @@ lint: install
 
 docs: install
 	$(BIN)/python -m pipeline.config.render > docs/config.md
+
+curves: install
+	MASKWRIGHT_STORE_CURVES=1 $(BIN)/pytest tests/training/test_promises.py -k stored

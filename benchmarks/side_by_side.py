@@ -18,13 +18,13 @@ from training.layers.visibility import Grid
 MASKWRIGHT = str(Path(sys.executable).with_name("maskwright"))
 
 
-def call(command: Sequence[object], threads: int, allocator: bool = False) -> str:
+def call(command: Sequence[object], threads: int, allocator: bool = False, statuses: Sequence[int] = (0,)) -> str:
     """Our launcher gives its workers the allocator settings itself."""
     environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR_SETTINGS}
     environment |= {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     environment |= ALLOCATOR_SETTINGS if allocator else {}
     result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, check=False)
-    if result.returncode:
+    if result.returncode not in statuses:
         sys.exit(result.stderr)
     return result.stdout
 

@@ -22,6 +22,7 @@ import torch
 import transformers
 from side_by_side import MASKWRIGHT, berts_inputs, call, choose_attention, spread
 
+from pipeline.errors import Stopped
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import open_run
 from pipeline.shards.manifest import Manifest
@@ -87,6 +88,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--repeats", type=int, default=3, help="runs of ours")
+    parser.add_argument("--limit", default="100s", help="ours is stopped after this long, start-up and all")
     parser.add_argument("--cpu-time", action="store_true", help="the peer's clock, for tuning on a busy machine")
     parser.add_argument("--peer-run", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -107,13 +109,13 @@ def main() -> None:
             losses.append(peer["valid_loss"])
         times, waits = [], []
         for repeat in range(arguments.repeats):
-            call([MASKWRIGHT, "run", *settings, f"output={(run := Path(folder, str(repeat)))}"], arguments.threads)
+            ours = [f"output={(run := Path(folder, str(repeat)))}", f"train.time_limit={arguments.limit}"]
+            call([MASKWRIGHT, "run", *settings, *ours], arguments.threads, statuses=(0, Stopped.exit_status))
             rows = read_metrics(run / "metrics.jsonl")
             spent = list(accumulate(row["step_seconds"] for row in rows))
             reached = [row["step"] for row in rows if row.get("valid_loss", float("inf")) <= min(losses)]
-            print(
-                f"maskwright: {rows[-1]['valid_loss']:.3f} after {len(rows):,} steps and {spent[-1]:.0f} s", flush=True
-            )
+            seen = [f"{row['valid_loss']:.3f} at {spent[row['step'] - 1]:.0f} s" for row in rows if "valid_loss" in row]
+            print(f"maskwright: {', '.join(seen)}", flush=True)
             waits.append(sum(row["data_wait_seconds"] for row in rows) / spent[-1])
             if not reached:
                 sys.exit("It did not reach the peer's loss.")

@@ -179,7 +179,7 @@ def write_predictions(trained: Trained, arguments: Sequence[str]) -> Iterator[st
     questions, *others = Questions.of(trained, arguments, "predict")
     if others:
         raise InputError(f"This model's tasks are {', '.join(trained.config.task_names)}. Choose one by name=NAME.")
-    output = place(os.path.expanduser(name)) if (name := questions.options.get("output")) else None
+    output = place(name) if (name := questions.options.get("output")) else None
     if output and (output.suffix != ".jsonl" or _is_among(output, questions.task.valid_file)):
         raise InputError(f"output={output} must be a .jsonl file, other than the input.")
     task, records = questions.read(labelled=False)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -195,7 +194,7 @@ def sync(
 def _output_path(argument: str | None, kind: str) -> Path | None:
     if argument is not None and not (argument.startswith("output=") and argument != "output="):
         raise InputError(f"Expected output={kind}, but got `{argument}`.")
-    return place(os.path.expanduser(argument.removeprefix("output="))).absolute() if argument else None
+    return place(argument.removeprefix("output=")).absolute() if argument else None
 
 
 @app.command()

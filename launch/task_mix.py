@@ -16,7 +16,7 @@ from pipeline.spread import spread_over
 
 _SHARDS_TO_LOOK_AT = 4  # of text, and as many of search pairs
 _SCARCE = 0.005  # of the examples
-_MUCH_CUT_OFF = 0.3
+_MUCH_CUT_OFF, _MUCH_UNKNOWN = 0.3, 0.15
 _NEEDS = {
     "reordering": "documents of three sentences or more. Check corpus.layout",
     "distance": "several documents of several sentences in a shard. Check corpus.layout",
@@ -27,7 +27,7 @@ _NEEDS = {
 def describe_tasks(manifest: Manifest, run: RunFolder) -> Iterator[str]:
     """Nothing for a method that has only one."""
     if isinstance(manifest.config.objective, SentenceTasksObjective):
-        yield from _sentence_tasks(manifest, manifest.config.objective)
+        yield from _sentence_tasks(manifest, run, manifest.config.objective)
     config, mixes = manifest.config, mixes_of(manifest.config)
     scarce: dict[str, float] = {}
     for phase, mix in enumerate(mixes):
@@ -44,7 +44,7 @@ def describe_tasks(manifest: Manifest, run: RunFolder) -> Iterator[str]:
         yield from _about_capitals(manifest, run)
 
 
-def _sentence_tasks(manifest: Manifest, objective: SentenceTasksObjective) -> Iterator[str]:
+def _sentence_tasks(manifest: Manifest, run: RunFolder, objective: SentenceTasksObjective) -> Iterator[str]:
     config, trained = manifest.config, set[str]()
     for phase in range(len(config.phase_shares)):
         shares: dict[str, float] = defaultdict(float)
@@ -58,6 +58,8 @@ def _sentence_tasks(manifest: Manifest, objective: SentenceTasksObjective) -> It
         own = manifest.totals(TRAIN, index)  # Beside a large corpus, the run's own figure would hide it.
         if own["examples"] and (lost := own["cut_off"] / own["tokens"]) > _MUCH_CUT_OFF:
             yield f"Source {name} has {lost:.0%} of its tokens cut off. Raise data.seq_len to keep more."
+        if (unknown := _unknown_share(manifest, run, index)) > _MUCH_UNKNOWN:
+            yield f"Source {name} has {unknown:.0%} of its words outside the vocabulary. Raise tokenizer.vocab_size."
     given = list(map(task_name, objective.trained_tasks(config)))
     for name in (name for name in dict.fromkeys([*objective.learns, *given]) if name not in trained):
         what, how = NEEDS[name.partition("_")[0]]
@@ -65,6 +67,12 @@ def _sentence_tasks(manifest: Manifest, objective: SentenceTasksObjective) -> It
             yield f"The {name} task is left out: it needs {what}. Add a source {f'with {how}' if how else 'of text'}."
         elif not config.source_weights:
             yield f"The {name} task is left out, as its source gives no examples: it needs {what}, within data.seq_len."
+
+
+def _unknown_share(manifest: Manifest, run: RunFolder, source: int) -> float:
+    shards = spread_over([shard for shard in manifest.shards if shard.source == source], _SHARDS_TO_LOOK_AT)
+    unknown, tokens = manifest.load_tokenizer(run).specials.unk, [one.open(run.shards).tokens.values for one in shards]
+    return sum(int((own == unknown).sum()) for own in tokens) / max(1, sum(map(len, tokens)))
 
 
 def _count(manifest: Manifest, run: RunFolder, dataset: Dataset, pairs: bool) -> np.ndarray:

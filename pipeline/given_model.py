@@ -1,6 +1,5 @@
 """What a MODEL is, and its config: a run folder, an export, or a transformers checkpoint by folder or hub name."""
 
-import os
 from pathlib import Path
 
 from pipeline.config.schema import Config
@@ -50,4 +49,4 @@ def no_model_at(name: str) -> InputError:
 
 
 def _folder(name: str) -> Path:
-    return place(os.path.expanduser(name))
+    return place(name)

@@ -59,7 +59,7 @@ class ModelFiles:
         """A local path that lasts as long as this object, or None if there is no such file."""
         if is_hub_name(self.name):
             return from_hub(self.name, file)
-        path = place(os.path.expanduser(self.name)) / file
+        path = place(self.name) / file
         if not path.is_file():
             return None
         if not is_remote(path):

@@ -1,6 +1,7 @@
 """Paths on a disk or in object storage. A remote one answers the same calls as a `Path`, through universal-pathlib."""
 
 import importlib.util
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ _SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
 def place(name: str | Path) -> Path:
     scheme, is_url, _ = str(name).partition("://")
     if not is_url:
-        return Path(name)
+        return Path(os.path.expanduser(name))
     if scheme not in _SCHEMES:
         raise InputError(f"{name} cannot be used: a URL must begin s3:// or gs://. Copy it to one, or to a disk.")
     package, extra = _SCHEMES[scheme]

@@ -13,6 +13,7 @@ from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.run_folder import RunFolder
+from pipeline.shards import vectors
 from pipeline.storage import digest
 from preprocess.bundles import Bundle
 from preprocess.chinese import ChineseSegmenter
@@ -30,6 +31,7 @@ _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".parquet")
 _MOST_SHARDS_IN_A_TASK = 2
 _MOST_FILES_IN_A_TASK = 20_000  # Opening a tiny file costs more than tokenising it.
 _FILES_OPENED_AT_ONCE = 8
+_SHARD_FOLDERS = ("store", "examples", "tokenizers", "units", "removed", "counts", "links", "entities")
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,10 @@ class Corpus:
         if not config.corpus:
             raise InputError("No corpus is given. Add corpus=PATH: a file, a folder or a quoted glob.")
         run = RunFolder.of(config).published()
-        shards = [run.shards / name for name in ("store", "examples", "tokenizers", "units", "removed")]
+        shards = [run.shards / name for name in _SHARD_FOLDERS]
         reserved = [*shards, run.tokenizer, run.manifest, run.checkpoints, run.logs, run.export, run.scratch]
         reserved += [run.config, run.metrics, run.root / "export-data", run.root / "report.html"]
+        reserved += [run.initial, run.scores, *map(run.manifest.with_name, vectors.FILE_NAMES)]
         # Until the run has started, what lies there is the user's, unless other runs share the shards.
         locks = run.logs / "lock", run.logs / "lease"
         own = reserved if run.config.is_file() else [*locks, *(shards if config.data.dir else [])]

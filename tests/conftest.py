@@ -38,6 +38,8 @@ hypothesis_settings.load_profile("seeded")
 # These start first, so that the short files are left to even out the workers.
 LONGEST_FIRST = [
     "promises",
+    "compare",
+    "documented_commands",
     "run",
     "faults",
     "survival",

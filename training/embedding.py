@@ -63,6 +63,8 @@ class Embedder:
 
     def knows(self, word: bytes) -> bool:
         """Whether the model can tell it from other words."""
+        if self._encoder is not None:
+            return self._encoder.knows(word, self.trained.tokenizer)
         ids = self.trained.tokenizer.encode([word]).ids.tolist()
         return bool(ids) and (self._reads_characters or self.trained.tokenizer.specials.unk not in ids)
 

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from pipeline import events
 from pipeline.config.objectives import NextTokenObjective, StreamObjective
+from pipeline.config.schema import Config
 from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.tables import CountedObjective
 from pipeline.marks import SPECIAL
@@ -17,6 +19,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
+from pipeline.spread import spread_over
 from training.data.batch import Batch
 from training.layers.state import Carried
 from training.layout import MICRO_BATCH_TOKENS
@@ -27,7 +30,7 @@ from training.models.language_model import LanguageModel
 def evaluate(
     model: LanguageModel, manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None = None
 ) -> dict[str, Any]:
-    """In fp32, on the first `limit` examples in stored order, or on all."""
+    """In fp32, on at most `limit` examples, or on all."""
     if remark := model.attach_data(manifest, run):
         events.notice(remark)
     device = next(model.parameters()).device
@@ -41,7 +44,7 @@ def evaluate(
             sums[name] = sums.get(name, 0.0) + float(score.loss)
     terms = {name: total / counts[name] for name, total in sums.items() if counts[name]}
     report: dict[str, Any] = {"loss": sum(terms.values()), **terms}
-    has_likelihood = model.TERM in terms and not isinstance(manifest.config.objective, CountedObjective)
+    has_likelihood = model.TERM in terms and _scores_tokens(manifest.config)
     report["perplexity"] = math.exp(min(terms[model.TERM], 700)) if has_likelihood else None
     report["bits_per_byte"] = None
     # Only a model that predicts each token exactly once gives the text a probability, and only if it spells them all.
@@ -52,14 +55,33 @@ def evaluate(
     return report | {"examples": counts["examples"], "predictions": predictions}
 
 
+def _scores_tokens(config: Config) -> bool:
+    if isinstance(objective := config.objective, SentenceTasksObjective):
+        return objective.writes(objective.trained_tasks(config)[0])
+    return not isinstance(objective, CountedObjective)
+
+
+def _sentence_blocks(sizes: list[int], group: int, rows: int, limit: int | None) -> Iterator[list[tuple[int, int]]]:
+    """Each has about `rows` places of one shard, and so one task, in whole groups of candidates.
+
+    Shards are sorted by length, so a `limit` takes groups from all over them.
+    """
+    groups = [(shard, start) for shard, size in enumerate(sizes) for start in range(0, size, group)]
+    if limit and limit < sum(sizes):
+        groups = list(spread_over(groups, max(1, limit // group)))
+    for shard, own in groupby(groups, itemgetter(0)):
+        places = [(shard, row) for _, start in own for row in range(start, min(start + group, sizes[shard]))][:limit]
+        size = -(-rows // group) * group
+        yield from (places[start : start + size] for start in range(0, len(places), size))
+
+
 def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None, tokens: int) -> Iterator[Batch]:
     config = manifest.config.in_phases[dataset.phase]
     objective, reader = config.objective, ExampleReader(manifest, run, dataset)
     sizes = [part.file.rows[0] for _, part in manifest.dataset(dataset)]
     places = islice(((shard, row) for shard, size in enumerate(sizes) for row in range(size)), limit)
-    if isinstance(objective, SentenceTasksObjective):  # A batch has one task, and whole groups of candidates.
-        size = -(-max(1, tokens // config.data.seq_len) // config.rows_together) * config.rows_together
-        for _, block in groupby(places, lambda place: (place[0], place[1] // size)):
+    if isinstance(objective, SentenceTasksObjective):
+        for block in _sentence_blocks(sizes, config.rows_together, max(1, tokens // config.data.seq_len), limit):
             yield Batch.of([reader.read(0, *place) for place in block])
         return
     if not isinstance(objective, StreamObjective):

@@ -1,6 +1,5 @@
 """A trained model with its tokenizer, from a run folder, an export or a transformers checkpoint."""
 
-import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -99,7 +98,7 @@ class Trained:
 
 
 def load_trained(location: str, step: int | None = None) -> Trained:
-    path = place(os.path.expanduser(location))
+    path = place(location)
     if (path / EXPORT_MARKER).is_file():
         trained = _from_export(path)
         if step not in (None, trained.step):

@@ -56,6 +56,9 @@ def _check_members(comparison: Comparison) -> Config:
             raise InputError(f"Member {member.name} is a fine-tuning or a fork. Give a recipe that pretrains.")
         if [one.path for one in config.sources] != [one.path for one in configs[0].sources]:
             raise InputError(f"Member {member.name} has another corpus than the first. Give corpus=PATH for all.")
+    for source in configs[0].sources:  # A run leaves out its own files, but would read the other members'.
+        if f"{root}/".startswith(f"{source.path.partition('/**')[0]}/"):
+            raise InputError(f"{root} lies inside the corpus {source.path}. Choose an output outside it.")
     return configs[0]
 
 

@@ -1,6 +1,5 @@
 """What a comparison's arguments ask for, and where its runs go."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -123,7 +122,7 @@ def read_comparison(arguments: Sequence[str]) -> Comparison:
         raise InputError("Say what to compare, as in: maskwright compare bert roberta corpus=PATH output=FOLDER")
     if not (output := parse_overrides(shared).get("output")):
         raise InputError("No folder is given for the comparison. Add output=runs/NAME.")
-    root = place(os.path.expanduser(output)).absolute()
+    root = place(output).absolute()
     members = [_member(text, [f"data.dir={root / 'data'}", *shared], root) for text in listed]
     options, tasks = _options(own), _tasks(parse_overrides(of_tasks))
     for member, key in ((one, key) for one in members for key in ("train.steps", "train.epochs")):
@@ -149,7 +148,7 @@ def _with_file(arguments: Sequence[str]) -> list[str]:
     """`config=FILE` holds the same arguments as YAML, with the members under `members`."""
     written: list[str] = []
     for path in (one.removeprefix("config=") for one in arguments if _key_of(one) == "config"):
-        tree = read_yaml_file(place(os.path.expanduser(path)))
+        tree = read_yaml_file(place(path))
         members = as_list(tree.pop("members", None))
         if not all(isinstance(member, str) and not re.match(_SETTING, member) for member in members):
             raise InputError(f"{path}: write each of `members` as one line, such as `bert name=fast train.lr=1e-3`.")

@@ -1,6 +1,5 @@
 """Reading every shard back and holding it to the manifest."""
 
-import os
 import tempfile
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ import numpy as np
 
 from pipeline.audit.overlap import Overlap
 from pipeline.errors import DamagedError
+from pipeline.hardware import count_cores
 from pipeline.shards.arrow_file import ArrowFile, content_hash
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import ExampleSet, Manifest, Shard
@@ -60,7 +60,7 @@ def _describe_leaks(overlap: Overlap, manifest: Manifest, root: Path) -> dict[st
 
 def _checked_shards(manifest: Manifest, root: Path, vocab_size: int) -> Iterator[_Checked]:
     """In order, and a few at a time: most of the work is hashing and fetching, which threads can share."""
-    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    threads = min(_MOST_THREADS, count_cores())
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[_Checked]] = deque()
         for shard in manifest.shards:

@@ -37,5 +37,5 @@ def _faults(stored: StoredPass, task: int) -> np.ndarray:
         mismatched |= relations_at(stored.store, rows) != answers
     if rows.shape[1] > 1:
         return np.stack([mismatched, np.diff(lengths.max(1), prepend=0) < 0])
-    follows = (np.diff(documents[:, 0]) == 0) & (np.diff(starts[:, 0]) == lengths[:-1, 0])
+    follows = (np.diff(documents[:, 0]) == 0) & (np.diff(starts[:, 0]) >= lengths[:-1, 0])
     return np.stack([mismatched, np.append(False, follows) != answers])

@@ -130,7 +130,7 @@ def _with_profile(layer: Settings) -> Settings:
     """A profile lies just beneath the layer that names it. Its values are copied, so a job needs no such file."""
     if not (name := layer.get("launch.profile")):
         return layer
-    if not (path := place(os.path.expanduser(str(name)))).is_file():
+    if not (path := place(str(name))).is_file():
         raise InputError(f"launch.profile={name} is not a file. Give the path of a YAML file.")
     profile = _read_file(path)
     for key in profile:

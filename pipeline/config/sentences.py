@@ -35,6 +35,7 @@ ENCODER_SHAPES: dict[str, dict[str, Any]] = {
     "dan": _ONE_WAY | {"model.layers": 3, "model.pooling": "mean"},
     "transformer": _ONE_WAY | {"model.layers": 2, "model.pooling": "sqrt", "model.cells": None},
 }
+_OF_THE_PAIR_HEAD = {"pair_widths", "pair_activation", "pair_dropout"}
 _HEAD_WIDTH = 64
 _MOST_TRANSLATIONS = 200  # A task's id is stored in a byte.
 
@@ -44,7 +45,8 @@ class SentenceEncoderConfig(OtherModelConfig):
     """The sentence encoders have `sentence`."""
     encoder: Literal["gru", "lstm", "convolution", "dan", "transformer"]
     """What reads a sentence. `convolution` joins the pooled states of all its layers. `dan` pools words and bigrams,
-    and its layers come after. Another than the recipe's own brings its usual depth and pooling (`sentence`)."""
+    and its layers come after. Another than the recipe's own brings its usual depth and, unless it is recurrent, its
+    usual pooling (`sentence`)."""
     pooling: Literal["last", "mean", "max", "attention", "sqrt"]
     """How states become one vector: each direction's last, their mean, their largest, a learned weighting, or their
     sum over the root of their number (`sentence`)."""
@@ -149,6 +151,8 @@ class SentenceTasksObjective(ShiftedObjective):
         return sorted({*self.source_tasks(config)[: len(config.corpus)]} or {TASK_NAMES.index(self.learns[0])})
 
     def problems(self, config: "Config") -> Iterator[str]:
+        from pipeline import recipes  # It reads the schema, of which this is a part.
+
         yield from self._source_problems(config)
         is_picking = any(self.picks(TASK_NAMES.index(name)) for name in self.learns)
         if is_picking and not self.candidates:
@@ -159,6 +163,9 @@ class SentenceTasksObjective(ShiftedObjective):
             yield "objective.neighbours has no effect without `neighbours` in objective.learns. Set it to write."
         if self.inference_share and ("inference" not in self.learns or not {*self.learns} - {"inference"}):
             yield "objective.inference_share needs `inference` and another task in objective.learns. Set it to null."
+        if "inference" not in {*self.learns, *recipes.load(config.recipe).settings.get("objective.learns", ())}:
+            for key in sorted(config.model.model_dump(exclude_defaults=True).keys() & _OF_THE_PAIR_HEAD):
+                yield f"model.{key} has no effect without `inference` in objective.learns. Remove it."
         for phase in (phase for phase in config.in_phases if phase.train.batch_size % phase.rows_together):
             yield (
                 f"train.batch_size={phase.train.batch_size} must be a multiple of "

@@ -13,7 +13,7 @@ from pipeline.config.schema import Config
 from pipeline.config.sentences import INFERENCE, NEIGHBOURS, RELATIONS, REPLIES, SentenceTasksObjective
 from pipeline.draws import permutation
 from pipeline.marks import PARAGRAPH, RESPONSE, TURN
-from pipeline.ragged import Ragged, offsets_of
+from pipeline.ragged import Ragged
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.samplers.layout import CLS_BEFORE, NEW_SEQUENCE, SEP_AFTER, Rows
@@ -62,12 +62,12 @@ class SentenceTasksSampler(Sampler[SentenceTasksObjective]):
     def _rows(self, store: Store, documents: np.ndarray, count: int, room: int) -> tuple[np.ndarray, ...]:
         """[spans, 3] documents, starts and lengths; [rows, count] indices into them; and [rows] answers."""
         if self.task == NEIGHBOURS:
-            spans = _divided(_spans(store, documents, store.sentence_bounds), room // count)
+            spans = _spans(store, documents, store.sentence_bounds)
         else:
             mark = TURN if self.task == REPLIES else PARAGRAPH
             bounds = np.union1d(np.flatnonzero(store.marks.values & mark), store.tokens.offsets)
             spans = _spans(store, documents, bounds)
-        if self.task == REPLIES:
+        if self.task in (NEIGHBOURS, REPLIES):  # As neighbours, a sentence's own parts would give each other away.
             spans[:, 2] = spans[:, 2].clip(max=room // count)
         firsts = np.arange(len(spans) - count + 1)
         firsts = firsts[spans[firsts, 0] == spans[firsts + count - 1, 0]]
@@ -105,12 +105,3 @@ def _spans(store: Store, documents: np.ndarray, bounds: np.ndarray) -> np.ndarra
     numbers = Ragged(np.arange(len(bounds)), bounds.searchsorted(offsets)).take(documents)
     owners, starts = documents.repeat(numbers.lengths), bounds[numbers.values]
     return np.column_stack([owners, starts - offsets[owners], bounds[numbers.values + 1] - starts]).astype(np.int64)
-
-
-def _divided(spans: np.ndarray, room: int) -> np.ndarray:
-    """With each that is longer than `room` in equal parts."""
-    counts = -(-spans[:, 2] // room)
-    (documents, starts, lengths), parts = spans.repeat(counts, 0).T, counts.repeat(counts)
-    numbers = np.arange(len(parts)) - offsets_of(counts)[:-1].repeat(counts)
-    begins, ends = numbers * lengths // parts, (numbers + 1) * lengths // parts
-    return np.column_stack([documents, starts + begins, ends - begins])

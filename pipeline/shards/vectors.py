@@ -11,6 +11,9 @@ from pipeline.storage import Marker
 
 _MARKER = "word-vectors.json"
 _EXPANSION = "expansion.json"
+_VECTORS_FILE = "word-vectors.arrow"
+_EXPANSION_FILE = "expansion.arrow"
+FILE_NAMES = (_MARKER, _VECTORS_FILE, _EXPANSION, _EXPANSION_FILE)
 
 
 class _Stored(Marker):
@@ -18,7 +21,7 @@ class _Stored(Marker):
 
 
 def save_vectors(vectors: np.ndarray, run: RunFolder) -> None:
-    file = ArrowFile.write(run.manifest.parent, "word-vectors.arrow", [{"vector": vectors}])
+    file = ArrowFile.write(run.manifest.parent, _VECTORS_FILE, [{"vector": vectors}])
     _Stored(file=file).save(run.manifest.with_name(_MARKER))
 
 
@@ -28,9 +31,7 @@ def load_vectors(run: RunFolder) -> np.ndarray:
 
 
 def save_expansion(words: list[bytes], vectors: np.ndarray, run: RunFolder) -> None:
-    file = ArrowFile.write(
-        run.manifest.parent, "expansion.arrow", [{"word": Strings.of_bytes(words), "vector": vectors}]
-    )
+    file = ArrowFile.write(run.manifest.parent, _EXPANSION_FILE, [{"word": Strings.of_bytes(words), "vector": vectors}])
     _Stored(file=file).save(run.manifest.with_name(_EXPANSION))
 
 

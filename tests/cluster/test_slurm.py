@@ -7,7 +7,8 @@ import time
 import pytest
 
 from tests.cluster.user import AWKWARD, STEPS, User, arguments, assert_same_curve
-from tests.support import COMMAND, entries_of, steady, wait_until
+from tests.support import COMMAND, entries_of, settings, steady, wait_until
+from tests.tasks import task_of
 
 TWO_NODES = {"launch__nodes": 2, "launch__cpus": 1, "launch__preprocess__cpus": 1}
 
@@ -161,3 +162,12 @@ def test_run_inside_an_allocation_uses_its_nodes_and_keeps_others_out_of_dask(
     wait_until(lambda: not slurm.run("squeue", "--noheader") or time.sleep(1), 400)
     assert "on 2 Dask workers" in output.read_text(), output.read_text()
     assert_same_curve(run, undisturbed)
+
+
+def test_a_comparison_queues_its_members_and_then_their_tasks(user, slurm, corpus, tmp_path):
+    task = [f"{key}={value}" for key, value in task_of("classify", tmp_path).items()]
+    given = settings("", corpus=corpus, output=tmp_path / "out", launch__cpus=1, launch__preprocess__cpus=1)
+    shown = user("compare", "roberta", "gpt2", *given, *task, "seeds=1", "baseline=none", "--submit", "--json")
+    results = json.loads(shown.splitlines()[0])
+    assert shown.count("Submitted to slurm") == 4 and not results["unfinished"]
+    assert [list(one["scores"]) for one in results["members"]] == [["classify"]] * 2

@@ -90,7 +90,7 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
 
     reached = sum(map(len, documents)) - cuts.cut_off
     if recipe in SENTENCE_ENCODERS:  # A sentence is also in its neighbours' rows, and a lone one in none.
-        assert len(set(own)) == reached and (recipe != "quick-thoughts" or len(own) == sum(map(len, documents)))
+        assert len(set(own)) == reached and (recipe != "quick-thoughts" or len(own) == reached)
         return
     if false_turns:  # The test of dialogues tells them from the true ones.
         assert len(set(own)) >= reached

@@ -1,8 +1,11 @@
 """Every recipe under the real DeepSpeed engine: one loss curve on any layout, and resuming."""
 
+import json
+import os
 import shutil
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,6 +24,7 @@ from training.layers.state import Carried
 
 pytestmark = pytest.mark.long
 
+CURVES = Path(__file__).parents[1] / "stored" / "curves.json"
 STAGES = range(4)
 # The rate, the decay and the clipping are all strong enough to show in ten steps.
 BASE = {
@@ -202,6 +206,15 @@ def test_fp32_agrees_with_a_plain_torch_loop(runs, prepared, recipe, name):
         expected = expected[-steps:]
         assert curve(run, key)[-len(expected) :] == pytest.approx(expected, abs=1e-5, rel=0), key
     assert curve(run, "lr") == pytest.approx(plain_torch(prepared(recipe), recipe)["lr"][-steps:])
+
+
+def test_the_loss_curve_is_the_stored_one(runs, recipe):
+    """Ten steps and the validation loss, from raw text. The oracles above share the data, and some the model."""
+    found = curve(runs / recipe / "plain-2-3") + curve(runs / recipe / "plain-2-3", "valid_loss")[-1:]
+    if os.environ.get("MASKWRIGHT_STORE_CURVES"):
+        curves = json.loads(CURVES.read_text()) | {recipe: [round(loss, 6) for loss in found]}
+        CURVES.write_text("{\n" + ",\n".join(f'"{name}": {curves[name]}' for name in sorted(curves)) + "\n}\n")
+    assert found == pytest.approx(json.loads(CURVES.read_text())[recipe], abs=1e-4, rel=0)
 
 
 @pytest.mark.parametrize("zero", STAGES)

@@ -238,15 +238,42 @@ def test_every_tenth_step_is_inference_and_all_rows_share_the_task(all_tasks):
     tasks = [task for step in halves for task in {reader.read(*one).task for half in step for one in half}]
     assert Counter(tasks) == {INFERENCE: 20, NEIGHBOURS: 60, PARSING: 60, TRANSLATION: 60}
     assert {*np.diff(np.flatnonzero(np.array(tasks) == INFERENCE))} == {10}
-    assert list(describe_tasks(manifest, run)) == [
+    assert next(describe_tasks(manifest, run)) == (
         "Steps by task: inference 10%, neighbours 30%, parsing 30%, translation 30%."
-    ]
+    )
 
 
-def test_a_source_that_mostly_does_not_fit_is_named(corpus, parallel, tmp_path):
+def test_each_decoder_starts_from_its_own_targets(all_tasks):
+    trained = oracle.untrained(all_tasks / "gensen")
+    for task, name in ((NEIGHBOURS, "neighbours"), (PARSING, "parsing"), (TRANSLATION, "translation")):
+        targets = batch_for(all_tasks / "gensen", task, size=32).target_ids
+        chances = trained.model.decoders[name].vocabulary_bias.softmax(0)
+        assert (
+            0.25
+            < chances[trained.tokenizer.specials.sep] / (targets == trained.tokenizer.specials.sep).float().mean()
+            < 4
+        )
+        assert -chances[targets].log().mean() < math.log(len(chances)) - 1
+
+
+def test_a_long_sentence_loses_its_end(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(jsonl(["One two three four five six. Seven."]))
+    changes = {"data__seq_len": 6, "data__valid_fraction": 0}
+    manifest, run = opened(
+        prepare_here("quick-thoughts", corpus=tmp_path / "a.jsonl", output=tmp_path / "run", **changes)
+    )
+    rows = (ExampleReader(manifest, run, TRAIN).read(0, 0, row).tokens[1:-1].tolist() for row in range(2))
+    assert [" ".join(map(manifest.load_tokenizer(run).piece, row)) for row in rows] == ["one two three four", "seven ."]
+    assert manifest.totals(TRAIN)["cut_off"] == 3 and verify_run(run.root)["problems"] == []
+
+
+def test_a_source_that_mostly_does_not_fit_or_is_unknown_is_named(corpus, parallel, tmp_path):
     sources = [{"path": corpus}, {"path": parallel["corpus"], "parallel": parallel["corpus__parallel"]}]
-    root = prepare_here("gensen", corpus=json.dumps(sources, default=str), output=tmp_path, data__seq_len=14)
-    assert [line.split()[1] for line in describe_tasks(*opened(root)) if "tokens cut off" in line] == ["a"]
+    changes = {"data__seq_len": 14, "tokenizer__vocab_size": 120}
+    root = prepare_here("gensen", corpus=json.dumps(sources, default=str), output=tmp_path, **changes)
+    said = list(describe_tasks(*opened(root)))
+    assert "a" in [line.split()[1] for line in said if "tokens cut off" in line]
+    assert [line.split()[1] for line in said if "outside the vocabulary" in line] == ["a"]
 
 
 def test_weights_give_the_shares_of_the_steps(corpus, inference, tmp_path):
@@ -278,6 +305,9 @@ def test_every_task_is_verified_and_evaluated(all_tasks, prepared, recipe_name, 
     report = evaluate(oracle.untrained(root).model, *opened(root), VALID)
     assert sum(name.endswith("_loss") for name in report) == terms
     assert report["inference_loss"] == pytest.approx(math.log(3), abs=0.1)
+    few = evaluate(oracle.untrained(root).model, *opened(root), VALID, limit=60)
+    assert few["examples"] <= 60 and {"neighbours_loss", "inference_loss"} <= few.keys()
+    assert (few["perplexity"] is None) == (recipe_name == "use")
     with pytest.raises(InputError, match="learned neighbours, and not inference"):
         evaluate(oracle.randomised(root).model, *opened(root), VALID)  # It is built for no corpus.
     with pytest.raises(InputError, match="the tasks in corpus"):
@@ -311,6 +341,7 @@ def test_a_new_word_is_read_through_a_linear_map(corpus, prepared, tmp_path):
     known, unknown, other = trained.model.text_vectors(texts, trained.tokenizer)
     assert torch.allclose(unknown, other) and not torch.allclose(unknown, known, atol=1e-3)
     trained.model.attach_run(trained.tokenizer, opened(root)[1])
+    assert [trained.model.knows(word, trained.tokenizer) for word in (b"zebra", b"okapi")] == [True, False]
     torch.testing.assert_close(
         trained.model.text_vectors(texts, trained.tokenizer), torch.stack([known, known, other]), atol=1e-4, rtol=0
     )
@@ -337,6 +368,7 @@ def test_given_word_vectors_are_fixed(inference, prepared, tmp_path):
         ("gensen", "objective.learns=replies objective.inference_share=null", "objective.candidates=64"),
         ("skip-thoughts", "objective.candidates=8", "no task picks"),
         ("skip-thoughts", "objective.inference_share=0.5", "needs `inference` and another task"),
+        ("skip-thoughts", "model.pair_dropout=0.1", "no effect without `inference`"),
         ("quick-thoughts", "train.batch_size=100", "multiple of objective.candidates=400"),
         ("use", "model.pooling=last", "needs a `gru` or an `lstm`"),
         ("use", "model.encoder=dan model.heads=2", "model.heads has no effect"),

@@ -353,8 +353,10 @@ def test_plan_sizes_the_tables_for_more_than_its_sample(prepared):
 
 
 def test_a_document_table_beyond_memory_is_refused(prepared):
+    model = oracle.untrained(prepared("doc2vec")).model
+    others = sum(weight.numel() for weight in model.parameters() if weight is not model.documents)
     with (
-        mock.patch.object(document_tables, "count_memory", lambda: 100 * 64 * 28),
+        mock.patch.object(document_tables, "count_memory", lambda: (100 * 64 + others) * 28),
         pytest.raises(InputError, match=r"Lower model.width, set model.variant=dbow or dm, or train on at most 100 "),
     ):
         oracle.untrained(prepared("doc2vec"))

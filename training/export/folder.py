@@ -39,9 +39,6 @@ def export_model(trained: Trained, folder: Path) -> None:
     documents = {"config.json": _as_json(settings), **tokenizer_files(trained.config, trained.tokenizer)}
     if trained.config.tasks:
         documents["README.md"] = model_card(trained, without_paths(trained.config), settings["architectures"][0])
-    is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    # In object storage, the files of an export that was cut short are there without their marker.
-    is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= {*documents, *tensors})
 
     def write(name: str, path: Path) -> None:
         path.write_text(documents.get(name, ""), encoding="utf-8")
@@ -50,13 +47,14 @@ def export_model(trained: Trained, folder: Path) -> None:
             save_file(tensors[name], path, metadata={"format": "pt"})
             path.chmod(mode)  # safetensors would keep it from other users.
 
-    write_export(trained, folder, is_new, [*documents, *tensors], write)
+    write_export(trained, folder, [*documents, *tensors], write)
 
 
-def write_export(
-    trained: Trained, folder: Path, is_new: bool, names: list[str], write: Callable[[str, Path], None]
-) -> None:
+def write_export(trained: Trained, folder: Path, names: list[str], write: Callable[[str, Path], None]) -> None:
     """`write` puts the file of a name at a local path. The marker comes last."""
+    is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    # In object storage, the files of an export that was cut short are there without their marker.
+    is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= set(names))
     if not (is_new or marker_of_same_run(folder, trained)):
         raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
     with staged(folder) if is_new else nullcontext(folder) as target:

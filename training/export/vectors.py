@@ -7,7 +7,6 @@ from urllib.parse import quote
 import numpy as np
 from safetensors.torch import save
 
-from pipeline.places import files_under, is_remote
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.export.folder import write_export
 from training.models.word_tables import TableModel
@@ -21,8 +20,6 @@ def export_vectors(trained: Trained, folder: Path) -> None:
     assert isinstance(trained.model, TableModel)
     tables = trained.model.named_vectors(trained.tokenizer)
     names = [*tables, EXPORT_WEIGHTS, HuggingFaceTokenizer.FILE_NAME]
-    # In object storage, the files of an export that was cut short are there without their marker.
-    is_new = not folder.is_file() and files_under(folder).keys() <= set(names if is_remote(folder) else ())
 
     def write(name: str, path: Path) -> None:
         if name in tables:
@@ -32,7 +29,7 @@ def export_vectors(trained: Trained, folder: Path) -> None:
         else:
             path.write_bytes(trained.tokenizer.to_huggingface().to_str().encode())
 
-    write_export(trained, folder, is_new, names, write)
+    write_export(trained, folder, names, write)
 
 
 def write_vectors(path: Path, names: list[str], vectors: np.ndarray) -> None:

@@ -59,7 +59,8 @@ class Doc2Vec(SampledModel):
     def attach_data(self, manifest: Manifest, run: RunFolder) -> str | None:
         super().attach_data(manifest, run)
         if not len(self.text_hashes):
-            refuse_oversized_table(self.config, manifest.totals(TRAIN)["documents"])
+            others = sum(map(torch.numel, self.parameters()))
+            refuse_oversized_table(self.config, manifest.totals(TRAIN)["documents"], others)
         hashes, ids = [], list[str]()
         for shard in manifest.shards:
             store = shard.open(run.shards)
@@ -151,7 +152,7 @@ class _Text:
         return self._windows.draw(self._words, self._lines, self._chances, self._counts, self._key, step)
 
 
-def refuse_oversized_table(config: Config, documents: int) -> None:
+def refuse_oversized_table(config: Config, documents: int, other_weights: int) -> None:
     """Each process builds the whole table, and makes its whole gradient, at any ZeRO stage."""
     assert isinstance(config.model, DocumentTablesConfig)
     width, processes = len(config.model.variants) * config.model.width, config.launch.processes
@@ -159,10 +160,12 @@ def refuse_oversized_table(config: Config, documents: int) -> None:
         room = torch.cuda.get_device_properties(0).total_memory
     else:
         room = count_memory() // (1 if processes == "auto" else processes)
+    room = max(0, room - other_weights * _BYTES_PER_WEIGHT)
     if (needed := documents * width * _BYTES_PER_WEIGHT) > room:
         one_variant = ", set model.variant=dbow or dm" * (config.model.variant == "both")
         raise InputError(
             f"Training the vectors of {documents:,} documents, {width:,} wide, takes {needed / 1e9:,.1f} GB in each "
-            f"process, which has {room / 1e9:,.1f} GB. Lower model.width{one_variant}, or train on at most "
-            f"{room // (width * _BYTES_PER_WEIGHT):,} documents and give the others to `maskwright embed`."
+            f"process, which has {room / 1e9:,.1f} GB beside the words' tables. Lower model.width{one_variant}, or "
+            f"train on at most {room // (width * _BYTES_PER_WEIGHT):,} documents and give the others to "
+            "`maskwright embed`."
         )

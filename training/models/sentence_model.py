@@ -1,6 +1,5 @@
 """A sentence encoder under the heads of its tasks. R = rows, D = a vector's width."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +20,12 @@ from pipeline.ragged import Ragged, offsets_of
 from pipeline.run_folder import RunFolder
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.samplers.sentences import sentences_in_a_row
+from pipeline.shards.dataset import TRAIN
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.reader import ExampleReader
 from pipeline.shards.vectors import load_vectors
 from pipeline.spelling import unknown_words
+from pipeline.spread import spread_over
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
 from training.inference import outputs_by_example
@@ -33,6 +36,8 @@ from training.models.expansion import Expansion
 from training.models.sentence_encoders import Encoder, build_encoder
 from training.models.sentence_heads import Decoders, PairHead, pick, right_candidates
 from training.models.text_encoder import TextEncoder
+
+_SHARDS_TO_COUNT, _ROWS_TO_COUNT = 8, 4096
 
 
 class SentenceModel(Model, TextEncoder):
@@ -59,13 +64,11 @@ class SentenceModel(Model, TextEncoder):
     def encoders(self) -> list[Encoder]:
         return list(filter(None, (self.encoder, self.candidate_encoder)))
 
-    def fit_to_corpus(self, count_tokens: Callable[[], np.ndarray]) -> None:
-        """Writing neighbours starts from the words' frequencies, so that the vector need not learn to say those."""
-        if (name := task_name(NEIGHBOURS)) in self.decoders:
-            counts = torch.from_numpy(count_tokens()).float().log1p()
-            self.get_parameter(f"decoders.{name}.vocabulary_bias").data.copy_(counts - counts.mean())
-
     def fit_to_vocabulary(self, tokenizer: Tokenizer, run: RunFolder) -> None:
+        """A decoder starts from its targets' frequencies, so that the vector need not learn to say those."""
+        for task in filter(self.objective.writes, self.tasks):
+            counts = torch.from_numpy(_count_targets(run, task, tokenizer.vocab_size)).float().log1p()
+            self.get_parameter(f"decoders.{task_name(task)}.vocabulary_bias").data.copy_(counts - counts.mean())
         for encoder in self.encoders if self.objective.vectors else ():
             encoder.tokens.weight.data.copy_(torch.tensor(load_vectors(run)))
 
@@ -104,6 +107,9 @@ class SentenceModel(Model, TextEncoder):
     def vector_width(self) -> int:
         return len(self.encoders) * self.encoder.config.vector_width
 
+    def knows(self, word: bytes, tokenizer: Tokenizer) -> bool:
+        return super().knows(word, tokenizer) or bool(self.expansion and self.expansion.row_of(word) >= 0)
+
     def text_vectors(self, texts: list[bytes], tokenizer: Tokenizer) -> Tensor:
         """A text too long for the model has the mean of its windows' vectors."""
         if not texts:
@@ -136,6 +142,19 @@ class SentenceModel(Model, TextEncoder):
                 words[rows >= 0] = self.expansion.embeddings(rows[rows >= 0].cpu().numpy(), encoder.tokens.weight)
             vectors.append(encoder(batch, words=words))
         return torch.cat([F.normalize(one) for one in vectors], 1) if vectors[1:] else vectors[0]
+
+
+def _count_targets(run: RunFolder, task: int, vocab_size: int) -> np.ndarray:
+    """[vocabulary] counts, in rows from all over the task's data."""
+    manifest, counts = Manifest.of(run), np.zeros(vocab_size, np.int64)
+    assert isinstance(manifest.config.objective, SentenceTasksObjective)
+    tasks, reader = manifest.config.objective.source_tasks(manifest.config), ExampleReader(manifest, run, TRAIN)
+    parts = enumerate(manifest.dataset(TRAIN))
+    own = [(index, part.file.rows[0]) for index, (shard, part) in parts if tasks[shard.source] == task]
+    for shard, size in (chosen := spread_over(own, _SHARDS_TO_COUNT)):
+        for row in spread_over(range(size), _ROWS_TO_COUNT // len(chosen)):
+            np.add.at(counts, reader.read(0, shard, row).target_ids, 1)
+    return counts
 
 
 def _term(task: int) -> str:

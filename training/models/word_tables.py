@@ -66,6 +66,9 @@ class TableModel(LanguageModel, TextEncoder):
     def vector_width(self) -> int:
         return self.width
 
+    def knows(self, word: bytes, tokenizer: Tokenizer) -> bool:
+        return super().knows(word, tokenizer) and bool(self.word_counts[tokenizer.encode([word]).ids.tolist()].all())
+
     @torch.no_grad()
     def text_vectors(self, texts: list[bytes], tokenizer: Tokenizer) -> Tensor:
         """The mean of the known words' vectors, or zeros."""

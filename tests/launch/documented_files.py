@@ -1,0 +1,47 @@
+"""Made-up files under the names that the docs' commands use."""
+
+import gzip
+import json
+
+from tests.support import GRAPH, jsonl, make_texts
+from tests.tasks import WORDS, rows_of
+
+
+def _table(rows):
+    return "".join("\t".join(map(str, cells)) + "\n" for cells in [rows[0], *(row.values() for row in rows)])
+
+
+def _lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def write_files(folder):
+    text, sentences = jsonl(make_texts(300)).decode(), [row["text"] for row in rows_of("classify", 200)]
+    labelled = [{"text": one, "label": number % 2} for number, one in enumerate(sentences[:40])]
+    pairs = [row | {"label": number % 3} for number, row in enumerate(rows_of("pairs", 300))]
+    choices = [{"prompt": one, "option0": WORDS[0], "option1": WORDS[1], "label": 0} for one in sentences[:4]]
+    tags = [zip(row["tokens"], row["tags"], strict=True) for row in rows_of("tag", 12)]
+    contents = {
+        "wiki/a.jsonl.gz novels/a.jsonl.gz corpus/wikipedia-00.jsonl.gz my-text/a.jsonl texts/a.jsonl": text,
+        "held-out.jsonl text.jsonl": jsonl(make_texts(5, seed=1)).decode(),
+        "train.tsv dev.tsv test.tsv sst-2/train.tsv sst-2/dev.tsv": _table(labelled),
+        "new.txt reviews.txt val.en test_2016.en val.de test_2016.de": "".join(f"{one}\n" for one in sentences[:4]),
+        "train.en train.de train.en.gz train.de.gz": "".join(f"{one}\n" for one in sentences[4:]),
+        "snli/train.tsv snli/dev.tsv": _table(pairs),
+        "sts-b/train.tsv sts-b/dev.tsv": _table(rows_of("regress", 8)),
+        "qa/train.jsonl": _lines(rows_of("rank", 4)),
+        "codah/dev.tsv": _table(choices),
+        "exams/dev.jsonl": _lines([{"question": make_texts(1)[0]}]),
+        "trec/train.txt trec/test.txt": "".join(f"{'AB'[i % 2] * 3}:x {one}\n" for i, one in enumerate(sentences)),
+        "wnut17/train.conll wnut17/dev.conll": "\n".join("".join(f"{a}\t{b}\n" for a, b in one) for one in tags),
+        "SimLex-999.txt wordsim353.txt": "".join(f"{WORDS[i]}\t{WORDS[-i]}\t{i}\n" for i in range(1, 20)),
+        "triples.tsv fb15k-237/train.tsv.gz": (GRAPH / "triples.tsv").read_text(),
+        "names.tsv fb15k-237/entity2text.txt": (GRAPH / "names.tsv").read_text(),
+        "bert.yaml": "{recipe: bert, corpus: wiki, output: runs/from-file}",
+        # The guides' own, for 64 GPUs, are in test_submit.py.
+        "bert-large.yaml": "{recipe: bert, corpus: wiki, output: runs/bert-large, launch: {backend: local}}",
+    }
+    for names, content in contents.items():
+        for path in (folder / name for name in names.split()):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(gzip.compress(content.encode()) if path.suffix == ".gz" else content.encode())

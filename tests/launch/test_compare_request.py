@@ -1,0 +1,101 @@
+"""What `compare` makes of its arguments, and of the seeds' scores. Nothing is trained."""
+
+import re
+
+import numpy as np
+import pytest
+from scipy.stats import tukey_hsd
+
+from launch.comparing.command import compare
+from launch.comparing.noise import Spread, differences
+from launch.comparing.request import read_comparison
+from pipeline.errors import InputError
+
+TASK = ["task=classify", "train_file=trec/train.txt", "valid_file=trec/test.txt"]
+
+
+def test_variants_are_named_by_what_they_change_and_keep_it_to_themselves():
+    members = ["bert", "bert objective.masking=word", "bert name=slow train.lr=1e-5"]
+    found = read_comparison([*members, "corpus=text", "output=out", "train.lr=2e-3", "budget.tokens=1.5M", *TASK])
+    assert [one.name for one in found.members] == ["bert", "bert-masking-word", "slow", "untrained"]
+    configs = [one.config() for one in found.members]
+    assert [one.train.lr for one in configs] == [2e-3, 2e-3, 1e-5, 2e-3]
+    assert [one.objective.masking for one in configs] == ["token", "word", "token", "token"]
+    assert {one.model.size for one in configs} == {"tiny"} and len({one.data.dir for one in configs}) == 1
+    assert (found.budget.tokens, found.seeds, found.tasks[0].name) == (1_500_000, [0, 1, 2], "trec")
+
+
+def test_a_file_says_the_same_as_arguments_and_gives_way_to_them(tmp_path):
+    (path := tmp_path / "c.yaml").write_text(
+        "members: [bert, gpt2 name=left]\ncorpus: text\noutput: out\nbudget: {flops: 1e12}\nseeds: 5\nbaseline: left\n"
+        "tasks:\n- {task: tag, train_file: ud/a, valid_file: ud/b, metric: accuracy, train: {lr: 0.1}}\n"
+        "- {task: classify, name: frozen, train_file: a, valid_file: b, probe: true}\n"
+    )
+    found = read_comparison([f"config={path}", "seeds=[4, 9]"])
+    assert [(one.name, one.copy_of) for one in found.members] == [("bert", None), ("left", None), ("untrained", "left")]
+    assert (found.budget.flops, found.seeds) == (1e12, [4, 9])
+    assert [(one.name, one.is_probe, one.metric) for one in found.tasks] == [
+        ("ud", False, "accuracy"),
+        ("frozen", True, None),
+    ]
+    assert "train.lr=0.1" in found.tasks[0].arguments
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Say what to compare"),
+        (["bert", "bert"], "Two members are called `bert`"),
+        (["bert name=../up"], "cannot name a folder"),
+        (["bert seed=3"], "seed is the same for all members"),
+        (["bert", "gpt2 corpus=other"], "gpt2-corpus-other has another corpus"),
+        (["bert", "gpt2 train.lrr=1"], "Member gpt2-lrr-1: "),
+        (["bert", "budget=5"], "Give one budget"),
+        (["bert", "budget.tokens=5", "budget.minutes=5"], "Give one budget"),
+        (["bert", "budget.tokens=0"], "Give one budget"),
+        (["bert", "budget.tokens=1M", "train.steps=5"], "train.steps has no effect"),
+        (["bert", "seeds=0"], "seeds=0 is not valid"),
+        (["bert", "parallel=2"], "parallel has no effect without --submit"),
+        (["bert", "launch.backend=kubernetes"], "Add --submit"),
+        (["bert", "baseline=bert"], "baseline has no effect without a task"),
+        (["bert", "baseline=gpt2", *TASK], "baseline=gpt2 is no member"),
+        (["bert", "task=classify", "train_file=a"], "needs `task`, such as classify, and a `valid_file`"),
+        (["bert", *TASK], "trec/train.txt"),
+        (["word2vec", *TASK], "give the task probe=true"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(arguments, message, corpus, tmp_path):
+    with pytest.raises(InputError, match=re.escape(message)):
+        compare([*arguments, f"corpus={corpus}", f"output={tmp_path / 'out'}"], submits=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_with_other_things_is_left_alone(corpus, tmp_path):
+    (tmp_path / "table.md").write_text("mine")
+    with pytest.raises(InputError, match="not a comparison's folder"):
+        compare(["bert", f"corpus={corpus}", f"output={tmp_path}"], submits=False)
+    assert (tmp_path / "table.md").read_text() == "mine"
+
+
+def test_it_keeps_out_of_the_corpus(corpus):
+    with pytest.raises(InputError, match="lies inside the corpus"):
+        compare(["bert", f"corpus={corpus}", f"output={corpus}/out"], submits=False)
+
+
+def test_noise_is_judged_as_scipy_judges_it():
+    draw = np.random.default_rng(0)
+    groups = [draw.normal(mean, 1, seeds).tolist() for mean, seeds in ((0, 3), (0.5, 4), (5, 2))]
+    interval = tukey_hsd(*groups).confidence_interval(0.95)
+    found = list(differences("f1", {str(index): Spread.of(one) for index, one in enumerate(groups)}, is_loss=False))
+    for one in found:
+        pair = int(one.better), int(one.worse)
+        assert (one.difference - one.margin, one.difference + one.margin) == pytest.approx(
+            (interval.low[pair], interval.high[pair])
+        )
+        assert one.within_noise == (interval.low[pair] <= 0)
+    assert sorted(one.within_noise for one in found) == [False, False, True]
+
+
+def test_one_seed_decides_nothing_and_a_lower_loss_is_better():
+    (found,) = differences("valid_loss", {"high": Spread.of([9.0]), "low": Spread.of([1.0, 1.1])}, is_loss=True)
+    assert (found.better, found.margin, found.within_noise) == ("low", None, None)

@@ -1,0 +1,116 @@
+"""Each page's commands run as they are written, but on made-up files, small models and a few steps."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import typer
+
+from launch import cli
+from pipeline.config.load import load_config
+from pipeline.places import place
+from tests.launch.documented_files import write_files
+from tests.support import jsonl, make_texts, maskwright_here, preprocessing_in_process
+from tests.tasks import pretrained
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+STAND_INS = {
+    "google-bert/bert-base-uncased": "google/bert_uncased_L-2_H-128_A-2",
+    "openai-community/gpt2": "causal",
+    "/shared/": "",
+    "RECIPE": "bert",
+    " … ": " corpus=wiki output=runs/any ",
+    "--step 4180": "--step 41",
+    "--step 40000": "--step 100",
+    "train.steps=50000": "train.steps=102",
+    '"model.size": "tiny"': '"model.size": "tiny", "train.steps": 2',
+}
+# These need a service, or a run that diverged, so are only parsed. Other tests run all but Dataflow and Flink.
+ONLY_PARSED = ("preprocess.runner=", "--before-rollback", "maskwright sync")
+OTHER_PROGRAMS = ("source", "pip", "dask", "docker", "kubectl")
+FEW_STEPS = ["train.steps=2", "train.batch_size=32", "train.eval_examples=32", "wandb.mode=disabled"]
+
+
+def blocks(language, page):
+    found = re.findall(f"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+    for written, small in STAND_INS.items():
+        found = [block.replace(written, small) for block in found]
+    return found
+
+
+def commands(page):
+    """A YAML block may begin with a comment that has its command."""
+    lines = [line for block in blocks("sh", page) for line in block.replace("\\\n", " ").splitlines()]
+    lines += [found[1] for block in blocks("yaml", page) if (found := re.match("# (maskwright .*)", block))]
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def shrunk(words):
+    line = " ".join(words)
+    if words[0] == "compare":  # It has tests of its own, so one member is enough.
+        members = [word for word in words[1:] if not re.match(r"[\w.]+=|--", word)]
+        few = ["tasks.train.epochs=1"] * ("task" in line or "config=" in line) + ["baseline=none", "seeds=1"]
+        return [*(word for word in words if word not in members[1:]), *few, "budget.tokens=8k"]
+    if words[0] in ("run", "submit"):
+        return [*words, *FEW_STEPS, *["model.size=tiny"] * ("init_from" not in line)]
+    return [*words, *FEW_STEPS * (words[0] == "finetune")]
+
+
+@pytest.fixture
+def workplace(page, finished, prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(tmp_path)
+    for name in ("runs/bert", "runs/wiki"):
+        if not re.search(f'output="?{name}\\b(?!-)', "".join(blocks("(?:sh|python)", page))):
+            shutil.copytree(finished, name, symlinks=True)
+    pretrained(prepared("gpt2"), tmp_path / "causal")
+    for block in blocks("yaml", page):
+        if found := re.match(r"# maskwright .*config=(\S+)", block):
+            Path(found[1]).write_text(block)
+    with preprocessing_in_process():
+        yield
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", [page for page in PAGES if any("maskwright" in words for words in commands(page))])
+def test_a_pages_commands_run(page, workplace, bucket, monkeypatch):
+    (place(bucket) / "texts/a.jsonl").write_bytes(jsonl(make_texts(300)))
+    for words in (words for words in commands(page) if "maskwright" in words):
+        variables, words = words[: words.index("maskwright")], words[words.index("maskwright") + 1 :]
+        for variable in variables:
+            monkeypatch.setenv(*variable.split("=", 1))
+        if any(part in f"maskwright {' '.join(words)}" for part in ONLY_PARSED):
+            typer.main.get_command(cli.app).commands[words[0]].make_context(words[0], words[1:])
+            assert words[0] != "preprocess" or load_config(words[1], words[2:]).preprocess.runner != "local"
+        else:
+            maskwright_here(*shrunk([word.replace("s3://lab", bucket).replace(".zst", "") for word in words]))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("page", ["python.md"])
+def test_the_python_examples_run(page, workplace):
+    exec("".join(blocks("python", page)), names := {})
+    assert names["vectors"].shape == (2, 128) and "accuracy" in names["scores"]
+    assert names["answers"][0]["prediction"] in ("0", "1") and len(names["example"]["target_ids"])
+
+
+def test_the_other_commands_name_what_exists():
+    for words in (words for page in PAGES for words in commands(page) if "maskwright" not in words):
+        if words[0] == "make":
+            subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+        elif words[0] == "python":
+            source = (ROOT / words[1]).read_text()
+            assert all(f'"{word}"' in source for word in words if word.startswith("--")), words
+        else:
+            assert words[0] in OTHER_PROGRAMS
+
+
+def test_the_other_yaml_blocks_are_configs(tmp_path):
+    found = [block for page in PAGES.keys() - {"adding-a-method.md"} for block in blocks("yaml", page)]
+    for block in (block for block in found if not block.startswith("# maskwright")):
+        (tmp_path / "config.yaml").write_text(block)
+        assert load_config(str(tmp_path / "config.yaml"), ["recipe=ernie2"] * ("recipe:" not in block)).recipe

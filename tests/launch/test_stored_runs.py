@@ -1,0 +1,50 @@
+"""What each format version's code stored still opens, means the same, and trains on."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+
+from tests.stored.make_runs import RECIPES, VERSION, archive_of, what_it_gives
+from tests.support import json_lines, maskwright_here
+from tests.training.group import curve, run_in_group
+
+
+@pytest.fixture(scope="module", params=range(1, VERSION + 1))
+def stored(request, tmp_path_factory):
+    with tarfile.open(archive_of(request.param)) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("stored"), filter="data")
+    return folder
+
+
+def expected(stored, name):
+    return json.loads((stored / "expected.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_shards_and_the_checkpoint_give_what_they_gave(stored, name):
+    maskwright_here("verify", stored / name)
+    found, wanted = what_it_gives(stored / name), expected(stored, name)
+    assert found["examples"] == wanted["examples"]
+    assert found["scores"] == pytest.approx(wanted["scores"], rel=1e-5)
+
+
+@pytest.mark.parametrize("model", ["classifier", "classifier/export"])
+def test_a_fine_tuned_model_answers_as_it_did(stored, model):
+    found = json_lines(maskwright_here("predict", stored / model, stored / "text.jsonl"))
+    for now, then in zip(found, expected(stored, "classifier"), strict=True):
+        assert now["probabilities"] == pytest.approx(then["probabilities"], abs=1e-5)
+
+
+def test_training_goes_on_from_the_checkpoints(stored, tmp_path):
+    cases = []
+    for name in RECIPES:
+        run = shutil.copytree(stored / name, tmp_path / name)
+        shutil.rmtree(run / "checkpoints/step-00000004")
+        (run / "metrics.jsonl").unlink()
+        (run / "logs").mkdir()
+        cases.append({"recipe": str(run / "config.yaml"), "settings": [f"output={run}"]})
+    run_in_group(1, cases, tmp_path)
+    for name in RECIPES:
+        assert curve(tmp_path / name) == pytest.approx(curve(stored / name)[2:], abs=1e-5, rel=0)

@@ -1,0 +1,58 @@
+"""Stores a few small runs as today's code writes them. Run it once for each new format version, and keep the old ones.
+
+python -m tests.stored.make_runs
+"""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+from pipeline.config import load
+from pipeline.shards import arrow_file
+from pipeline.storage import Marker
+from tests.support import json_lines, jsonl, make_texts, maskwright, maskwright_here, settings
+from tests.tasks import task_of
+
+VERSION = max(load.FORMAT_VERSION, arrow_file.FORMAT_VERSION, Marker.FORMAT_VERSION)
+# Between them: pairs, masks, ranks, a carried memory, Muon's state, side files, and three kinds of tokenizer.
+RECIPES = {
+    "bert": {"curate__dedup": "near"},
+    "xlnet": {},
+    "llama": {"train__optimizer__kind": "muon"},
+    "glove": {},
+}
+
+
+def archive_of(version):
+    return Path(__file__).with_name(f"format-{version}.tar.xz")
+
+
+def what_it_gives(run):
+    def said(*arguments):
+        return json_lines(maskwright_here(*arguments, "--json"))
+
+    return {"examples": said("inspect", run, "--rows", 3), "scores": said("evaluate", run, "--rows", 8)[0]}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (corpus := folder / "text.jsonl").write_bytes(jsonl(make_texts(60)))
+        small = {"model__width": 16, "train__steps": 4, "train__checkpoint_every": 2, "launch__processes": 2}
+        for recipe, changes in RECIPES.items():
+            maskwright("run", recipe, *settings(recipe, corpus=corpus, output=folder / recipe, **small, **changes))
+        task = json.dumps([task_of("classify", folder)])
+        maskwright("finetune", folder / "bert", f"tasks={task}", f"output={folder}/classifier", "wandb.mode=disabled")
+        expected = {recipe: what_it_gives(folder / recipe) for recipe in RECIPES}
+        expected["classifier"] = json_lines(maskwright_here("predict", folder / "classifier", corpus))
+        (folder / "expected.json").write_text(json.dumps(expected))
+        for logs in folder.glob("*/logs"):
+            shutil.rmtree(logs)  # They name this machine.
+        with tarfile.open(archive_of(VERSION), "x:xz") as archive:
+            archive.add(folder, ".")
+
+
+if __name__ == "__main__":
+    main()
