@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from pipeline import events
@@ -28,6 +28,7 @@ from pipeline.tokenizer.words import with_new_words
 from training.models import build_model
 from training.models.language_model import LanguageModel
 from training.partitions import assign, shape_of
+from training.tensor_file import save_tensors
 from training.trained import Trained, load_trained
 
 _WEIGHTS = "model.safetensors"
@@ -78,10 +79,7 @@ def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
         save_tokenizer(tokenizer, run.tokenizer)
     with staged(run.initial) as folder:
         folder.mkdir()
-        (file := folder / _WEIGHTS).touch()
-        mode = file.stat().st_mode
-        save_file(weights, file)
-        file.chmod(mode)  # safetensors would keep it from other users.
+        save_tensors(weights, file := folder / _WEIGHTS)
         stored = StoredFile.describe(file, _WEIGHTS)
         marker = InitialMarker(name=name, config=origin.config, weights=stored, missing=sorted(origin.missing))
         marker.save(folder / INITIAL_MARKER)

@@ -103,6 +103,8 @@ class Allowance:
     def _steps(self, member: Member) -> int:
         cost, unit = self.costs[member.name], self.budget.unit
         for_a_step = _seconds_for_a_step(self.trial(member)) / 60 if unit == "minutes" else getattr(cost, unit)
+        if not for_a_step:
+            raise InputError(f"{member.name} has no {unit} to count. Give budget.tokens or budget.minutes.")
         if not (steps := round(self.budget.amount / for_a_step)):
             raise InputError(f"A step of {member.name} takes {for_a_step:.3g} {unit}. Raise the budget.")
         return steps

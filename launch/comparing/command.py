@@ -33,7 +33,7 @@ def compare(arguments: Sequence[str], submits: bool) -> Results:
     try:
         work.carry_out(runner)
     except Stopped as stop:
-        cancel = f" The jobs go on, unless you run `maskwright cancel {shlex.quote(str(comparison.root))}`."
+        cancel = f" Queued jobs go on, unless you run `maskwright cancel {shlex.quote(str(comparison.root))}`."
         raise Stopped(f"{stop}{cancel * submits}") from None
     results = _write_results(work)
     _send_results(comparison, first, results)
@@ -64,7 +64,7 @@ def _check_members(comparison: Comparison) -> Config:
 
 def _write_results(work: Work) -> Results:
     root, results = work.comparison.root, gather(work, runs := pretrained_runs(work))
-    write_text(root / _TABLE, table.as_markdown(results).encode(errors="backslashreplace").decode())
+    write_text(root / _TABLE, table.as_markdown(results, escapes=True).encode(errors="backslashreplace").decode())
     write_text(root / _PAGE, comparison_page(root.name, results, runs))
     return results
 

@@ -1,6 +1,7 @@
 """A pretrained member on a task: fine-tuned as a run of its own, or probed in this process."""
 
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from launch.comparing.request import Comparison, Downstream
@@ -10,14 +11,14 @@ from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.storage import write_text
+from pipeline.storage import digest, write_text
 from training.trained import Scores, load_trained
 
-_SCORES = "scores.json"
+_SCORES, _PROBE = "scores.json", "probe.json"
 
 
 class _Probed(Scores):
-    arguments: list[str]
+    asked: str
 
 
 def finetuning(pretraining: Config, task: Downstream, folder: Path) -> Config:
@@ -33,26 +34,33 @@ def finetuning(pretraining: Config, task: Downstream, folder: Path) -> Config:
 
 
 def has_probed(task: Downstream, folder: Path) -> bool:
-    return (folder / _SCORES).is_file() and _Probed.load(folder / _SCORES).arguments == task.arguments
+    return (folder / _PROBE).is_file() and _Probed.load(folder / _PROBE).asked == _asked(*task.arguments)
+
+
+@cache
+def _asked(*arguments: str) -> str:
+    """Names a probe's settings and records, so that it is done again if either changes."""
+    return digest(repr(read_transfer(arguments)))
 
 
 def probe(model: Path, task: Downstream, folder: Path) -> None:
     trained = load_trained(str(model)).on_best_device()
     metrics = score_transfer(trained, task.arguments)
-    _Probed(step=trained.step, metrics=metrics, arguments=task.arguments).save(folder / _SCORES)
+    _Probed(step=trained.step, metrics=metrics, asked=_asked(*task.arguments)).save(folder / _PROBE)
 
 
-def scores_in(folder: Path) -> dict[str, float]:
-    return Scores.load(folder / _SCORES).metrics
+def scores_in(task: Downstream, folder: Path) -> dict[str, float]:
+    return (_Probed.load(folder / _PROBE) if task.is_probe else Scores.load(folder / _SCORES)).metrics
 
 
 def check_tasks(comparison: Comparison) -> None:
     """Before any pretraining is paid for: the files can be read, and each member can learn each task."""
+    _asked.cache_clear()
     for task in comparison.tasks:
         for member in comparison.members[: 1 if task.is_probe else None]:
             try:
                 if task.is_probe:
-                    read_transfer(task.arguments)
+                    _asked(*task.arguments)
                     continue
                 with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
                     model = member.config(f"output={folder}")

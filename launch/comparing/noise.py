@@ -33,21 +33,27 @@ class Difference:
 
 
 def differences(measure: str, spreads: Mapping[str, Spread], is_loss: bool) -> Iterator[Difference]:
-    """Of every pair, by Tukey's range test: were the members all alike, 1 measure in 20 would show a difference."""
-    repeated = [one for one in spreads.values() if one.std is not None]
-    freedom = sum(len(one.values) - 1 for one in repeated)
-    squares = sum((value - one.mean) ** 2 for one in repeated for value in one.values)
+    """Of every pair, by the Games-Howell test: were all members alike, 1 measure in 20 would show a difference."""
+    repeated = sum(one.std is not None for one in spreads.values())
     best_first = sorted(spreads.items(), key=lambda item: item[1].mean, reverse=not is_loss)
     for (better, first), (worse, second) in combinations(best_first, 2):
-        gap, margin = abs(first.mean - second.mean), None
-        if first.std is not None and second.std is not None:
-            error = math.sqrt(squares / freedom / 2 * (1 / len(first.values) + 1 / len(second.values)))
-            margin = _critical_range(len(repeated), freedom) * error
+        gap, margin = abs(first.mean - second.mean), _margin([first, second], repeated)
         yield Difference(measure, better, worse, gap, margin, None if margin is None else gap <= margin)
 
 
+def _margin(pair: list[Spread], members: int) -> float | None:
+    """From the pair's own variances. Pooled, one member's collapsed seed would hide every difference."""
+    errors = [(one.std**2 / len(one.values), len(one.values) - 1) for one in pair if one.std is not None]
+    if len(errors) < len(pair):
+        return None
+    if not (variance := sum(error for error, _ in errors)):
+        return 0.0
+    freedom = 1 / sum((error / variance) ** 2 / degrees for error, degrees in errors)
+    return _critical_range(members, freedom) * math.sqrt(variance / 2)
+
+
 @cache
-def _critical_range(members: int, freedom: int) -> float:
+def _critical_range(members: int, freedom: float) -> float:
     from scipy.stats import studentized_range
 
     return float(studentized_range.ppf(_CONFIDENCE, members, freedom))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -18,7 +19,6 @@ from pipeline.config.tree import Settings, flatten, nest
 from pipeline.errors import InputError
 from pipeline.places import place
 
-_UNTRAINED = "untrained"
 _SUFFIXES = {"k": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12, "P": 1e15, "E": 1e18}
 _SETTING = r"[\w.]+="
 _NAME = r"\w[\w.-]{0,79}"
@@ -126,8 +126,11 @@ def read_comparison(arguments: Sequence[str]) -> Comparison:
     members = [_member(text, [f"data.dir={root / 'data'}", *shared], root) for text in listed]
     options, tasks = _options(own), _tasks(parse_overrides(of_tasks))
     for member, key in ((one, key) for one in members for key in ("train.steps", "train.epochs")):
-        if options.budget and member.sets(key):
-            raise InputError(f"{key} has no effect, as the budget decides the steps. Remove one of them.")
+        if key in map(_key_of, member.own) or (options.budget and member.sets(key)):
+            raise InputError(f"{key} has no effect, as one budget decides all members' steps. Remove it.")
+    for member in members:
+        if isinstance(warmup := parse_overrides([*shared, *member.own]).get("train.warmup"), int) and warmup > 1:
+            raise InputError(f"train.warmup={warmup} counts steps, which the budget decides. Give a share, as in 0.05.")
     members += _baseline(options.baseline, members, tasks)
     for kind, names in (("members", [one.name for one in members]), ("tasks", [one.name for one in tasks])):
         if twice := next((name for name in names if names.count(name) > 1), None):
@@ -191,7 +194,8 @@ def _baseline(name: str | None, members: list[Member], tasks: list[Downstream]) 
     if not tasks:
         raise InputError("baseline has no effect without a task. Add one, or remove it.")
     for member in (one for one in members if name in (None, one.name)):
-        return [replace(member, name=_UNTRAINED, folder=member.folder.with_name(_UNTRAINED), copy_of=member.name)]
+        called = "initial" if member.config().model.init_from else "untrained"
+        return [replace(member, name=called, folder=member.folder.with_name(called), copy_of=member.name)]
     raise InputError(f"baseline={name} is no member. Choose from {', '.join(one.name for one in members)} and none.")
 
 
@@ -201,7 +205,18 @@ def _tasks(settings: Settings) -> list[Downstream]:
     listed = as_list(settings.get("tasks")) or ([{}] if shared else [])
     if not all(isinstance(task, dict) for task in listed):
         raise InputError("tasks must be a list, such as [{task: classify, train_file: a.tsv, valid_file: b.tsv}].")
-    return [_task(shared | flatten(task)) for task in listed]
+    tasks = [flatten(task) | shared for task in listed]
+    if not all(map(_is_probe, tasks)):  # Then what is said to all about training is for those that train.
+        for task, key in product(filter(_is_probe, tasks), shared):
+            if _section_of(key) in ("train", "finetune"):
+                del task[key]
+    return [*map(_task, tasks)]
+
+
+def _is_probe(settings: Settings) -> bool:
+    if (probe := str(settings.get("probe", False)).lower()) not in ("true", "false"):
+        raise InputError(f"probe={probe} is not valid. Give true or false.")
+    return probe == "true" or settings.get("task") in ("similarity", "word_similarity")
 
 
 def _task(settings: Settings) -> Downstream:
@@ -211,8 +226,6 @@ def _task(settings: Settings) -> Downstream:
         raise InputError(f"A task cannot set {key}, which the comparison decides. Remove it.")
     folder = re.sub(r"[^\w-]", "", Path(str(files[0])).parent.name, flags=re.ASCII).strip("-")
     name = _checked_name(settings.pop("name", None) or folder or settings["task"])
-    metric, probe = settings.pop("metric", None), str(settings.pop("probe", False)).lower()
-    if probe not in ("true", "false"):
-        raise InputError(f"probe={probe} is not valid. Give true or false.")
-    is_probe = probe == "true" or settings["task"] in ("similarity", "word_similarity")
+    metric, is_probe = settings.pop("metric", None), _is_probe(settings)
+    settings.pop("probe", None)
     return Downstream(name, str(settings["task"]), as_typed(settings), is_probe, metric and str(metric))

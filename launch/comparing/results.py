@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +10,8 @@ from launch.comparing.downstream import scores_in
 from launch.comparing.noise import Difference, Spread, differences
 from launch.comparing.request import Downstream, Member
 from launch.comparing.work import Work
+from pipeline.config.schema import Config
+from pipeline.errors import DamagedError, Failure
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import open_run
 from pipeline.shards.dataset import Dataset
@@ -20,7 +22,7 @@ LOSS = "valid_loss"
 # For each kind of task. Only tags that mark entities have an F1.
 _USUAL_METRICS = {"classify": ["accuracy"], "choice": ["accuracy"], "rank": ["mrr"], "tag": ["f1", "accuracy"]}
 _USUAL_METRICS |= {"span": ["f1"], "seq2seq": ["bleu"]}
-_NOTABLE_MISS = 0.1
+_NOTABLE_MISS, _NOTABLE_RATIO = 0.1, 2
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,15 @@ class Results:
 
 
 def pretrained_runs(work: Work) -> dict[str, dict[int, Pretrained]]:
-    """By member and seed."""
-    return {
-        member.name: {
-            seed: _read_run(member, seed)
-            for seed in work.comparison.seeds
-            if member.pretraining(seed) in work.finished and not member.copy_of
-        }
-        for member in work.comparison.members
-    }
+    """By member and seed. One that cannot be read joins the failures."""
+    runs: dict[str, dict[int, Pretrained]] = {member.name: {} for member in work.comparison.members}
+    for member, seed in product(work.comparison.members, work.comparison.seeds):
+        if member.pretraining(seed) in work.finished and not member.copy_of:
+            try:
+                runs[member.name][seed] = _read_run(member, seed)
+            except Failure as error:
+                work.failures[work.label(member.pretraining(seed))] = str(error)
+    return runs
 
 
 def gather(work: Work, runs: dict[str, dict[int, Pretrained]]) -> Results:
@@ -87,6 +89,8 @@ def gather(work: Work, runs: dict[str, dict[int, Pretrained]]) -> Results:
 def _read_run(member: Member, seed: int) -> Pretrained:
     config, run = open_run(member.pretraining(seed))
     manifest, rows = Manifest.of(run), read_metrics(run.published().metrics)
+    if not rows:
+        raise DamagedError(f"Its metrics are gone. Restore them, or remove {run.root.parent} to do that seed again.")
     phase = rows[-1].get("phase", 1) - 1
     parts = [(shard.store.content, part.file.content) for shard, part in manifest.dataset(Dataset("valid", phase))]
     last = config.in_phases[phase]
@@ -98,7 +102,8 @@ def _read_run(member: Member, seed: int) -> Pretrained:
 
 def _standing(work: Work, member: Member, runs: list[Pretrained]) -> Standing:
     cost = work.allowance.costs[member.name]
-    written = f"{member.copy_of}, with no pretraining" if member.copy_of else " ".join([member.source, *member.own])
+    baseline = f"{member.copy_of}, {'as it starts' if cost.config.model.init_from else 'with no pretraining'}"
+    written = baseline if member.copy_of else " ".join([member.source, *member.own])
     standing = Standing(member.name, written, cost.parameters)
     if member.copy_of:
         standing.steps = standing.tokens = standing.flops = standing.minutes = 0
@@ -132,12 +137,15 @@ def _alike(standings: list[Standing], runs: dict[str, dict[int, Pretrained]]) ->
 
 
 def _add_scores(work: Work, task: Downstream, results: Results) -> None:
-    scored = {
-        member.name: [
-            scores_in(folder) for seed in results.seeds if (folder := member.downstream(seed, task)) in work.finished
-        ]
+    folders = {
+        member.name: [folder for seed in results.seeds if (folder := member.downstream(seed, task)) in work.finished]
         for member in work.comparison.members
     }
+    scored = {name: [scores_in(task, folder) for folder in own] for name, own in folders.items()}
+    if task.is_probe:
+        results.notes.append(f"{task.name} is scored on frozen vectors.")
+    elif len({Manifest.of(open_run(folder)[1]).inputs for own in folders.values() for folder in own}) > 1:
+        results.notes.append(f"{task.name}'s files changed on the way. To score all alike, give it a new `name`.")
     known = list(dict.fromkeys(name for runs in scored.values() for scores in runs for name in scores))
     usual = _USUAL_METRICS.get(task.kind, ["spearman"])
     results.metrics[task.name] = metric = task.metric or next((name for name in usual if name in known), usual[-1])
@@ -153,6 +161,11 @@ def _add_scores(work: Work, task: Downstream, results: Results) -> None:
     results.differences += differences(task.name, spreads, is_loss=metric == "mse")
 
 
+def _documents(config: Config) -> str:
+    """Equal where two runs train on the same documents, in the same mix."""
+    return digest(repr((config.sources, config.curate, config.data.valid_fraction)))
+
+
 def _cautions(results: Results, runs: list[Pretrained]) -> Iterator[str]:
     ((unit, amount),) = results.budget.items()
     if len({one.loss_group for one in results.members} - {None}) > 1:
@@ -161,6 +174,10 @@ def _cautions(results: Results, runs: list[Pretrained]) -> Iterator[str]:
         yield "To learn which suits a task, add task=… train_file=… valid_file=…; no pretraining is repeated."
     if len({run.manifest.inputs for run in runs}) > 1:
         yield "The corpus's files changed on the way, so the runs did not all have the same data."
+    if len({_documents(run.manifest.config) for run in runs}) > 1:
+        yield "The members read, curate or split the corpus differently, so they do not have the same text."
+    if max(sizes := [one.parameters for one in results.members]) > _NOTABLE_RATIO * min(sizes):
+        yield "The members' sizes are far apart, which may count for more than their methods."
     if unit == "tokens" and len({run.manifest.tokenizer for run in runs}) > 1:
         yield "The tokenizers differ, so equal tokens are not quite equal text."
     for one in results.members:

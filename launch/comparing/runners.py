@@ -2,13 +2,14 @@
 
 import os
 
+from launch.backends import Submission
 from launch.claim import is_claimed
 from launch.following import live_jobs
 from launch.stages import run_stages
 from launch.status import status_of
 from launch.submit import remaining, submit, with_backend
 from pipeline.config.schema import Config
-from pipeline.errors import Failure, InputError
+from pipeline.errors import Failure, InputError, Stopped
 from pipeline.run_folder import RunFolder
 
 _SCHEDULERS = ("slurm", "kubernetes")
@@ -25,21 +26,27 @@ def is_finished(config: Config) -> bool:
     return is_trained(config) and (not config.tasks or RunFolder.of(config).scores.is_file())
 
 
+def _finish_here(config: Config) -> bool:
+    run_stages(config, _STAGES)
+    if config.tasks and not RunFolder.of(config).scores.is_file():
+        raise Failure("It has no scores, as its valid_file is gone or has changed. Restore that.")
+    return True
+
+
 class Here:
     seconds_between_looks = 0
 
     def __init__(self, config: Config, parallel: int | None) -> None:
         if parallel:
             raise InputError("parallel has no effect without --submit. Add --submit, and here launch.backend=local.")
+        if config.train.time_limit:
+            raise InputError("train.time_limit would start anew with each run. Remove it, and set budget.minutes.")
         backend = config.launch.backend
         if backend == "kubernetes" or (backend == "slurm" and "SLURM_JOB_ID" not in os.environ):
             raise InputError(f"launch.backend={backend} queues the runs as jobs. Add --submit.")
 
     def finish(self, config: Config) -> bool:
-        run_stages(config, _STAGES)
-        if config.tasks and not RunFolder.of(config).scores.is_file():
-            raise Failure("It has no scores, as its valid_file is gone or has changed. Restore that.")
-        return True
+        return _finish_here(config)
 
 
 class Submitted:
@@ -56,8 +63,10 @@ class Submitted:
         if _has_job(RunFolder.of(config), if_unknown=was_live):
             self._live.add(config.output)
             return False
+        if was_live and (submission := Submission.of(RunFolder.of(config))) and submission.is_cancelled:
+            raise Stopped(f"The job of {config.output} was cancelled, so no more are queued. The same command goes on.")
         if is_trained(config):  # Its job may have been cut off before it was scored.
-            return is_finished(config) or Here(local := config.updated("launch", backend="local"), None).finish(local)
+            return is_finished(config) or _finish_here(config.updated("launch", backend="local"))
         if was_live:
             status = status_of(str(config.output))
             raise Failure(f"Its job has ended, and it is {status['state']}. {status['message'] or ''}".strip())

@@ -1,5 +1,6 @@
 """A comparison's results in words and cells, for the terminal, the page and Weights & Biases."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -37,14 +38,20 @@ def findings(results: Results) -> Iterator[str]:
         yield f"{label} failed: {' '.join(message.split())}"
 
 
-def as_markdown(results: Results) -> str:
-    titles, *rows = table = cells(results)
+def as_markdown(results: Results, escapes: bool = False) -> str:
+    """Without `escapes`, for a terminal."""
+
+    def shown(text: str) -> str:
+        return re.sub(r"[\\`*\[\]<>|&~]", r"\\\g<0>", text) if escapes else text
+
+    titles, *rows = table = [list(map(shown, row)) for row in cells(results)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [
         f"| {' | '.join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))} |"
         for row in (titles, ["-" * width for width in widths], *rows)
     ]
-    return "\n".join([heading(results), "", *lines, "", *(f"- {line}" for line in findings(results))]).rstrip() + "\n"
+    found = [f"- {shown(line)}" for line in findings(results)]
+    return "\n".join([heading(results), "", *lines, "", *found]).rstrip() + "\n"
 
 
 def letter(group: int) -> str:

@@ -63,8 +63,11 @@ class Work:
 
         return self._attempt(folder, finish)
 
+    def label(self, folder: Path) -> str:
+        return str(folder).removeprefix(f"{self.comparison.root}/members/")
+
     def _attempt(self, folder: Path, finish: Callable[[], bool]) -> bool:
-        label = str(folder).removeprefix(f"{self.comparison.root}/members/")
+        label = self.label(folder)
         if folder in self.finished or label in self.failures:
             return folder in self.finished
         if isinstance(self._runner, Here):
@@ -77,7 +80,8 @@ class Work:
         except Exception as error:
             if not self._runner:
                 if isinstance(error, InputError):
-                    raise InputError(f"{error}\nOr remove {folder}, to do only that again.") from None
+                    stale = folder.parent if folder.name == "pretraining" else folder  # with the model's scores
+                    raise InputError(f"{error}\nOr remove {stale}, to do only that again.") from None
                 return False  # The attempt to finish it will say what is wrong.
             if not (isinstance(error, Failure | OSError) or as_failure(error)):
                 traceback.print_exc()

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,8 @@ def arguments(corpus, output, *more, **changes):
 
 
 def scores(root, member, seed, task):
-    return json.loads((root / f"members/{member}/seed-{seed}/tasks/{task}/scores.json").read_text())["metrics"]
+    name = "probe" if task == "classify" else "scores"
+    return json.loads((root / f"members/{member}/seed-{seed}/tasks/{task}/{name}.json").read_text())["metrics"]
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +104,26 @@ def test_weights_and_biases_has_one_group_with_the_table(compared):
 )
 def test_it_does_not_go_on_with_other_settings(compared, change, message):
     assert message in maskwright_here(*compared.command, change, status=2).stderr
+
+
+def test_a_probe_follows_its_file_and_a_run_without_metrics_loses_no_other(compared):
+    (task,) = json.loads(next(one for one in compared.command if one.startswith("tasks=")).removeprefix("tasks="))
+    lines = (valid := Path(task["valid_file"])).read_text().splitlines(keepends=True)
+    valid.write_text("".join(lines[:-23]))
+    (compared.root / "members/idle/seed-0/pretraining/metrics.jsonl").unlink()
+    found = json.loads(maskwright(*compared.command, status=1).stdout)
+    assert list(found["failures"]) == ["idle/seed-0/pretraining"]
+    sevenths = [7 * value for one in found["members"] for value in one["scores"]["classify"]["values"]]
+    assert sevenths == pytest.approx([round(value) for value in sevenths]) and len(sevenths) == 8
+
+
+def test_cancelling_stops_the_queueing_too(corpus, tmp_path):
+    jobs = "budget.tokens=100M", "launch.backend=local", "--submit"
+    process = start(*arguments(corpus, tmp_path, "gpt2", *jobs))
+    wait_until(lambda: any(tmp_path.rglob("manifest.json")) or process.poll())
+    maskwright("cancel", tmp_path)
+    assert "was cancelled" in process.communicate(timeout=100)[1] and process.returncode == 75
+    assert len(list(tmp_path.rglob("submitted.txt"))) == 1
 
 
 def test_flops_give_a_larger_model_fewer_steps_and_jobs_run_in_the_background(corpus, tmp_path):

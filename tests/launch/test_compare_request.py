@@ -9,6 +9,8 @@ from scipy.stats import tukey_hsd
 from launch.comparing.command import compare
 from launch.comparing.noise import Spread, differences
 from launch.comparing.request import read_comparison
+from launch.comparing.results import Results
+from launch.comparing.table import as_markdown
 from pipeline.errors import InputError
 
 TASK = ["task=classify", "train_file=trec/train.txt", "valid_file=trec/test.txt"]
@@ -39,6 +41,13 @@ def test_a_file_says_the_same_as_arguments_and_gives_way_to_them(tmp_path):
         ("frozen", True, None),
     ]
     assert "train.lr=0.1" in found.tasks[0].arguments
+    tuned, probed = read_comparison([f"config={path}", "tasks.train.lr=0.5"]).tasks
+    assert "train.lr=0.5" in tuned.arguments and probed == found.tasks[1]
+
+
+def test_a_pretrained_model_is_not_called_untrained(finished):
+    found = read_comparison(["bert", f"model.init_from={finished}", "corpus=text", "output=out", *TASK])
+    assert [one.name for one in found.members] == ["bert", "initial"]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +63,10 @@ def test_a_file_says_the_same_as_arguments_and_gives_way_to_them(tmp_path):
         (["bert", "budget.tokens=5", "budget.minutes=5"], "Give one budget"),
         (["bert", "budget.tokens=0"], "Give one budget"),
         (["bert", "budget.tokens=1M", "train.steps=5"], "train.steps has no effect"),
+        (["bert", "bert name=long train.steps=5"], "train.steps has no effect"),
+        (["bert", "train.warmup=5000"], "Give a share"),
+        (["bert", "train.time_limit=4h"], "would start anew with each run"),
+        (["word2vec", "glove", "budget.flops=1e10"], "has no flops to count"),
         (["bert", "seeds=0"], "seeds=0 is not valid"),
         (["bert", "parallel=2"], "parallel has no effect without --submit"),
         (["bert", "launch.backend=kubernetes"], "Add --submit"),
@@ -84,8 +97,8 @@ def test_it_keeps_out_of_the_corpus(corpus):
 
 def test_noise_is_judged_as_scipy_judges_it():
     draw = np.random.default_rng(0)
-    groups = [draw.normal(mean, 1, seeds).tolist() for mean, seeds in ((0, 3), (0.5, 4), (5, 2))]
-    interval = tukey_hsd(*groups).confidence_interval(0.95)
+    groups = [draw.normal(mean, 1, seeds).tolist() for mean, seeds in ((0, 3), (0.5, 4), (9, 3))]
+    interval = tukey_hsd(*groups, equal_var=False).confidence_interval(0.95)
     found = list(differences("f1", {str(index): Spread.of(one) for index, one in enumerate(groups)}, is_loss=False))
     for one in found:
         pair = int(one.better), int(one.worse)
@@ -94,6 +107,17 @@ def test_noise_is_judged_as_scipy_judges_it():
         )
         assert one.within_noise == (interval.low[pair] <= 0)
     assert sorted(one.within_noise for one in found) == [False, False, True]
+
+
+def test_a_collapsed_seed_does_not_hide_the_others_difference():
+    scores = {"a": [0.900, 0.901, 0.902], "b": [0.700, 0.701, 0.702], "c": [0.85, 0.30, 0.84], "d": [0.5] * 3}
+    found = differences("f1", {name: Spread.of(one) for name, one in scores.items()}, is_loss=False)
+    assert {one.better + one.worse for one in found if not one.within_noise} == {"ab", "ad", "bd"}
+
+
+def test_a_failure_is_text_in_the_markdown():
+    results = Results({"tokens": 1}, [0], failures={"a": "<b>*x*|[y](z)"})
+    assert r"a failed: \<b\>\*x\*\|\[y\](z)" in as_markdown(results, escapes=True)
 
 
 def test_one_seed_decides_nothing_and_a_lower_loss_is_better():

@@ -164,7 +164,7 @@ def test_listing(tmp_path):
             corpus_of(pattern, folder, *overrides).probe()
 
 
-@pytest.mark.parametrize("place", ["logs", "data/examples"])
+@pytest.mark.parametrize("place", ["logs", "data/examples", "data/counts", "initial"])
 def test_a_users_files_in_the_run_folder_are_never_dropped(tmp_path, place):
     for name in ("run/data/a.txt", f"run/{place}/b.txt"):
         (tmp_path / name).parent.mkdir(parents=True)

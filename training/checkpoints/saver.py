@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor
 
 from pipeline import journal
@@ -13,6 +12,7 @@ from pipeline.run_folder import RunFolder
 from pipeline.storage import StoredFile, staged
 from training.checkpoints.folder import CheckpointMarker, finish, step_folder, unfinished_folder
 from training.processes import side_group
+from training.tensor_file import save_tensors
 
 
 class Saver:
@@ -59,7 +59,7 @@ class Saver:
         run, step = self._run, marker.progress.step
         unfinished, name = unfinished_folder(step_folder(run, step)), f"part-{dist.get_rank():05d}.safetensors"
         with staged(unfinished / name) as temporary:
-            save_file(tensors, temporary)
+            save_tensors(tensors, temporary)
             tensors.clear()
             part = StoredFile.describe(temporary, name)
         files: list[StoredFile | None] = [None] * dist.get_world_size()

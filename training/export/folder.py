@@ -7,8 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
-
 from pipeline import events
 from pipeline.config.changes import training_identity
 from pipeline.config.launch import LaunchConfig
@@ -21,6 +19,7 @@ from pipeline.storage import StoredFile, staged
 from pipeline.tokenizer.framing import tokenizer_files
 from training.export.card import model_card
 from training.export.task_classes import class_of
+from training.tensor_file import save_tensors
 from training.trained import EXPORT_HEADS, EXPORT_WEIGHTS, ExportMarker, Trained
 
 
@@ -41,11 +40,10 @@ def export_model(trained: Trained, folder: Path) -> None:
         documents["README.md"] = model_card(trained, without_paths(trained.config), settings["architectures"][0])
 
     def write(name: str, path: Path) -> None:
-        path.write_text(documents.get(name, ""), encoding="utf-8")
         if name in tensors:
-            mode = path.stat().st_mode
-            save_file(tensors[name], path, metadata={"format": "pt"})
-            path.chmod(mode)  # safetensors would keep it from other users.
+            save_tensors(tensors[name], path, {"format": "pt"})
+        else:
+            path.write_text(documents[name], encoding="utf-8")
 
     write_export(trained, folder, [*documents, *tensors], write)
 

@@ -1,0 +1,13 @@
+# Three claims of the literature, on one body. Run it in a folder that holds `corpus` and the three sets:
+# maskwright compare config=claims.yaml corpus='corpus/*.jsonl.gz' output=runs/claims
+members:
+  - modernbert name=tokens
+  - modernbert name=words objective.masking=word
+  - modernbert name=spans objective.masking=span
+  - modernbert name=nsp objective.kind=mlm_nsp model.segments=2
+  - modernbert name=left-to-right objective.kind=causal
+budget: {tokens: 6M}
+tasks:
+  - {name: parts-of-speech, task: tag, train_file: ud-ewt/train.conllu.gz, valid_file: ud-ewt/dev.conllu.gz, train: {lr: 1.0e-3, epochs: 2}}
+  - {name: entities, task: tag, train_file: wnut17/train.conll, valid_file: wnut17/dev.conll, train: {lr: 1.0e-3, epochs: 6}}
+  - {name: inference, task: classify, train_file: snli/train.tsv.gz, valid_file: snli/dev.tsv, train: {lr: 1.0e-3, epochs: 1}}
