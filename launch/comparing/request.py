@@ -129,7 +129,7 @@ def read_comparison(arguments: Sequence[str]) -> Comparison:
         if key in map(_key_of, member.own) or (options.budget and member.sets(key)):
             raise InputError(f"{key} has no effect, as one budget decides all members' steps. Remove it.")
     for member in members:
-        if isinstance(warmup := parse_overrides([*shared, *member.own]).get("train.warmup"), int) and warmup > 1:
+        if re.fullmatch(r"[1-9]\d+", warmup := str(parse_overrides([*shared, *member.own]).get("train.warmup"))):
             raise InputError(f"train.warmup={warmup} counts steps, which the budget decides. Give a share, as in 0.05.")
     members += _baseline(options.baseline, members, tasks)
     for kind, names in (("members", [one.name for one in members]), ("tasks", [one.name for one in tasks])):

@@ -150,6 +150,9 @@ def test_a_million_tokens_beside_documents_of_one(recipe, rates):
     store = store_of([sentences(1), random_marks(1_000_001, *rates, False, 0), sentences(1)])
     sampler = sampler_for(recipe, 127)
     cuts = cut_all(sampler, store)
+    if recipe in SENTENCE_ENCODERS and recipe != "quick-thoughts" and not any(rates):
+        assert (len(cuts.ranges), cuts.cut_off) == (0, 1_000_003)  # No sentence has a neighbour.
+        return
     lengths = np.diff(sampler.lay_out(store, cuts.ranges).offsets)
     assert 0 < lengths.min() <= lengths.max() <= 127
 
@@ -160,7 +163,9 @@ def test_a_million_tokens_beside_documents_of_one(recipe, rates):
         covered[first : first + size] = True
     assert covered.sum() + cuts.cut_off >= 1_000_003
     if recipe in SENTENCE_ENCODERS:  # A lone sentence has no neighbour, but may be a candidate.
-        assert cuts.cut_off == (0 if recipe == "quick-thoughts" else 2)
+        longest = {"quick-thoughts": 127 - 2, "use": (127 - 4) // 2}.get(recipe, (127 - 4) // 3)
+        ends = (np.diff(store.sentence_bounds) - longest).clip(min=0).sum()
+        assert cuts.cut_off == ends + (0 if recipe == "quick-thoughts" else 2)
         return
     # Only pairs lose text, and much only where one sentence is far longer than a row.
     assert cuts.cut_off <= (0 if recipe not in RANDOM_LABEL else 250_000 if any(rates) else 1_000_003)

@@ -33,7 +33,8 @@ def what_it_gives(run):
     def said(*arguments):
         return json_lines(maskwright_here(*arguments, "--json"))
 
-    return {"examples": said("inspect", run, "--rows", 3), "scores": said("evaluate", run, "--rows", 8)[0]}
+    scores = {name: value for name, value in said("evaluate", run, "--rows", 8)[0].items() if value is not None}
+    return {"examples": said("inspect", run, "--rows", 3), "scores": scores}
 
 
 def main():
@@ -41,6 +42,7 @@ def main():
         folder = Path(name)
         (corpus := folder / "text.jsonl").write_bytes(jsonl(make_texts(60)))
         small = {"model__width": 16, "train__steps": 4, "train__checkpoint_every": 2, "launch__processes": 2}
+        small["model__dropout"] = 0  # Then one process can continue the curve of two.
         for recipe, changes in RECIPES.items():
             maskwright("run", recipe, *settings(recipe, corpus=corpus, output=folder / recipe, **small, **changes))
         task = json.dumps([task_of("classify", folder)])

@@ -257,23 +257,26 @@ def test_each_decoder_starts_from_its_own_targets(all_tasks):
 
 
 def test_a_long_sentence_loses_its_end(tmp_path):
-    (tmp_path / "a.jsonl").write_bytes(jsonl(["One two three four five six. Seven."]))
-    changes = {"data__seq_len": 6, "data__valid_fraction": 0}
+    (tmp_path / "a.jsonl").write_bytes(jsonl(["One two three four five six and more. Seven."]))
+    changes = {"data__seq_len": 8, "data__valid_fraction": 0}
     manifest, run = opened(
         prepare_here("quick-thoughts", corpus=tmp_path / "a.jsonl", output=tmp_path / "run", **changes)
     )
     rows = (ExampleReader(manifest, run, TRAIN).read(0, 0, row).tokens[1:-1].tolist() for row in range(2))
-    assert [" ".join(map(manifest.load_tokenizer(run).piece, row)) for row in rows] == ["one two three four", "seven ."]
+    texts = [" ".join(map(manifest.load_tokenizer(run).piece, row)) for row in rows]
+    assert texts == ["one two three four five six", "seven ."]
     assert manifest.totals(TRAIN)["cut_off"] == 3 and verify_run(run.root)["problems"] == []
 
 
 def test_a_source_that_mostly_does_not_fit_or_is_unknown_is_named(corpus, parallel, tmp_path):
     sources = [{"path": corpus}, {"path": parallel["corpus"], "parallel": parallel["corpus__parallel"]}]
-    changes = {"data__seq_len": 14, "tokenizer__vocab_size": 120}
-    root = prepare_here("gensen", corpus=json.dumps(sources, default=str), output=tmp_path, **changes)
+    (rare := tmp_path / "rare.jsonl").write_bytes(jsonl([f"Of w{row}x. To w{row}y. In w{row}z." for row in range(400)]))
+    sources.append({"path": rare, "name": "rare"})
+    changes = {"data__seq_len": 14, "tokenizer__vocab_size": 300}
+    root = prepare_here("gensen", corpus=json.dumps(sources, default=str), output=tmp_path / "run", **changes)
     said = list(describe_tasks(*opened(root)))
     assert "a" in [line.split()[1] for line in said if "tokens cut off" in line]
-    assert [line.split()[1] for line in said if "outside the vocabulary" in line] == ["a"]
+    assert [line.split()[1] for line in said if "outside the vocabulary" in line] == ["rare"]
 
 
 def test_weights_give_the_shares_of_the_steps(corpus, inference, tmp_path):
