@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import random
+import string
 
 from tests.support import GRAPH, jsonl, make_texts
 from tests.tasks import WORDS, rows_of
@@ -15,8 +17,18 @@ def _lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
+def corpus_text():
+    """With enough rare words to fill the recipes' own vocabularies."""
+    draw = random.Random(0)
+
+    def rare_words():
+        return " ".join("".join(draw.choices(string.ascii_lowercase, k=9)) for _ in range(15)).capitalize() + "."
+
+    return jsonl([f"{text} {rare_words()} {rare_words()} {rare_words()}" for text in make_texts(300)])
+
+
 def write_files(folder):
-    text, sentences = jsonl(make_texts(300)).decode(), [row["text"] for row in rows_of("classify", 200)]
+    text, sentences = corpus_text().decode(), [row["text"] for row in rows_of("classify", 200)]
     labelled = [{"text": one, "label": number % 2} for number, one in enumerate(sentences[:40])]
     pairs = [row | {"label": number % 3} for number, row in enumerate(rows_of("pairs", 300))]
     choices = [{"prompt": one, "option0": WORDS[0], "option1": WORDS[1], "label": 0} for one in sentences[:4]]

@@ -12,8 +12,8 @@ import typer
 from launch import cli
 from pipeline.config.load import load_config
 from pipeline.places import place
-from tests.launch.documented_files import write_files
-from tests.support import jsonl, make_texts, maskwright_here, preprocessing_in_process
+from tests.launch.documented_files import corpus_text, write_files
+from tests.support import maskwright_here, preprocessing_in_process
 from tests.tasks import pretrained
 
 ROOT = Path(__file__).parents[2]
@@ -78,7 +78,7 @@ def workplace(page, finished, prepared, tmp_path, monkeypatch):
 @pytest.mark.long
 @pytest.mark.parametrize("page", [page for page in PAGES if any("maskwright" in words for words in commands(page))])
 def test_a_pages_commands_run(page, workplace, bucket, monkeypatch):
-    (place(bucket) / "texts/a.jsonl").write_bytes(jsonl(make_texts(300)))
+    (place(bucket) / "texts/a.jsonl").write_bytes(corpus_text())
     for words in (words for words in commands(page) if "maskwright" in words):
         variables, words = words[: words.index("maskwright")], words[words.index("maskwright") + 1 :]
         for variable in variables:

@@ -71,7 +71,7 @@ REGROUPED = Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")
 def settings_of(recipe, changes):
     changes = BASE | ({"train__clip": 0.05} if recipe in RECURRENT else {}) | changes  # Their gradients start small.
     if recipe in SENTENCE_ENCODERS:  # Their gradients start smaller still.
-        changes |= {"train__clip": 0.005, "train__lr": 1e-2}
+        changes |= {"train__clip": 0.005, "train__lr": 2e-2 if recipe == "gensen" else 1e-2}
     if recipe == "quick-thoughts":  # In a run of two, the only other sentence is the neighbour.
         changes["train__micro_batch_size"] = max(4, changes["train__micro_batch_size"])
     if recipe in ("ulmfit", "siatl") and changes["train__lr"] == BASE["train__lr"]:  # And so do their states.
@@ -144,11 +144,14 @@ def each(*prefixes):
 
 
 @pytest.fixture(scope="module")
-def runs(prepared, tmp_path_factory):
+def runs(prepared, tmp_path_factory, request):
+    """Only for the recipes whose tests were selected, so that `-k NAME` is quick."""
     folder = tmp_path_factory.mktemp("promises")
+    own = (item for item in request.session.items if item.module is request.module)
+    selected = {getattr(getattr(item, "callspec", None), "params", {}).get("recipe") for item in own}
     for processes in (2, 1):
         jobs = []
-        for recipe in recipes.names():
+        for recipe in (name for name in recipes.names() if selected & {name, None}):
             for case in cases_on(processes, recipe):
                 output = shutil.copytree(prepared(recipe), folder / recipe / case.name)
                 jobs.append(
