@@ -421,9 +421,7 @@ def compare(
     results = command.compare(arguments, submits)
     print(json.dumps(asdict(results)) if as_json else printable(table.as_markdown(results)).rstrip())
     if results.failures:
-        raise Failure(
-            f"These failed: {', '.join(results.failures)}. Once mended, the same command goes on."
-        )
+        raise Failure(f"These failed: {', '.join(results.failures)}. Once mended, the same command goes on.")
 
 
 @app.command()

@@ -71,7 +71,7 @@ REGROUPED = Case("regrouped", 1, {"train__micro_batch_size": 8}, "plain-2-3")
 def settings_of(recipe, changes):
     changes = BASE | ({"train__clip": 0.05} if recipe in RECURRENT else {}) | changes  # Their gradients start small.
     if recipe in SENTENCE_ENCODERS:  # Their gradients start smaller still.
-        changes |= {"train__clip": 0.005, "train__lr": 2e-2 if recipe == "gensen" else 1e-2}
+        changes |= {"train__clip": 0.005, "train__lr": 5e-3 if recipe == "gensen" else 1e-2}
     if recipe == "quick-thoughts":  # In a run of two, the only other sentence is the neighbour.
         changes["train__micro_batch_size"] = max(4, changes["train__micro_batch_size"])
     if recipe in ("ulmfit", "siatl") and changes["train__lr"] == BASE["train__lr"]:  # And so do their states.
