@@ -3,11 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from launch.display import say
 from launch.job import Job
 from pipeline.config.schema import Config
 from pipeline.config.tables import TablesConfig
 from pipeline.errors import InputError
+from pipeline.hardware import count_cores
 from pipeline.places import place, remove
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
@@ -36,6 +39,7 @@ def export(trained: Trained, folder: Path) -> None:
 def finish(config: Config, job: Job, exporting: bool) -> None:
     if not (exporting or config.tasks):
         return
+    torch.set_num_threads(min(torch.get_num_threads(), count_cores()))  # torch knows nothing of a job's share.
     run = RunFolder.of(config)
     trained = _scored(load_trained(str(run.root)), config, job)
     if exporting and not holds_export(run.export, trained):

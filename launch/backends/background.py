@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from launch.backends.base import Backend, LiveJob, call
-from launch.backends.shell import python_command
+from launch.backends.shell import preparation, python_command
 from launch.backends.ssh import hosts_of, ssh_command, ssh_starters
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.schema import Config
@@ -30,8 +30,9 @@ class Background(Backend):
         for starter in ssh_starters(config.launch, run) if self.submission.backend == "ssh" else ():
             shown = f"{shlex.join(starter.command)} <<'END'\n{starter.script}END"
             lines += [f"# It starts {starter.where} by:", *(f"#   {line}" for line in shown.split("\n"))]
-        command = python_command(LaunchConfig(), "launch.node", ",".join(self.submission.stages), str(run.root))
-        return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
+        here = LaunchConfig(env=config.launch.env if self.submission.backend == "local" else {})
+        command = python_command(here, "launch.node", ",".join(self.submission.stages), str(run.root))
+        return "\n".join([*lines, *preparation(here), f"exec {shlex.join(command)}", ""])
 
     def check(self, config: Config, text: str) -> None:
         def log_in(host: Machine) -> None:

@@ -10,6 +10,7 @@ from launch.status import status_of
 from launch.submit import remaining, submit, with_backend
 from pipeline.config.schema import Config
 from pipeline.errors import Failure, InputError, Stopped
+from pipeline.hardware import CORES_VARIABLE, count_cores
 from pipeline.run_folder import RunFolder
 
 _SCHEDULERS = ("slurm", "kubernetes")
@@ -71,9 +72,16 @@ class Submitted:
             status = status_of(str(config.output))
             raise Failure(f"Its job has ended, and it is {status['state']}. {status['message'] or ''}".strip())
         if not self._most or len(self._live) < self._most:
-            submit(config, None, False, None)
+            submit(self._with_its_cores(config), None, False, None)
             self._live.add(config.output)
         return False
+
+    def _with_its_cores(self, config: Config) -> Config:
+        """Jobs that each took all of this machine's cores would spin on each other, and be ten times as slow."""
+        if config.launch.backend != "local" or not self._most:
+            return config
+        share = {CORES_VARIABLE: str(max(1, count_cores() // self._most))}
+        return config.updated("launch", env=share | config.launch.env)
 
 
 def _has_job(run: RunFolder, if_unknown: bool) -> bool:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pipeline.hardware import count_cores
 from pipeline.metrics import read_metrics
 from tests.support import maskwright, maskwright_here, settings, start, wait_until
 from tests.tasks import task_of
@@ -133,7 +134,9 @@ def test_flops_give_a_larger_model_fewer_steps_and_jobs_run_in_the_background(co
     assert [shallow["flops"], deep["flops"]] == pytest.approx([2e9] * 2, rel=0.1)
     for one in (shallow, deep):  # The usual estimate leaves out attention, and counts some weights that cost nothing.
         assert one["flops"] == pytest.approx(6 * one["parameters"] * one["tokens"], rel=0.5)
-    assert deep["steps"] < shallow["steps"] / 1.5 and len(list(tmp_path.rglob("submitted.txt"))) == 2
+    assert deep["steps"] < shallow["steps"] / 1.5
+    half = f"export MASKWRIGHT_CORES={max(1, count_cores() // 2)}\n"
+    assert [half in script.read_text() for script in tmp_path.rglob("submitted.txt")] == [True, True]
 
 
 def test_minutes_follow_a_trial_and_a_task_is_fine_tuned(corpus, tmp_path):
