@@ -6,7 +6,7 @@ members:
   - modernbert name=spans objective.masking=span
   - modernbert name=nsp objective.kind=mlm_nsp model.segments=2
   - modernbert name=left-to-right objective.kind=causal
-budget: {tokens: 3M}
+budget: {tokens: 2M}
 tasks:
   - {name: parts-of-speech, task: tag, train_file: ud-ewt/train.conllu.gz, valid_file: ud-ewt/dev.conllu.gz, train: {lr: 1.0e-3, epochs: 2}}
   - {name: entities, task: tag, train_file: wnut17/train.conll, valid_file: wnut17/dev.conll, train: {lr: 1.0e-3, epochs: 6}}

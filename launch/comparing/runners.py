@@ -77,7 +77,7 @@ class Submitted:
         return False
 
     def _with_its_cores(self, config: Config) -> Config:
-        """Jobs that each took all of this machine's cores would spin on each other, and be ten times as slow."""
+        """Jobs that each took all of this machine's cores would spin on each other, and be many times slower."""
         if config.launch.backend != "local" or not self._most:
             return config
         share = {CORES_VARIABLE: str(max(1, count_cores() // self._most))}
