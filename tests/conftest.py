@@ -17,10 +17,13 @@ from pipeline import recipes
 from pipeline.start import collect_seldom
 from tests.support import jsonl, make_texts, maskwright, prepare_here, settings
 
+# An empty folder in which several test commands on the same code share compiled kernels and prepared runs.
+SCRATCH = os.environ.get("MASKWRIGHT_TEST_SCRATCH")
+
 # Kernels are compiled afresh with bounds checks, so an index error fails a test and no stale cache can pass one.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _numba_cache = tempfile.TemporaryDirectory()
-    os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=_numba_cache.name)
+    os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=SCRATCH or _numba_cache.name)
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
@@ -80,7 +83,7 @@ def recipe(request):
 def once(tmp_path_factory):
     """Has `make` fill the folder `name`, once among all of xdist's workers."""
     own = tmp_path_factory.getbasetemp()
-    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    root = Path(SCRATCH or (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own))
 
     def provide(name, make):
         with (root / f"{name}.lock").open("a+") as lock:

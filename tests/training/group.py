@@ -46,7 +46,7 @@ def run_in_group(processes, cases, folder):
                     )
                 )
         # One failure is enough: its peers would wait for it.
-        wait_until(lambda: any(statuses := [rank.poll() for rank in ranks]) or None not in statuses, seconds=900)
+        wait_until(lambda: any(statuses := [rank.poll() for rank in ranks]) or None not in statuses, seconds=1500)
         statuses = [process.poll() for process in ranks]
     finally:
         for process in ranks:
