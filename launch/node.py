@@ -10,6 +10,7 @@ from dataclasses import replace
 from launch.backends.base import Submission
 from launch.backends.kubernetes import wake_next_job
 from launch.backends.manifests import NODES_VARIABLE
+from launch.display import write_to_log
 from launch.entry import run_as_program
 from launch.nodes.agent import Agent, node_index
 from launch.nodes.cluster import Cluster
@@ -19,7 +20,7 @@ from launch.placement import Placement, dismissing, numbered_seats, place_comman
 from launch.processes import PYTHON_FLAGS
 from launch.stages import run_placed
 from pipeline.config.schema import Config
-from pipeline.errors import InputError
+from pipeline.errors import InputError, Stopped
 from pipeline.run_folder import RunFolder, is_run_folder, open_run
 
 
@@ -35,7 +36,12 @@ def main(job: str, root: str) -> None:
         raise InputError(f"{root} was cancelled. Submit it again.")
     placement = _scheduled(config, job) if is_scheduled else place_command(config, stages)
     with dismissing(placement.nodes):
-        run_placed(config, [*stages, *["export"] * ("train" in stages)], replace(placement, is_submitted=True))
+        try:
+            run_placed(config, [*stages, *["export"] * ("train" in stages)], replace(placement, is_submitted=True))
+        except Stopped:
+            if is_scheduled:  # The stop's own message speaks to someone who typed `run`.
+                write_to_log(run.job_log, "Unless the job was cancelled, it goes on by itself.")
+            raise
         wake_next_job()
 
 

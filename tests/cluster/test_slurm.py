@@ -46,7 +46,7 @@ def test_a_preempted_run_ends_as_an_undisturbed_one(user, slurm, corpus, undistu
 
     assert user.status(run)["state"] == "finished"
     assert "on 2 Dask workers at tls://" in log and "2 × cpu: ZeRO 3" in log and log.endswith("Finished.\n")
-    saved = re.search(r"Stopped by SIGTERM, with step (\d+) saved", log)[1]
+    saved = re.search(r"Stopped by SIGTERM, with step (\d+) saved.*\n.*it goes on by itself", log)[1]
     assert f"Resuming from step {saved} " in log and (run / "logs/job.out").stat().st_size
     assert {path.name for path in run.glob("logs/rank-*")} == {"rank-0.log", "rank-1.log"}
     assert_same_curve(run, undisturbed)
