@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from launch.comparing.noise import Spread
+from launch.comparing.noise import Difference, Spread
 from launch.comparing.results import LOSS, Results, Standing
 
 _NOTHING = "–"
@@ -26,11 +26,8 @@ def cells(results: Results) -> list[list[str]]:
 
 
 def findings(results: Results) -> Iterator[str]:
-    for (measure, better), found in groupby(results.differences, lambda one: (one.measure, one.better)):
-        pairs = list(found)
-        others = {words: [one.worse for one in pairs if one.within_noise is key] for key, words in _STANDINGS.items()}
-        parts = [f"{words} {', '.join(names)}" for words, names in others.items() if names]
-        yield f"{measure}: {better} {'; and '.join(parts)}."
+    for measure, differences in groupby(results.differences, lambda one: one.measure):
+        yield from (f"{measure}: {verdict}." for verdict in _verdicts(list(differences)))
     yield from results.notes
     if results.unfinished:
         yield f"{results.unfinished} of the runs {'is' if results.unfinished == 1 else 'are'} not finished."
@@ -56,6 +53,17 @@ def as_markdown(results: Results, escapes: bool = False) -> str:
 
 def letter(group: int) -> str:
     return (letter((group - 1) // 26) if group > 26 else "") + chr(ord("a") + (group - 1) % 26)
+
+
+def _verdicts(differences: list[Difference]) -> Iterator[str]:
+    if differences[1:] and all(one.within_noise for one in differences):
+        yield "every difference is within noise"
+        return
+    for better, found in groupby(differences, lambda one: one.better):
+        pairs = list(found)
+        others = {words: [one.worse for one in pairs if one.within_noise is key] for key, words in _STANDINGS.items()}
+        parts = [f"{words} {', '.join(names)}" for words, names in others.items() if names]
+        yield f"{better} {'; and '.join(parts)}"
 
 
 def _row(one: Standing, results: Results) -> list[str]:

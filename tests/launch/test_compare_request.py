@@ -115,6 +115,16 @@ def test_a_collapsed_seed_does_not_hide_the_others_difference():
     assert {one.better + one.worse for one in found if not one.within_noise} == {"ab", "ad", "bd"}
 
 
+def test_a_task_that_tells_no_members_apart_takes_one_line():
+    def findings(best):
+        spreads = {"a": Spread.of([best, best + 0.01]), "b": Spread.of([0.50, 0.51]), "c": Spread.of([0.49, 0.50])}
+        results = Results({"tokens": 1}, [0, 1], differences=list(differences("f1", spreads, is_loss=False)))
+        return re.findall("^- (.*)", as_markdown(results), re.MULTILINE)
+
+    assert findings(0.51) == ["f1: every difference is within noise."]
+    assert findings(0.9) == ["f1: a is ahead of b, c.", "f1: b is within noise of c."]
+
+
 def test_a_failure_is_text_in_the_markdown():
     results = Results({"tokens": 1}, [0], failures={"a": "<b>*x*|[y](z)"})
     assert r"a failed: \<b\>\*x\*\|\[y\](z)" in as_markdown(results, escapes=True)
