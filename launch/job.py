@@ -21,7 +21,7 @@ from training.monitoring.mirror import SECONDS_TO_FINISH
 class Job:
     def __init__(self, run: RunFolder, deadline: float | None, environment: dict[str, str]) -> None:
         self._run, self._deadline, self._environment = run, deadline or math.inf, environment
-        self._has_begun = False
+        self.stage: str | None = None
         self._mirror: tuple[Process, threading.Thread] | None = None
 
     def begin(self, stage: str, message: str, **fields: Any) -> None:
@@ -31,9 +31,9 @@ class Job:
                 self.note("row", row=row)
         self.note("stage", stage=stage, message=message, host=socket.gethostname(), **fields)
         write_to_log(self._run.job_log, message)
-        if not self._has_begun:
+        if not self.stage:
             logs_of_jobs.append(self._run.job_log)
-        self._has_begun = True
+        self.stage = stage
 
     def note(self, kind: str, **fields: Any) -> None:
         with suppress(OSError, Failure):  # A full disk must not hide what is being noted.
@@ -52,7 +52,7 @@ class Job:
         self._mirror[1].start()
 
     def end(self, kind: str, message: str) -> None:
-        if self._has_begun:
+        if self.stage:
             self.note(kind, message=message)
             logs_of_jobs.remove(self._run.job_log)
             write_to_log(self._run.job_log, f"{'Error: ' * (kind == 'failed')}{message}")
@@ -76,4 +76,4 @@ def working_on(run: RunFolder, deadline: float | None, environment: dict[str, st
     except BaseException as error:
         job.end("stopped" if isinstance(error, Stopped) else "failed", str(as_failure(error) or error))
         raise
-    job.end("finished", "Finished.")
+    job.end("finished", "Finished preprocessing." if job.stage == "preprocess" else "Finished.")

@@ -188,5 +188,5 @@ def test_a_submitted_job_needs_no_hub(configured, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     assert Submission.of(open_run(copy)[1]) is None
     cancel(str(copy))
-    assert "".join(read_log(str(run), None, follows=True)).endswith("Finished.\n")
+    assert "".join(read_log(str(run), None, follows=True)).endswith("Finished preprocessing.\n")
     assert status_of(str(run))["state"] == "prepared"
