@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from training.data.order import WINDOW, Order
+from training.data.order import WINDOW, BlockOrder, Order
 
 
 def examples_in(counts, pass_number):
@@ -50,8 +50,8 @@ def test_any_step_and_any_rows_are_found_directly(shards):
 def test_many_steps_are_located_as_each_is_alone(shards, strand_length, weights, steps, rows):
     counts = np.random.default_rng(0).integers(1, 9, (shards, 2))
     mix = weights and list(zip(weights, np.split(np.arange(shards), [1, 2 * shards // 3]), strict=True))
-    order = Order(counts, 12, 1, strand_length, mix)
-    assert np.array_equal(order.locate_many(np.array(steps), rows), [order.locate(step, rows) for step in steps])
+    for order in Order(counts, 12, 1, strand_length, mix), BlockOrder(counts, 12, 12, 1, mix):
+        assert np.array_equal(order.locate_many(np.array(steps), rows), [order.locate(step, rows) for step in steps])
 
 
 def test_each_row_reads_whole_strands_one_after_another():

@@ -51,7 +51,7 @@ class Loader:
 
     def _load(self, steps: range) -> list[dict[int, Batch]]:
         batches = [self._rollbacks.batch_of(self._phase, step) for step in steps]
-        if self._reader.reads_in_bulk and type(self._order) is Order:  # Another kind has its own `locate`.
+        if self._reader.reads_in_bulk and isinstance(self._order, Order):
             addresses = self._order.locate_many(np.array(batches), self._rows)
         else:
             addresses = np.array([self._order.locate(batch, self._rows) for batch in batches])

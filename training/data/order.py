@@ -110,6 +110,9 @@ class BlockOrder(Order):
         firsts = {number: Order.locate(self, number, range(1))[0] for number in dict(places)}
         return [firsts[number]._replace(row=firsts[number].row * self._block + row) for number, row in places]
 
+    def locate_many(self, steps: np.ndarray, rows: range) -> np.ndarray:
+        return np.array([self.locate(step, rows) for step in steps.tolist()])
+
     def shards_ahead(self, step: int, rows: range) -> list[int]:
         return super().shards_ahead(step * self._batch_size // self._block, range(1))
 
