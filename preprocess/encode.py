@@ -25,13 +25,8 @@ class DocumentEncoder:
         self.tokenizer, self._segmenter = tokenizer, segmenter
         self._table = WordTable(tokenizer) if tokenizer.word_separators else None
 
-    def encode(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> tuple[Ragged, Ragged]:
-        """Token ids and marks, a row for each text."""
-        columns = self.columns(texts, annotations)
-        return columns["tokens"], columns["marks"]
-
     def columns(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> dict[str, Ragged]:
-        """The same by their names in a store, with the supplied links and the spellings."""
+        """A row for each text of the tokens, marks, supplied links and spellings, by their names in a store."""
         text_rows = Ragged.of_bytes(texts)
         text, text_offsets = text_rows.values, text_rows.offsets
         byte_marks = mark_text(text, text_offsets)

@@ -214,6 +214,11 @@ def wait_until_gone(processes):
     wait_until(lambda: not any(map(is_alive, processes)), seconds=30)
 
 
+def tokens_and_marks(encoder, texts, annotations=()):
+    columns = encoder.columns(texts, annotations)
+    return columns["tokens"], columns["marks"]
+
+
 def make_store(documents):
     """`documents` lists each one's sentence lengths. A token's id is 5 more than its place in the store."""
     offsets = offsets_of([sum(sentences) for sentences in documents]).astype(np.int32)

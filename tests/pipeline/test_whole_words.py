@@ -15,7 +15,7 @@ from pipeline.shards.store import Store
 from preprocess.chinese import ChineseSegmenter
 from preprocess.encode import DocumentEncoder
 from tests.pipeline.sampling import examples_of
-from tests.support import make_store
+from tests.support import make_store, tokens_and_marks
 from tests.tokenizer_zoo import KINDS
 
 SIMPLIFIED = "我们/在/图书馆/学习/计算机科学/，/这个/问题/非常复杂/。"
@@ -23,7 +23,7 @@ TRADITIONAL = "我們/在/圖書館/學習/計算機科學/，/這個/問題/非
 
 
 def stored_examples(recipe, tokenizer, texts, folder):
-    tokens, marks = DocumentEncoder(tokenizer, ChineseSegmenter()).encode([text.encode() for text in texts])
+    tokens, marks = tokens_and_marks(DocumentEncoder(tokenizer, ChineseSegmenter()), [text.encode() for text in texts])
     columns = replace(make_store([[1]] * len(texts)), tokens=tokens, marks=marks).columns
     store = Store.open(folder, ArrowFile.write(folder, "store.arrow", [columns]))
     # Nothing is truncated, so each segment is whole sentences.

@@ -24,6 +24,7 @@ from preprocess.readers.files import list_files
 from preprocess.readers.pieces import Piece
 from preprocess.store_stage import TOKENISE
 from preprocess.stored import StoredGroup, marker_paths
+from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import awkward_text, split_tokens
 
 FIELDS = {f"{kind}_field": kind for kind in ("words", "entities", "phrases", "turns")}
@@ -44,8 +45,10 @@ def read(path, records, fields=FIELDS):
 def encode(tokenizer, path, record):
     """After another document, so that no offset starts at 0."""
     documents = read(path, [{"text": "Plain é."}, record])
-    tokens, marks = warm_encoder(tokenizer, JIEBA).encode(
-        [document.text for document in documents], [document.annotations for document in documents]
+    tokens, marks = tokens_and_marks(
+        warm_encoder(tokenizer, JIEBA),
+        [document.text for document in documents],
+        [document.annotations for document in documents],
     )
     assert not (marks[0] & (IN_ENTITY | IN_PHRASE | TURN | RESPONSE)).any()
     return tokens[1], marks[1]

@@ -21,6 +21,7 @@ from preprocess.groups import Corpus
 from preprocess.job import Job
 from preprocess.segment import mark_text
 from preprocess.stored import marker_paths
+from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import awkward_text, split_tokens
 
 JIEBA = ChineseSegmenter()
@@ -59,7 +60,7 @@ def config_with(tmp_path):
 @pytest.mark.parametrize("expected", [SIMPLIFIED, TRADITIONAL])
 def test_words_hold_for_every_tokenizer(tokenizers_by_kind, kind, expected):
     tokenizer, _ = tokenizers_by_kind(kind)
-    tokens, marks = DocumentEncoder(tokenizer, JIEBA).encode([expected.replace("/", "").encode()])
+    tokens, marks = tokens_and_marks(DocumentEncoder(tokenizer, JIEBA), [expected.replace("/", "").encode()])
     assert "/".join(split_tokens(tokenizer, tokens.values, marks.values & WORD)) == expected
 
 
@@ -71,7 +72,7 @@ def test_a_token_that_reaches_into_the_next_word_cuts_neither(tokenizers_by_kind
         def join_words(self, text, offsets, marks):
             marks[5] |= WORD
 
-    _, marks = DocumentEncoder(tokenizer, CutsInsideTheToken()).encode([b"qxztion"])
+    _, marks = tokens_and_marks(DocumentEncoder(tokenizer, CutsInsideTheToken()), [b"qxztion"])
     assert np.count_nonzero(marks.values & WORD) == 1
 
 

@@ -10,6 +10,7 @@ from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
 from preprocess.encode import DocumentEncoder
 from preprocess.segment import mark_text
 from preprocess.word_table import WordTable
+from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import KINDS, awkward_text
 
 WHOLE_DOCUMENTS = {"given-unigram", "given-verbatim", "unigram.json"}
@@ -47,16 +48,19 @@ def test_the_table_serves_exactly_the_tokenizers_that_work_by_word(tokenizers_by
 def test_ids_are_the_tokenizers_own_whatever_the_table_has_seen(tokenizers_by_kind, kind, texts):
     tokenizer, oracle = tokenizers_by_kind(kind)
     encoded = [text.encode() for text in texts]
-    tokens, marks = warm_encoder(tokenizer).encode(encoded)
+    tokens, marks = tokens_and_marks(warm_encoder(tokenizer), encoded)
     assert rows(tokens) == [oracle(text) for text in texts]
-    assert [rows(column) for column in forgetful_encoder(tokenizer).encode(encoded)] == [rows(tokens), rows(marks)]
+    assert [rows(column) for column in tokens_and_marks(forgetful_encoder(tokenizer), encoded)] == [
+        rows(tokens),
+        rows(marks),
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_on_real_text(tokenizers_by_kind, kind, real_texts):
     tokenizer, oracle = tokenizers_by_kind(kind)
     texts = real_texts[::3]
-    tokens, _ = DocumentEncoder(tokenizer).encode([text.encode() for text in texts])
+    tokens, _ = tokens_and_marks(DocumentEncoder(tokenizer), [text.encode() for text in texts])
     assert rows(tokens) == [oracle(text) for text in texts]
 
 
@@ -64,7 +68,7 @@ def test_ids_on_real_text(tokenizers_by_kind, kind, real_texts):
 def test_marks_hold_for_every_tokenizer(tokenizers_by_kind, kind):
     tokenizer, _ = tokenizers_by_kind(kind)
     text = "Unbelievably café 1848 zyxw. Then I left\nThe end"
-    tokens, marks = (column.values for column in warm_encoder(tokenizer).encode([text.encode()]))
+    tokens, marks = (column.values for column in tokens_and_marks(warm_encoder(tokenizer), [text.encode()]))
 
     def parts(mark):
         decoded = (tokenizer.decode(part.tolist()) for part in np.split(tokens, np.flatnonzero(marks & mark))[1:])
@@ -78,7 +82,7 @@ def test_marks_hold_for_every_tokenizer(tokenizers_by_kind, kind):
 
 
 def test_the_bytes_of_a_rare_character_are_one_word(tokenizers_by_kind):
-    _, marks = warm_encoder(tokenizers_by_kind("bpe")[0]).encode(["龘！龘".encode()])
+    _, marks = tokens_and_marks(warm_encoder(tokenizers_by_kind("bpe")[0]), ["龘！龘".encode()])
     assert (marks.values & WORD).tolist() == [1, 0, 0, 0, 1, 0, 0, 1, 0, 0]
 
 
@@ -130,4 +134,4 @@ def test_words_that_differ_only_late_or_in_length_are_told_apart(tokenizers_by_k
     tokenizer, ids = tokenizers_by_kind("openai-community/gpt2")
     stems = ["abcdefghijklmnopqr"[:length] for length in range(1, 18)]
     text = " ".join(stem + ending for stem in stems for ending in ("", "\0", "\0\0", "x", "y")) * 3
-    assert DocumentEncoder(tokenizer).encode([text.encode()])[0].values.tolist() == ids(text)
+    assert tokens_and_marks(DocumentEncoder(tokenizer), [text.encode()])[0].values.tolist() == ids(text)
