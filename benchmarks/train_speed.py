@@ -36,7 +36,7 @@ SETTINGS = ["tokenizer.vocab_size=30528", "data.seq_len=128", "phases=[]", "data
 SETTINGS += ["train.log_every=1", "wandb.mode=disabled"]
 # A recipe, its size, the steps and further settings.
 WORK = {
-    "bert-mini": ("bert", "mini", 14, []),
+    "bert-mini": ("bert", "mini", 30, []),
     "bert-base": ("bert", "base", 5, []),
     "gpt2-mini": ("gpt2", "mini", 12, []),
     # With dropout, transformers' XLNet would also drop attention weights, which costs it far more than ours costs us.

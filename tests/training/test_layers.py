@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from training.layers import cross_entropy
 from training.layers.block import ACTIVATIONS
 from training.layers.dropout import dropout
+from training.layers.linear import TokenLinear, with_usual_rows
 
 
 @pytest.mark.parametrize("spread", [1, 60])
@@ -37,6 +38,24 @@ def test_cross_entropy_in_bf16_and_in_parts_of_a_chunk_matches_torchs_autocast(m
     torch.testing.assert_close(ours, expected)
     gradients = [torch.autograd.grad(loss, inputs) for loss in (ours, expected)]
     torch.testing.assert_close(*gradients, rtol=2**-6, atol=2**-6)
+
+
+@pytest.mark.parametrize("rows", [0, 7, 301, 1024])
+def test_filling_up_the_rows_changes_no_product_and_no_gradient(rows):
+    torch.manual_seed(0)
+    layer, states, pull = TokenLinear(16, 24), torch.randn(rows, 16, requires_grad=True), torch.randn(rows, 24)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        results = layer(states), F.linear(states, layer.weight, layer.bias)
+    torch.testing.assert_close(*results)
+    inputs = [states, *layer.parameters()]
+    ours, expected = ([one.bfloat16() for one in torch.autograd.grad(result, inputs, pull)] for result in results)
+    torch.testing.assert_close(ours, expected)
+
+
+def test_rows_in_bf16_come_in_few_sizes_with_little_waste():
+    sizes = {rows: len(with_usual_rows(torch.ones(rows, 1, dtype=torch.bfloat16))) for rows in range(1025, 2049)}
+    assert len(set(sizes.values())) == 16 and all(rows <= size < rows * 1.0625 for rows, size in sizes.items())
+    assert len(with_usual_rows(torch.ones(1025, 1))) == 1025
 
 
 def test_the_faster_gelu_errs_as_little_as_bf16_does():

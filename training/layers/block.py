@@ -15,6 +15,7 @@ from pipeline.config.model import TransformerConfig
 from training.layers.attention import attend
 from training.layers.distances import Distances
 from training.layers.dropout import dropout
+from training.layers.linear import TokenLinear
 from training.layers.positions import Rotation
 from training.layers.state import Cache, Memory
 from training.layers.visibility import Grid, Visibility
@@ -71,7 +72,7 @@ def layer_norm(config: TransformerConfig) -> nn.Module:
 
 
 def projection(config: TransformerConfig, parts: int = 1) -> nn.Linear:
-    return nn.Linear(config.width, parts * config.width, config.bias and config.attention_bias)
+    return TokenLinear(config.width, parts * config.width, config.bias and config.attention_bias)
 
 
 class Block(nn.Module, ABC):
@@ -85,8 +86,8 @@ class Block(nn.Module, ABC):
         # Where the embeddings have just been normalised, a first pre-norm would repeat that.
         is_normalised = config.norm == "pre" and layer == 0 and config.embedding_norm
         self.attention_norm = nn.Identity() if is_normalised else layer_norm(config)
-        self.ffn_in = nn.Linear(config.width, config.inner_width * (2 if config.gated else 1), config.bias)
-        self.ffn_out = nn.Linear(config.inner_width, config.width, config.bias)
+        self.ffn_in = TokenLinear(config.width, config.inner_width * (2 if config.gated else 1), config.bias)
+        self.ffn_out = TokenLinear(config.inner_width, config.width, config.bias)
         self.ffn_norm = layer_norm(config)
 
     def __call__(self, *inputs: Any) -> Any:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from training.layers.linear import with_usual_rows
+
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}
 _CACHED_LOGITS = 2**19  # So many stay in a core's cache through the passes of a softmax.
 
@@ -68,17 +70,18 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         size = max(1, -(-len(targets) // num_chunks))
         for rows in (slice(start, start + size) for start in range(0, max(1, len(targets)), size)):
-            logits = F.linear(states[rows], weight, bias)
-            losses, hits[rows] = _score_rows(logits, targets[rows, None], exact, with_gradient, by_bias)
+            chunk, wanted = with_usual_rows(states[rows]), targets[rows, None]
+            logits = F.linear(chunk, weight, bias)
+            losses, hits[rows] = _score_rows(logits[: len(wanted)], wanted, exact, with_gradient, by_bias)
             total += losses.sum()
             if with_gradient:
-                by_state[rows] = logits @ weight
+                by_state[rows] = (logits @ weight)[: len(wanted)]
                 if by_weight is None:
-                    by_weight = (logits.T @ states[rows]).to(exact)
+                    by_weight = (logits.T @ chunk).to(exact)
                 elif dtype == exact:
-                    by_weight.addmm_(logits.T, states[rows])
+                    by_weight.addmm_(logits.T, chunk)
                 else:
-                    by_weight += logits.T @ states[rows]
+                    by_weight += logits.T @ chunk
         gradients = [one for one in (by_state, by_weight, by_bias) if one is not None]
         ctx.gradients = gradients
         ctx.mark_non_differentiable(hits)

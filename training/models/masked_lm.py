@@ -12,6 +12,7 @@ from pipeline.samplers.masking import BOUNDARY_REACH
 from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS, layer_norm
 from training.layers.cross_entropy import Score, vocabulary_loss
+from training.layers.linear import TokenLinear
 from training.layers.state import Cache, Carried, Memory
 from training.models.transformer_lm import TransformerLM
 
@@ -47,7 +48,7 @@ class MaskedLM(TransformerLM):
         super().__init__(config, vocab_size)
         model, objective = config.transformer, config.objective
         assert isinstance(objective, MaskedObjective)
-        self.head_dense = nn.Linear(model.width, model.width, model.bias)
+        self.head_dense = TokenLinear(model.width, model.width, model.bias)
         self.head_norm = layer_norm(model)
         self.pair_head = _label_head(model.width) if isinstance(objective, PairedObjective) else None
         self.dialogue_head = _label_head(model.width) if isinstance(objective, KnowledgeObjective) else None
