@@ -1,5 +1,5 @@
-# Three claims of the literature, on one body. Run it in a folder that holds `corpus` and the three sets:
-# maskwright compare config=claims.yaml corpus='corpus/*.jsonl.gz' output=runs/claims
+# Three claims of the literature, on one body. docs/comparing.md has the command and the results.
+# The tasks' files are found from the folder in which the command runs.
 members:
   - modernbert name=tokens
   - modernbert name=words objective.masking=word

@@ -10,6 +10,7 @@ import pytest
 import typer
 
 from launch import cli
+from launch.comparing.request import read_comparison
 from pipeline.config.load import load_config
 from pipeline.places import place
 from tests.launch.documented_files import corpus_text, write_files
@@ -31,6 +32,7 @@ STAND_INS = {
 }
 # These need a service, or a run that diverged, so are only parsed. Other tests run all but Dataflow and Flink.
 ONLY_PARSED = ("preprocess.runner=", "--before-rollback", "maskwright sync")
+CLAIMS = "config=benchmarks/claims.yaml"  # Twenty runs with a single seed, so a test of its own only reads it.
 OTHER_PROGRAMS = ("source", "pip", "dask", "docker", "kubectl")
 FEW_STEPS = ["train.steps=2", "train.batch_size=32", "train.eval_examples=32", "wandb.mode=disabled"]
 
@@ -83,7 +85,7 @@ def test_a_pages_commands_run(page, workplace, bucket, monkeypatch):
         variables, words = words[: words.index("maskwright")], words[words.index("maskwright") + 1 :]
         for variable in variables:
             monkeypatch.setenv(*variable.split("=", 1))
-        if any(part in f"maskwright {' '.join(words)}" for part in ONLY_PARSED):
+        if any(part in f"maskwright {' '.join(words)}" for part in (*ONLY_PARSED, CLAIMS)):
             typer.main.get_command(cli.app).commands[words[0]].make_context(words[0], words[1:])
             assert words[0] != "preprocess" or load_config(words[1], words[2:]).preprocess.runner != "local"
         else:
@@ -96,6 +98,13 @@ def test_the_python_examples_run(page, workplace):
     exec("".join(blocks("python", page)), names := {})
     assert names["vectors"].shape == (2, 128) and "accuracy" in names["scores"]
     assert names["answers"][0]["prediction"] in ("0", "1") and len(names["example"]["target_ids"])
+
+
+def test_the_claims_are_a_comparison(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (words,) = (words for words in commands("comparing.md") if CLAIMS in words)
+    found = read_comparison([word for word in words[2:] if word != "--submit"])
+    assert len({repr(member.config().objective) for member in found.members}) == 5 and len(found.tasks) == 3
 
 
 def test_the_other_commands_name_what_exists():
