@@ -86,12 +86,13 @@ def test_a_setting_that_cannot_hold_is_refused(recipe, overrides, message):
 
 @pytest.mark.long
 def test_the_automatic_micro_batch_shrinks_until_it_fits(corpus, tmp_path):
-    """Each of the feed-forward layer's three large tensors takes 0.8 GB a row, and a process may have 6.4 GB."""
+    """Each of the feed-forward layer's three large tensors takes 0.8 GB a row, and a process may have 4.8 GB."""
     wide = {"model__layers": 1, "model__width": 2, "model__heads": 1, "model__ffn_width": 200_000}
     short = {"train__steps": 1, "train__batch_size": 2, "data__seq_len": 1024, "data__valid_fraction": 0}
     words = settings("gpt2", corpus=corpus, output=tmp_path, **wide, **short)
-    limited = ["bash", "-c", 'ulimit -d 6250000 && exec "$@"', "-", COMMAND, "run", "gpt2", *words]
-    result = subprocess.run(limited, capture_output=True, text=True, check=False, timeout=400)
+    # With glibc's own setting, as the gaps in a heap that is never given back vary from run to run.
+    limited = ["bash", "-c", 'ulimit -d 4700000 && MALLOC_MMAP_MAX_=65536 exec "$@"', "-", COMMAND, "run", "gpt2"]
+    result = subprocess.run([*limited, *words], capture_output=True, text=True, check=False, timeout=400)
     assert result.returncode == 0, result.stderr
     (restart,) = entries_of(tmp_path, "restart")
     assert restart["message"].startswith("Memory ran out with micro-batches of 2. Trying 1")
