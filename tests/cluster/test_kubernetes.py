@@ -12,17 +12,20 @@ CLAIM = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage":
 
 @pytest.fixture(scope="module")
 def user(network, kubernetes):
-    claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": CLAIM}
-    kubernetes.kubectl("create", "-n", "training", "-f", "-", stdin=json.dumps(claim))
+    for name in ("runs", "text"):
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": CLAIM}
+        kubernetes.kubectl("create", "-n", "training", "-f", "-", stdin=json.dumps(claim))
     kubernetes.kubectl("create", "-n", "training", "secret", "generic", "keys", "--from-literal=WHOLE=made-up")
     kubernetes.kubectl("create", "-n", "training", "serviceaccount", "trainer")
     return User(network, kubernetes.environment)
 
 
 @pytest.fixture
-def in_pods(tmp_path_factory):
+def in_pods(tmp_path_factory, corpus):
+    # The corpus has its own volume, as MASKWRIGHT_TEST_SCRATCH can put it anywhere.
+    volumes = {str(tmp_path_factory.getbasetemp()): "runs", str(corpus): "text"}
     ours = {"launch__backend": "kubernetes", "launch__namespace": "training", "launch__image": "maskwright:test"}
-    ours |= {"launch__volumes": json.dumps({str(tmp_path_factory.getbasetemp()): "data"}), "launch__nodes": 2}
+    ours |= {"launch__volumes": json.dumps(volumes), "launch__nodes": 2}
     return lambda run, **changes: arguments(run, **ours | changes)
 
 
