@@ -12,7 +12,7 @@ from launch.stage_processes import train_on
 from pipeline.config.changes import refuse_training_changes, training_identity
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
-from pipeline.errors import Crash, InputError, is_out_of_memory
+from pipeline.errors import Crash, InputError, compiler_complaint, is_out_of_memory
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
 from pipeline.shards.dataset import TRAIN
@@ -22,6 +22,8 @@ from training.checkpoints.folder import MARKER_NAME, Checkpoint, latest_checkpoi
 from training.devices import choose_layout, fastest_precision
 from training.layout import Layout, Machine
 from training.phase import in_steps, phases_of
+from training.planning.micro_batch import fill_memory, grows_with_memory
+from training.planning.trace import trace
 from training.progress import Progress
 from training.rollbacks import Rollbacks
 
@@ -30,6 +32,11 @@ _TABLES_FACTOR, _SHORTEST_ROW = 16, 8
 _MEMORY_REMEDY = (
     "To need less memory: train.micro_batch_size=auto, train.activation_checkpointing=true, "
     "a higher train.zero on more processes, or train.offload."
+)
+_UNCOMPILED = (
+    "Warning: torch.compile failed: {}.\nThe run goes on uncompiled, with the same curve. Outside its matmuls, a step "
+    "then moves about three times the bytes, which may halve a GPU's speed. A CPU loses up to a tenth. "
+    "Compiling needs a C++ compiler, such as g++, on every node."
 )
 
 
@@ -46,7 +53,8 @@ def with_usual_length(config: Config, manifest: Manifest | None) -> Config:
 @dataclass(frozen=True)
 class TrainingPlan:
     checkpoint: Checkpoint | None
-    shrunk: dict[int, Layout] = field(default_factory=dict)  # by phase, after memory ran out
+    resized: dict[int, Layout] = field(default_factory=dict)  # by phase: to fill a GPU, or after memory ran out
+    can_compile: bool = True
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -62,10 +70,11 @@ class TrainingPlan:
     def layouts(self, config: Config, machines: Sequence[Machine]) -> list[Layout]:
         """One for each phase."""
         marker = self.checkpoint.marker if self.checkpoint else None
-        earlier = ({marker.progress.phase: marker.layout} if marker else {}) | self.shrunk
+        earlier = ({marker.progress.phase: marker.layout} if marker else {}) | self.resized
         has_tasks = config.tasks and (run := RunFolder.of(config)).manifest.is_file()
         config = with_usual_length(config, Manifest.of(run) if has_tasks else None)
-        return [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
+        layouts = [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
+        return [layout.model_copy(update={"compiled": layout.compiled and self.can_compile}) for layout in layouts]
 
     def settle(self, config: Config, manifest: Manifest) -> Config:
         """Turns `train.epochs` into steps, and refuses data or settings that the checkpoint was not trained with."""
@@ -86,6 +95,7 @@ class TrainingPlan:
             advice = "Raise train.steps to extend it." if self.step == config.train.steps else "It stopped early."
             say(f"Training is done, at step {self.step:,}. {advice}")
             return
+        self._fill_gpus(config, nodes.machines())
         job.begin("train", self._announce_start(config, nodes.machines()))
         if config.wandb.mode != "disabled":
             job.start_mirror()
@@ -94,8 +104,11 @@ class TrainingPlan:
                 plan._attempt(config, nodes, deadline)
                 break
             except Crash as crash:
-                started_from, plan = plan.step, replace(self.of(config), shrunk=plan.shrunk)
-                if is_out_of_memory(crash) and (message := plan._shrink(config, nodes.machines())):
+                started_from, plan = plan.step, replace(plan, checkpoint=self.of(config).checkpoint)
+                message = plan._shrink(config, nodes.machines()) if is_out_of_memory(crash) else None
+                if plan.can_compile and (complaint := compiler_complaint(crash)):
+                    plan, message = replace(plan, can_compile=False), _UNCOMPILED.format(complaint.rstrip("."))
+                if message:
                     say(message)
                     job.note("restart", message=message, step=plan.step)
                     continue
@@ -118,12 +131,22 @@ class TrainingPlan:
     def step(self) -> int:
         return self.checkpoint.step if self.checkpoint else 0
 
+    def _fill_gpus(self, config: Config, machines: Sequence[Machine]) -> None:
+        """Settles `train.micro_batch_size=auto` for the phases to come. One that began on GPUs keeps its size."""
+        run, marker = RunFolder.of(config), self.checkpoint.marker if self.checkpoint else None
+        first = marker.progress.phase + (marker.layout.device == "cuda") if marker else 0
+        for index, layout in islice(enumerate(self.layouts(config, machines)), first, None):
+            if grows_with_memory(phase := config.in_phases[index], layout, machines):
+                manifest = Manifest.of(run)
+                traced = trace(phase, layout, manifest, run, index, manifest.load_tokenizer(run).vocab_size)
+                self.resized[index], _ = fill_memory(phase, layout, machines, *traced)
+
     def _shrink(self, config: Config, machines: Sequence[Machine]) -> str | None:
         """Halves the micro-batch of the phase at hand, and says so, unless it is the user's or the smallest."""
         progress = (self.checkpoint.marker.progress if self.checkpoint else Progress()).aimed_at(config.train.steps)
         for phase in (phase.index for phase in phases_of(config, progress.horizons) if self.step in phase.steps):
             failed = self.layouts(config, machines)[phase]
-            self.shrunk[phase] = failed.model_copy(update={"micro_batch_size": max(1, failed.micro_batch_size // 2)})
+            self.resized[phase] = failed.model_copy(update={"micro_batch_size": max(1, failed.micro_batch_size // 2)})
             if (size := self.layouts(config, machines)[phase].micro_batch_size) < failed.micro_batch_size:
                 return (
                     f"Memory ran out with micro-batches of {failed.micro_batch_size}. "

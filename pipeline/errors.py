@@ -69,6 +69,12 @@ def is_out_of_memory(crash: Crash) -> bool:
     return bool(re.search(r"out of memory|can't allocate memory|MemoryError|ALLOC_FAILED", str(crash)))
 
 
+def compiler_complaint(crash: Crash) -> str | None:
+    """The line in which `torch.compile` says why it failed, if that was the cause."""
+    found = re.search(r"torch\._(?:dynamo|inductor)\.exc\.\w+: (?:backend='\w+' raised:\s*)?(.*)", str(crash))
+    return found[1] if found and not is_out_of_memory(crash) else None
+
+
 def describe_exit(who: str, status: int) -> str:
     if status >= 0:
         return f"{who} exited with status {status}."

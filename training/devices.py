@@ -13,11 +13,15 @@ from training.layout import MICRO_BATCH_TOKENS, Layout, Machine, Precision
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _RECURRENT_FACTOR = 4  # An LSTM's products have only as many rows as the micro-batch.
+# Compiling takes up to a minute. On a CPU it saves a tenth of a step in bf16 without dropout, and otherwise nothing.
+# So it pays after about ten minutes, which is when a process's tokens times the blocks' widths come to this.
+_WORK_THAT_PAYS = 1e10
 
 
 def this_machine() -> Machine:
     gpus = torch.cuda.device_count()
-    return Machine(gpus=gpus, precision=fastest_precision("cuda" if gpus else "cpu"))
+    memory = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus)), default=0)
+    return Machine(gpus=gpus, gpu_memory=memory, precision=fastest_precision("cuda" if gpus else "cpu"))
 
 
 def choose_layout(config: Config, earlier: Layout | None = None, machines: Sequence[Machine] = ()) -> Layout:
@@ -42,14 +46,12 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
             f"or change {'launch.nodes, ' * (len(machines) > 1)}launch.processes or train.micro_batch_size."
         )
     if micro == "auto":
-        share = train.batch_size // processes
         # Dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
         kept = earlier and earlier.device == device and earlier.micro_batch_size
         tokens = MICRO_BATCH_TOKENS[device] * (1 if config.model.kind == "transformer" else _RECURRENT_FACTOR)
         most = kept or max(1, tokens // config.data.seq_len)
-        micro = next(
-            size for size in range(max(together, min(most, share)), 0, -1) if not share % size + size % together
-        )
+        sizes = micro_batch_sizes(config, processes)
+        micro = max(size for size in sizes if size <= max(most, sizes[0]))
     slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
     precision = slowest if train.precision == "auto" else train.precision
     zero = max(train.least_zero, int(processes > 1)) if train.zero == "auto" else train.zero
@@ -58,9 +60,39 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
     for key in train.deepspeed:
         if zero < (needed := least_stage(key) or 0):
             raise InputError(f"train.deepspeed.{key} has no effect under ZeRO {zero}. Set train.zero={needed}.")
-    if train.compile and zero == 3:
-        raise InputError("train.compile cannot fuse across ZeRO 3's gathering of each layer. Remove it, or use ZeRO 2.")
-    return Layout(device=device, processes=processes, zero=zero, precision=precision, micro_batch_size=micro)
+    return Layout(
+        device=device,
+        processes=processes,
+        zero=zero,
+        precision=precision,
+        micro_batch_size=micro,
+        compiled=_compiles(config, device, precision, processes, earlier),
+        has_bf16_weights=has_bf16_weights(config, precision, zero),
+    )
+
+
+def has_bf16_weights(config: Config, precision: Precision, zero: int) -> bool:
+    """Recurrent layers and tables compute in fp32, and DeepSpeed keeps master weights only from stage 1 on."""
+    return config.model.kind == "transformer" and config.trains_blocks and precision == "bf16" and zero > 0
+
+
+def micro_batch_sizes(config: Config, processes: int) -> list[int]:
+    """Those that divide a process's share of the batch into whole groups of rows, from the smallest up."""
+    share, together = config.train.batch_size // processes, config.rows_together
+    return [size for size in range(together, share + 1, together) if share % size == 0]
+
+
+def _compiles(config: Config, device: str, precision: Precision, processes: int, earlier: Layout | None) -> bool:
+    train = config.train
+    if train.compile != "auto":
+        return train.compile
+    if not config.has_blocks or device == "cuda":
+        return config.has_blocks
+    if earlier and earlier.device == device:
+        return earlier.compiled  # So that it goes on bit for bit.
+    tokens = (train.steps or 0) * train.batch_size * config.data.seq_len / processes
+    is_long = tokens * config.model.layers * config.model.width >= _WORK_THAT_PAYS
+    return is_long and precision == "bf16" and not config.model.dropout
 
 
 def fastest_precision(device: str) -> Precision:

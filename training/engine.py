@@ -3,20 +3,21 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 
 import deepspeed
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
 from pipeline.draws import derive_key
 from training.data.batch import Batch
 from training.deepspeed_config import deepspeed_config
-from training.devices import DTYPES
 from training.layers.block import Block
 from training.layers.cross_entropy import Score
+from training.layers.dropout import FusedDropout
+from training.layers.regions import compiling
 from training.layers.state import Carried
 from training.layout import Layout
 from training.models.base import Model
@@ -26,26 +27,13 @@ from training.phase import Phase
 from training.processes import side_group
 from training.progress import Progress
 from training.schedule import layer_share, mean_share, staged_share
+from training.zero import own_share, read_norm_through, squared_norm, start_deepspeed
 
 # From a step count this high, Adam's bias corrections are exactly 1.
 _UNCORRECTED_STEP = 1e12
 _STEPS_BEFORE_SCALE_GROWS = 1000
 
-
-class _Autocast(nn.Module):
-    """Weights, gradients and their sums stay in fp32, so DeepSpeed sees an fp32 model at every precision.
-
-    Its own mixed precision differs by stage: some reduce or accumulate in 16 bits, and some clip a scaled gradient.
-    """
-
-    def __init__(self, model: Model, layout: Layout) -> None:
-        super().__init__()
-        self.model, self.layout = model, layout
-
-    def forward(self, batch: Batch, carried: Carried) -> dict[str, Score]:
-        precision = self.layout.precision
-        with torch.autocast(self.layout.device, DTYPES[precision], enabled=precision != "fp32"):
-            return self.model(batch, carried)
+_Sums = dict[str, Tensor]  # For each loss term, [2]: the loss and the hits.
 
 
 class Engine:
@@ -61,8 +49,8 @@ class Engine:
         blocks = [module for module in model.modules() if isinstance(module, Block)]
         for block in blocks:
             block.recomputes = config.train.activation_checkpointing
-            if config.train.compile:
-                block.compile_regions()
+        for dropout in (module for module in model.modules() if isinstance(module, FusedDropout)):
+            dropout.is_hashed = progress.dropout == "hashed"
         hidden = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
         depths = model.depths()
         self._deepest = max(depths.values())
@@ -71,14 +59,13 @@ class Engine:
         self._optimizer.muon_dtype = torch.bfloat16 if layout.precision == "bf16" else torch.float32
         self._rules = {one: group["rule"] for group in self._optimizer.param_groups for one in group["params"]}
         self._norm_limit = self._norm = math.inf
+        self._sums: _Sums = {}  # of the step under way: this process's, and after `_read_step` everyone's
         if layout.precision == "fp16":
             for parameter in self._parameters.values():
                 parameter.register_hook(lambda gradient: gradient / self.progress.loss_scale)
-        self._engine, *_ = deepspeed.initialize(
-            model=_Autocast(model, layout), optimizer=self._optimizer, config=deepspeed_config(config.train, layout)
-        )
-        # Alone at stage 0, DeepSpeed would copy every gradient there and back for an all-reduce with nobody.
-        self._engine.enable_backward_allreduce = bool(layout.zero) or layout.processes > 1
+        self._engine = start_deepspeed(model, self._optimizer, deepspeed_config(config.train, layout), layout)
+        if layout.zero:
+            read_norm_through(self._engine.optimizer, layout, self._read_step)
         self._create_optimizer_state()
 
     @property
@@ -96,30 +83,31 @@ class Engine:
         tokens = counts.pop("tokens")
         # DeepSpeed averages gradients over the processes, where we want their sum.
         scale = self.layout.processes * (progress.loss_scale if self.layout.precision == "fp16" else 1)
-        sums: dict[str, Tensor] = {}
-        self._engine.train()
+        self._sums, typical_rows = {}, self.layout.micro_batch_size * self.config.data.seq_len
+        self.model.train()
         for done, (index, batch) in enumerate(batches.items(), 1):
             torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index))
-            scores = self._engine(batch.to(self.device), self.carried[index])
-            loss = sum(score.loss / max(1, counts[name]) for name, score in scores.items())
-            self._engine.backward(loss * scale, scale_wrt_gas=False)
-            _add(sums, scores)
+            with compiling(typical_rows) if self.layout.compiled else nullcontext():
+                scores = self._engine(batch.to(self.device), self.carried[index])
+                loss = sum(score.loss / max(1, counts[name]) for name, score in scores.items())
+                self._engine.backward(loss * scale, scale_wrt_gas=False)
+            _add(self._sums, scores)
             if done < len(batches):
                 self._engine.step()  # Only counts the micro-batch.
-        grad_norm = self._apply_gradients()
+        self._apply_gradients()
         self.model.after_step(lambda sums: self._sum_over_processes({"": sums})[""])
-        self._advance(tokens, grad_norm)
-        return _means(self._sum_over_processes(sums), counts) | {"grad_norm": grad_norm}
+        self._advance(tokens, self._norm)
+        return _means(self._sums, counts) | {"grad_norm": self._norm}
 
     @torch.no_grad()
     def score(self, batch: Batch, carried: Carried) -> dict[str, Score]:
-        """Without dropout. All processes must call it equally often."""
-        self._engine.eval()
+        """Without dropout, and uncompiled. All processes must call it equally often."""
+        self.model.eval()
         return self._engine(batch.to(self.device), carried)
 
     def evaluate(self, batches: list[tuple[Batch, bool]]) -> dict[str, float]:
         """Means over the batches that count, on all processes."""
-        sums: dict[str, Tensor] = {}
+        sums: _Sums = {}
         carried = Carried()
         for batch, counts_in in batches:
             _add(sums, self.score(batch, carried), counts_in)
@@ -148,10 +136,7 @@ class Engine:
                 elif self.layout.zero < 3:
                     zero.safe_set_full_optimizer_state(parameter, value, key)
                 else:
-                    # Stage 3's own setter fails where the processes do not divide a tensor.
-                    size = parameter.ds_tensor.numel()  # type: ignore[attr-defined]
-                    padded = F.pad(value.flatten(), (0, size * self.layout.processes - value.numel()))
-                    zero.safe_set_local_optimizer_state(parameter, padded.view(-1, size)[dist.get_rank()], key)
+                    zero.safe_set_local_optimizer_state(parameter, own_share(value, self.layout.processes), key)
 
     def close(self) -> None:
         self._engine.destroy()
@@ -171,31 +156,42 @@ class Engine:
         stage = self.layout.zero
         for tensor, held in flat_groups(self._engine.optimizer, stage) if stage else [(x, [x]) for x in self._rules]:
             moments = initial_moments(self.config.train.optimizer, rule := self._rules[held[0]], tensor)
-            self._optimizer.state[tensor] = {"step": torch.tensor(float(step), device=tensor.device), **moments}
+            # Only fused AdamW counts on the device. The others would wait for it to read the count.
+            count = torch.tensor(float(step), device=tensor.device if rule == "adamw" else "cpu")
+            self._optimizer.state[tensor] = {"step": count, **moments}
             if stage and rule == "muon":
                 self._optimizer.dealt[tensor] = dealt_matrices(held, stage, self.device)
         if self.layout.zero in (1, 2):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _apply_gradients(self) -> float:
-        """Clips, and steps if the gradient is sound. Returns its norm before clipping."""
-        if not self.layout.zero:  # At stage 0 DeepSpeed neither reports the norm nor looks at it.
+    def _apply_gradients(self) -> None:
+        """Clips, and steps if the gradient is sound."""
+        if not self.layout.zero:  # At stage 0 DeepSpeed neither measures the gradient nor clips it.
             parameters, clip = self._parameters.values(), self.config.train.clip or math.inf
             for idle in (parameter for parameter in parameters if parameter.grad is None):
                 idle.grad = torch.zeros_like(idle)  # As on every other layout.
-            norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-            self._norm = float(norm)
-            if self._norm > clip:
-                nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+            gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            if clip < self._read_step(squared_norm(gradients) / self.layout.processes) < math.inf:
+                torch._foreach_mul_(gradients, clip / (self._norm + 1e-6))
         self._engine.step()
-        return self._gradient_norm() if self._engine.was_step_applied() else math.inf
+        if self.layout.zero == 3 and self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # It gathers on a stream that does not wait for the new weights.
 
-    def _gradient_norm(self) -> float:
-        """DeepSpeed's public getter is a step behind while the optimizer runs."""
-        return float(self._engine.optimizer._global_grad_norm) if self.layout.zero else self._norm
+    def _read_step(self, squared_norm_share: Tensor) -> float:
+        """Brings the step's loss sums and its gradient's norm to the host, and returns the norm before clipping.
+
+        This is the step's one wait for the device. It comes before the optimizer, whose kernels then keep the device
+        busy while the host logs and starts on the next step.
+        """
+        totals = torch.cat([*self._sums.values(), squared_norm_share.to(self.device).view(1)])
+        dist.all_reduce(totals)
+        totals = totals.cpu()
+        self._sums = dict(zip(self._sums, totals[:-1].view(-1, 2), strict=True))
+        self._norm = math.sqrt(totals[-1]) if totals[-1].isfinite() else math.inf
+        return self._norm
 
     def _is_outlier(self) -> bool:
-        return is_skipped(self._gradient_norm(), self._norm_limit)
+        return is_skipped(self._norm, self._norm_limit)
 
     def _advance(self, tokens: int, grad_norm: float) -> None:
         progress, is_finite = self.progress, math.isfinite(grad_norm)
@@ -228,13 +224,12 @@ def is_skipped(grad_norm: float, limit: float) -> bool:
     return not math.isfinite(grad_norm) or grad_norm > limit
 
 
-def _add(sums: dict[str, Tensor], scores: dict[str, Score], weight: int = 1) -> None:
-    """Each sum is [2]: the loss and the hits."""
+def _add(sums: _Sums, scores: dict[str, Score], weight: int = 1) -> None:
     for name, score in scores.items():
         sums[name] = sums.get(name, 0) + weight * torch.stack([score.loss.detach().double(), score.hits.sum().double()])
 
 
-def _means(sums: dict[str, Tensor], counts: dict[str, int]) -> dict[str, float]:
+def _means(sums: _Sums, counts: dict[str, int]) -> dict[str, float]:
     """Leaves out a term that had nothing to predict."""
     means = {name: (total / counts[name]).tolist() for name, total in sums.items() if counts[name]}
     losses = {name: loss for name, (loss, _) in means.items()}

@@ -8,6 +8,7 @@ from pipeline.errors import InputError
 
 Precision = Literal["bf16", "fp16", "fp32"]
 
+# For a CPU, more would leave its caches. A GPU trains on as many as fit in its memory, where that is known.
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
@@ -15,6 +16,7 @@ class Machine(BaseModel):
     name: str = ""  # empty for the command's own
     gpus: int = 0
     precision: Precision = "fp32"  # the fastest
+    gpu_memory: int = 0  # Bytes on the smallest GPU, if that is known.
     slots: int | None = None  # from a hostfile
 
     def processes(self, wanted: int | Literal["auto"]) -> int:
@@ -36,3 +38,5 @@ class Layout(BaseModel):
     zero: int
     precision: Precision
     micro_batch_size: int
+    compiled: bool = False
+    has_bf16_weights: bool = False  # beside ZeRO's fp32 masters

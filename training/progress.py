@@ -1,6 +1,6 @@
 """All of a run's state besides its tensors. Data order and dropout follow from the step."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -34,6 +34,7 @@ class Progress(BaseModel):
     best_score: float | None = None
     stale_validations: int = 0
     has_stopped_early: bool = False
+    dropout: Literal["hashed", "drawn"] = "hashed"  # A Transformer's masks: see `FusedDropout`.
     rows_go_on: bool = True  # False where a fork reads other rows, to which the carried state does not belong.
 
     def aimed_at(self, steps: int | None) -> Self:

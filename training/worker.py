@@ -32,12 +32,11 @@ from training.deepspeed_config import deepspeed_config
 from training.engine import Engine
 from training.initial import load_initial
 from training.kernel_check import settle_kernels
-from training.layers.attention import rehearsal
 from training.layout import Layout
 from training.loop import Callback, train
 from training.models import build_model, with_task_heads
 from training.monitoring.heartbeat import count_pass, start_heartbeat
-from training.monitoring.utilisation import peak_tokens_per_second
+from training.monitoring.utilisation import rehearse
 from training.partitions import partitioning_blocks
 from training.phase import Phase, phases_of
 from training.processes import join_processes
@@ -87,8 +86,7 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
     manifest, settings = Manifest.of(run), engine.config.train
     loader = Loader(manifest, run, settings.batch_size, engine.layout, dist.get_rank(), engine.phase.index)
     first_batches = list(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values())
-    with rehearsal() as calls:
-        peak = peak_tokens_per_second(engine, first_batches[0])
+    peak, calls = rehearse(engine, first_batches[0])
     kernels = settle_kernels(calls, getattr(engine.config.model, "attention_dropout", 0.0)) if calls else []
     del calls  # They hold masks.
     validation = Validation(engine, manifest, run)
@@ -141,10 +139,11 @@ def _describe(engine: Engine, kernels: list[str]) -> None:
     layout, phase = engine.layout, engine.phase
     parameters = engine.num_parameters
     attention = f", attention by {' and '.join(kernels)}" if kernels else ""
+    compiled = ", compiled" if layout.compiled else ""
     part = f"Phase {phase.index + 1}, to step {phase.steps.stop:,}. " if phase.is_one_of_several else ""
     events.notice(
         f"{part}Training {parameters:,} parameters on {layout.processes} × {layout.device}: ZeRO {layout.zero}, "
-        f"{layout.precision}, micro-batches of {layout.micro_batch_size}{attention}."
+        f"{layout.precision}, micro-batches of {layout.micro_batch_size}{compiled}{attention}."
     )
 
 

@@ -19,6 +19,7 @@ from training.layout import Layout, Machine
 from training.phase import Phase, in_steps, phases_of
 from training.planning import costs
 from training.planning.hardware import Device, gpu_named, this_cpu
+from training.planning.micro_batch import fill_memory, grows_with_memory
 from training.planning.trace import Pass, Weights, trace
 from training.progress import Progress
 
@@ -61,8 +62,10 @@ def trace_run(config: Config, machines: list[Machine], folder: Path) -> tuple[Co
     for phase in phases_of(config, Progress().aimed_at(config.train.steps).horizons):
         if phase.steps:
             layout = layouts[phase.index]
-            found = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size, growth)
-            traced.append(Traced(phase, layout, *found))
+            weights, one = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size, growth)
+            if grows_with_memory(phase.config, layout, machines):
+                layout, one = fill_memory(phase.config, layout, machines, weights, one)
+            traced.append(Traced(phase, layout, weights, one))
     return config, data, traced
 
 
@@ -76,7 +79,7 @@ def _machines(config: Config, name: str | None) -> tuple[Device | None, list[Mac
     if not name:
         raise InputError(f"launch.gpus={gpus} does not say of which type. Add one, such as --gpu h100.")
     gpu, gpus = gpu_named(name), gpus or (1 if launch.processes == "auto" else launch.processes)
-    return gpu, [Machine(gpus=gpus, precision=gpu.precision)] * nodes
+    return gpu, [Machine(gpus=gpus, gpu_memory=round(gpu.memory), precision=gpu.precision)] * nodes
 
 
 def _figure(value: float, how: str, is_measured: bool = False, /, **parts: float) -> dict[str, Any]:

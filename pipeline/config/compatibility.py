@@ -101,12 +101,14 @@ def _model_problems(config: Config) -> Iterator[str]:
 
 
 def _block_problems(config: Config) -> Iterator[str]:
-    if getattr(config.model, "encoder", config.model.kind) == "transformer" and not config.finetune.features:
+    if config.train.compile is True and not config.has_blocks:
+        yield "train.compile has no effect, as this model has no Transformer's blocks. Remove it."
+    if config.trains_blocks:
         return
     if config.train.optimizer.kind == "muon":
         yield "Muon trains a Transformer's blocks, and this run trains none. Set train.optimizer.kind=adamw."
-    for key in (key for key in ("activation_checkpointing", "compile") if getattr(config.train, key)):
-        yield f"train.{key} has no effect, as this run trains no Transformer's blocks. Remove it."
+    if config.train.activation_checkpointing:
+        yield "train.activation_checkpointing has no effect, as this run trains no Transformer's blocks. Remove it."
 
 
 def _stopping_problems(config: Config) -> Iterator[str]:

@@ -119,8 +119,8 @@ class TrainConfig(Section):
     batch_size: Count
     """Sequences per step, over all processes."""
     micro_batch_size: Count | Auto = "auto"
-    """Sequences per forward pass in one process. `auto` takes the largest divisor of a process's share that holds at
-    most 2,048 tokens on a CPU or 16,384 on a GPU, four times that for an LSTM, and 64 times for tables of
+    """Sequences per forward pass in one process. `auto` takes the largest divisor of a process's share that fits in a
+    GPU's memory, or on a CPU that holds at most 2,048 tokens: four times that for an LSTM, and 64 times for tables of
     vectors. It halves that for as long as memory runs out, and the checkpoints record the result."""
     lr: Positive
     """The peak learning rate."""
@@ -144,12 +144,14 @@ class TrainConfig(Section):
     """Keep the optimizer's state, or that and the weights, in the host's memory. They need ZeRO 1 and ZeRO 3."""
     activation_checkpointing: bool = False
     """Keep only each Transformer block's input, and work out the rest again during the backward pass."""
-    compile: bool = False
-    """Fuse the work between a Transformer's matrix products with `torch.compile`, which needs a C++ compiler."""
+    compile: bool | Auto = "auto"
+    """Fuse the work between a Transformer's calls of attention with `torch.compile`. `auto` does on a GPU, and on a CPU
+    for a long run in bf16 without dropout. Without a C++ compiler the run goes on uncompiled."""
     deepspeed: Annotated[dict[str, Any], BeforeValidator(read_passthrough)] = Field(default_factory=dict)
     """Further settings for DeepSpeed, such as `{zero_optimization: {reduce_bucket_size: 2e8}}`."""
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    """Of the matrix products; weights and gradients stay fp32. `auto` picks what the hardware runs fast."""
+    """Of the matmuls, and with bf16 also of a Transformer's activations and of ZeRO's collectives. Master weights and
+    gradient accumulation stay fp32. `auto` picks what the hardware runs fast."""
     log_every: Count = 10
     """Steps between rows of `metrics.jsonl`."""
     eval_every: Count | Literal["epoch"] = 1000
@@ -284,6 +286,15 @@ class Config(Section):
     @property
     def writes_translations(self) -> bool:
         return any(task.task == "seq2seq" for task in self.tasks)
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether the model has a Transformer's blocks."""
+        return getattr(self.model, "encoder", self.model.kind) == "transformer"
+
+    @property
+    def trains_blocks(self) -> bool:
+        return self.has_blocks and not self.finetune.features
 
     @property
     def rows_together(self) -> int:

@@ -26,7 +26,7 @@ from training.data.loader import Loader, count_tokens
 from training.layers.state import Carried
 from training.layout import Layout
 from training.models import build_model
-from training.monitoring.utilisation import count_flops
+from training.monitoring.flops import count_flops
 from training.phase import Phase
 from training.planning.trace import trace
 

@@ -24,7 +24,7 @@ from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 from training.models import build_model, sentence_heads
 from training.models.language_model import LanguageModel
-from training.monitoring.utilisation import count_flops
+from training.monitoring.flops import count_flops
 
 CAUSAL = ("gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "ulmfit", "siatl", "elmo")
 PLAIN_SOFTMAX = {"model__adaptive_cutoffs": None}

@@ -30,7 +30,7 @@ from training.layers.lstm import Lstm
 from training.layers.sampled_softmax import draw_log_uniform, sampled_loss
 from training.layers.state import Carried
 from training.models.pooling_heads import GroupedBatchNorm
-from training.monitoring.utilisation import count_flops
+from training.monitoring.flops import count_flops
 from training.phase import phases_of, rate_at
 from training.schedule import Horizon, staged_share
 

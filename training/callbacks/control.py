@@ -32,6 +32,7 @@ class Control:
         self._group = side_group("control")
         self._called_at = time.monotonic()
         self._longest_turn = 0.0
+        self._compiling_step = engine.progress.step + 1 if engine.layout.compiled else None
         self.save_is_due, self.stop_reason = False, ""
 
     def __call__(self, row: Row) -> None:
@@ -55,6 +56,7 @@ class Control:
         """Whether another step might leave too little for a validation, the save under way, and the last one."""
         now = time.monotonic()
         self._longest_turn, self._called_at = max(self._longest_turn, now - self._called_at), now
-        turn = max(self._longest_turn, row["step_seconds"] * (1 + self._steps_to_validate))
+        steps = 1 if row["step"] == self._compiling_step else 1 + self._steps_to_validate
+        turn = max(self._longest_turn, row["step_seconds"] * steps)
         save = self._saver.longest_seconds or self._engine.num_parameters * _SECONDS_TO_SAVE_A_PARAMETER
         return self._deadline is not None and time.time() + turn + 2 * save + _SECONDS_TO_EXIT >= self._deadline

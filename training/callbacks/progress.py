@@ -16,11 +16,11 @@ class ProgressReport:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._total = engine.progress.horizons[-1].steps
-        self._first_step = engine.progress.step
+        self._timed_from = engine.progress.step + engine.layout.compiled  # The first step also compiles.
         self._started = self._reported_at = time.monotonic()
         self._estimated = False
         self._validation = ""
-        events.begin(_TASK, self._total, self._first_step)
+        events.begin(_TASK, self._total, engine.progress.step)
 
     def __call__(self, row: Row) -> None:
         step, now = int(row["step"]), time.monotonic()
@@ -30,9 +30,11 @@ class ProgressReport:
             detail = f"loss {row['loss']:.3f}{self._validation}  {row['tokens_per_second']:,.0f} tokens/s"
             events.reach(_TASK, step, detail)
             self._reported_at = now
+        if step == self._timed_from:
+            self._started = now
         if not self._estimated and now - self._started >= _SECONDS_BEFORE_ESTIMATE and step < self._total:
             self._estimated = True
-            left = timedelta(seconds=round((now - self._started) / (step - self._first_step) * (self._total - step)))
+            left = timedelta(seconds=round((now - self._started) / (step - self._timed_from) * (self._total - step)))
             advice = (
                 " On a CPU, try model.size=tiny or mini." if left.days and self._engine.layout.device == "cpu" else ""
             )

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from pydantic import field_validator
 from safetensors import safe_open
 
 from pipeline import events
@@ -33,6 +34,12 @@ class CheckpointMarker(Marker):
     progress: Progress
     valid_loss: float | None = None  # if this step was validated
     files: list[StoredFile]
+
+    @field_validator("progress", mode="before")
+    @classmethod
+    def _name_the_dropout(cls, progress: object) -> object:
+        """A run whose checkpoints do not say has drawn whole masks."""
+        return {"dropout": "drawn"} | progress if isinstance(progress, dict) else progress
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -40,6 +41,12 @@ class Batch:
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
     key: int = 0  # For draws that all the micro-batches of a step share.
     epoch: int = 0  # Of a fine-tuning, from 0 in each phase.
+    original: "Batch | None" = None  # on the host, if this is its copy on a device
+
+    @property
+    def on_host(self) -> "Batch":
+        """The batch as it was loaded. What decides a shape is read there, so that nothing waits for the device."""
+        return self.original or self
 
     @classmethod
     def of(cls, examples: Sequence[Example], continues: bool = False) -> Self:
@@ -136,13 +143,15 @@ class Batch:
     def to(self, device: torch.device) -> Self:
         if device.type == "cpu":
             return self
-
-        def move(tensor: Tensor) -> Tensor:
-            pinned = device.type == "cuda" and tensor.device.type == "cpu"
-            return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=True)
-
+        move = partial(send, device=device)
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         moved: dict[str, Any] = {name: move(value) for name, value in values.items() if isinstance(value, Tensor)}
         for group in ("labels", "extras"):
             moved[group] = {name: move(value) for name, value in values[group].items()}
-        return replace(self, **moved)
+        return replace(self, original=self.on_host, **moved)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies it to `device` without waiting for that."""
+    is_upload = device.type == "cuda" and tensor.is_cpu
+    return (tensor.pin_memory() if is_upload else tensor).to(device, non_blocking=True)

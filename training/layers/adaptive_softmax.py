@@ -4,6 +4,7 @@ The commonest tokens and one entry for each cluster of rarer ones share a first 
 second one, over its cluster alone.
 """
 
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from training.data.batch import send
 from training.layers.cross_entropy import Score, vocabulary_loss
 
 
@@ -30,18 +32,24 @@ class AdaptiveSoftmax(nn.Module):
         self.ranks.copy_(torch.from_numpy(np.argsort(-counts, kind="stable").argsort()))
 
     def forward(self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Score:
-        """`states` [M, H] against the token ids `targets` [M]. A hit is the likeliest entry in both softmaxes."""
-        ranks = self.ranks[targets]
+        """`states` [M, H] against the token ids `targets` [M], which are on the host.
+
+        A hit is the likeliest entry in both softmaxes.
+        """
+        ranks, device = self._ranks_on_host[targets], states.device
         cluster = torch.bucketize(ranks, ranks.new_tensor(self.bounds), right=True)  # 0 for the commonest
-        total, hits, _ = vocabulary_loss(
-            states, *self._head(weight, bias), torch.where(cluster > 0, self.bounds[0] + cluster - 1, ranks)
-        )
+        in_head = torch.where(cluster > 0, self.bounds[0] + cluster - 1, ranks)
+        total, hits, _ = vocabulary_loss(states, *self._head(weight, bias), send(in_head, device))
         for number, (start, end) in enumerate(pairwise(self.bounds), 1):
             rows = (cluster == number).nonzero()[:, 0]
-            tail_bias = None if bias is None else bias[start:end]
-            tail = vocabulary_loss(states[rows], weight[start:end], tail_bias, ranks[rows] - start)
+            rows, in_tail = send(rows, device), send(ranks[rows] - start, device)
+            tail = vocabulary_loss(states[rows], weight[start:end], None if bias is None else bias[start:end], in_tail)
             total, hits = total + tail.loss, hits.index_put((rows,), hits[rows] & tail.hits)
         return Score(total, hits)
+
+    @cached_property
+    def _ranks_on_host(self) -> Tensor:
+        return self.ranks.cpu()
 
     def log_probabilities(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """[M, V], by token id."""

@@ -4,6 +4,7 @@ n = queries, m = keys, A = heads, D = head width, R = rows, Q = queries and K = 
 """
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -53,7 +54,7 @@ class Call(NamedTuple):
         return [name for name in names if name not in avoided()]
 
 
-_rehearsals: list[dict[Call, None]] = []
+_rehearsals: list[tuple[Counter[Call], bool]] = []
 
 
 def has_fused_kernels(device: torch.device, dtype: torch.dtype) -> bool:
@@ -72,11 +73,11 @@ def avoided() -> set[str]:
 
 
 @contextmanager
-def rehearsal() -> Iterator[dict[Call, None]]:
-    """Collects the distinct calls, and serves them by SDPA: it needs no compiler, and torch can count its FLOPs."""
-    _rehearsals.append({})
+def rehearsal(skips: bool = False) -> Iterator[Counter[Call]]:
+    """Counts the calls. It `skips` them, or serves them by SDPA, which keeps as little as a GPU's kernels do."""
+    _rehearsals.append((Counter(), skips))
     try:
-        yield _rehearsals[-1]
+        yield _rehearsals[-1][0]
     finally:
         _rehearsals.pop()
 
@@ -91,7 +92,10 @@ def attend(
     call = Call(pattern, query.shape, key.shape, query.dtype, bias is not None)
     names = call.kernels(dropout)
     if _rehearsals:
-        _rehearsals[-1][call] = None
+        calls, skips = _rehearsals[-1]
+        calls[call] += 1
+        if skips:
+            return query
         names = ["sdpa" if "sdpa" in names else "products"]
     try:
         return KERNELS[names[0]](query, key, value, pattern, dropout, bias)

@@ -1,4 +1,4 @@
-"""A Transformer block over unpadded tokens. T = tokens, H = width."""
+"""A Transformer block over unpadded tokens. T = tokens, H = width, A = heads, D = head width."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,9 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from pipeline.config.model import TransformerConfig
 from training.layers.attention import attend
 from training.layers.distances import Distances
-from training.layers.dropout import dropout
+from training.layers.dropout import FusedDropout
 from training.layers.linear import TokenLinear
-from training.layers.positions import Rotation
+from training.layers.norms import layer_norm
+from training.layers.positions import rotate
+from training.layers.regions import region
 from training.layers.state import Cache, Memory
 from training.layers.visibility import Grid, Visibility
 
@@ -52,7 +54,7 @@ class Context:
     """What all the blocks of one forward pass share."""
 
     visibility: Visibility
-    rotations: dict[bool, Rotation] = field(default_factory=dict)  # by whether a layer is local
+    rotations: dict[bool, Tensor] = field(default_factory=dict)  # by whether a layer is local
     distances: Distances | None = None
     memory: Memory | None = None
     cache: Cache | None = None
@@ -60,23 +62,15 @@ class Context:
     has_query_stream: bool = False
 
 
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))  # Autocast may hand it 16 bits.
-
-
-def layer_norm(config: TransformerConfig) -> nn.Module:
-    if config.norm_kind == "rms":
-        return RMSNorm(config.width, config.norm_eps)
-    return nn.LayerNorm(config.width, config.norm_eps, bias=config.bias)
-
-
 def projection(config: TransformerConfig, parts: int = 1) -> nn.Linear:
     return TokenLinear(config.width, parts * config.width, config.bias and config.attention_bias)
 
 
 class Block(nn.Module, ABC):
-    """Residual attention, then a residual feed-forward layer. Subclasses say how the attention goes."""
+    """Residual attention, then a residual feed-forward layer. Subclasses say how the attention goes.
+
+    The work before a call of attention is one compiled region, and the work after it is another.
+    """
 
     def __init__(self, config: TransformerConfig, layer: int) -> None:
         super().__init__()
@@ -88,7 +82,7 @@ class Block(nn.Module, ABC):
         self.attention_norm = nn.Identity() if is_normalised else layer_norm(config)
         self.ffn_in = TokenLinear(config.width, config.inner_width * (2 if config.gated else 1), config.bias)
         self.ffn_out = TokenLinear(config.inner_width, config.width, config.bias)
-        self.ffn_norm = layer_norm(config)
+        self.ffn_norm, self.dropout = layer_norm(config), FusedDropout(config.dropout)
 
     def __call__(self, *inputs: Any) -> Any:
         if self.recomputes and torch.is_grad_enabled():
@@ -98,46 +92,42 @@ class Block(nn.Module, ABC):
 
     def forward(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         """[T, H] to [T, H], or to the rows `wanted`: after attention, the others need no more work."""
-        mixed = self._attend_wanted(self._enter(self.attention_norm, states), context, wanted)
+        mixed = self._attend_wanted(states, context, wanted)
         states = states if wanted is None else states.index_select(0, wanted)
-        return self._finish(self._read_source(self._add_attention(states, mixed), context))
+        return self._finish(states, mixed, self.dropout.draw(mixed), self.dropout.draw(mixed))
 
-    def compile_regions(self) -> None:
-        """Those on either side of attention that have only tensors for inputs. All blocks share the compiled code."""
-        # Dropout keeps torch's own draws, so that the curve stays the same.
-        for name in ("_add_attention", "_finish"):
-            setattr(self, name, torch.compile(getattr(self, name), dynamic=True, options={"fallback_random": True}))
-
-    def _add_attention(self, states: Tensor, mixed: Tensor) -> Tensor:
-        return self._join(self.attention_norm, states, self.attention_out(mixed))
-
-    def _finish(self, states: Tensor) -> Tensor:
-        return self._join(self.ffn_norm, states, self._feed_forward(self._enter(self.ffn_norm, states)))
+    @region
+    def _finish(self, states: Tensor, mixed: Tensor, noise: Tensor | None, ffn_noise: Tensor | None) -> Tensor:
+        return self._add_feed_forward(self._add_attention(states, mixed, noise), ffn_noise)
 
     @abstractmethod
     def _attend(self, states: Tensor, context: Context) -> Tensor:
-        """[T, H] to [T, H]."""
+        """The block's input [T, H] to the heads' results, side by side."""
 
     def _attend_wanted(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         mixed = self._attend(states, context)
         return mixed if wanted is None else mixed.index_select(0, wanted)
 
-    def _read_source(self, states: Tensor, context: Context) -> Tensor:
-        return states
+    def _add_attention(self, states: Tensor, mixed: Tensor, noise: Tensor | None) -> Tensor:
+        return self._join(self.attention_norm, states, self.attention_out(mixed), noise)
+
+    def _add_feed_forward(self, states: Tensor, noise: Tensor | None) -> Tensor:
+        inner = self._activate(self.ffn_in(self._enter(self.ffn_norm, states)))
+        return self._join(self.ffn_norm, states, self.ffn_out(inner), noise)
 
     def _enter(self, norm: nn.Module, states: Tensor) -> Tensor:
         return norm(states) if self.config.norm == "pre" else states
 
-    def _join(self, norm: nn.Module, states: Tensor, branch: Tensor) -> Tensor:
-        states = states + dropout(branch, self.config.dropout, self.training)
+    def _join(self, norm: nn.Module, states: Tensor, branch: Tensor, noise: Tensor | None) -> Tensor:
+        states = states + self.dropout(branch, noise)
         return states if self.config.norm == "pre" else norm(states)
 
-    def _feed_forward(self, states: Tensor) -> Tensor:
-        inner, activate = self.ffn_in(states), ACTIVATIONS[self.config.activation]
-        if self.config.gated:
-            inner, gate = inner.chunk(2, -1)
-            return self.ffn_out(activate(inner) * gate)
-        return self.ffn_out(activate(inner))
+    def _activate(self, inner: Tensor) -> Tensor:
+        activate = ACTIVATIONS[self.config.activation]
+        if not self.config.gated:
+            return activate(inner)
+        inner, gate = inner.chunk(2, -1)
+        return activate(inner) * gate
 
     def _by_heads(self, projected: Tensor) -> tuple[Tensor, ...]:
         """[..., parts × H] to that many tensors [..., A, D]."""
@@ -156,12 +146,18 @@ class PlainBlock(Block):
         self.qkv = projection(config, 3)
 
     def _attend(self, states: Tensor, context: Context) -> Tensor:
-        query, key, value = self._by_heads(self.qkv(states))
-        if rotate := context.rotations.get(self.reach is not None):
-            query, key = rotate(query), rotate(key)
+        query, key, value = self._project(states, context.rotations.get(self.reach is not None))
         if context.cache:
             key, value = context.cache.extend(self, *map(context.visibility.grid.pad, (key, value)))
         return attend(query, key, value, context.visibility.of_tokens(self.reach), self._attention_dropout).flatten(1)
+
+    @region
+    def _project(self, states: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The block's input to queries, keys and values, [T, A, D] each."""
+        query, key, value = self._by_heads(self.qkv(self._enter(self.attention_norm, states)))
+        if rotation is not None:
+            query, key = rotate(query, rotation), rotate(key, rotation)
+        return query, key, value
 
 
 class DecoderBlock(PlainBlock):
@@ -172,7 +168,20 @@ class DecoderBlock(PlainBlock):
         self.source_query, self.source_key_value = projection(config), projection(config, 2)
         self.source_out, self.source_norm = projection(config), layer_norm(config)
 
-    def _read_source(self, states: Tensor, context: Context) -> Tensor:
+    def forward(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+        assert wanted is None, "every token of a decoder has a target"
+        mixed = self._attend(states, context)
+        states, query = self._ask_source(states, mixed, self.dropout.draw(mixed))
+        mixed = self._attend_source(query, context)
+        return self._finish_with_source(states, mixed, self.dropout.draw(mixed), self.dropout.draw(mixed))
+
+    @region
+    def _ask_source(self, states: Tensor, mixed: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The states after self-attention, and their queries [T, A, D]."""
+        states = self._add_attention(states, mixed, noise)
+        return states, self._by_heads(self.source_query(self._enter(self.source_norm, states)))[0]
+
+    def _attend_source(self, query: Tensor, context: Context) -> Tensor:
         source, cache = context.source, context.cache
         assert source is not None
         if cache and (kept := cache.get(self.source_key_value)):
@@ -181,8 +190,11 @@ class DecoderBlock(PlainBlock):
             key, value = map(source.grid.pad, self._by_heads(self.source_key_value(source.states)))
             if cache:
                 cache.extend(self.source_key_value, key, value)
-        (query,) = self._by_heads(self.source_query(self._enter(self.source_norm, states)))
-        mixed = attend(
-            query, key, value, context.visibility.of_source(source.grid, source.shown), self._attention_dropout
-        )
-        return self._join(self.source_norm, states, self.source_out(mixed.flatten(1)))
+        pattern = context.visibility.of_source(source.grid, source.shown)
+        return attend(query, key, value, pattern, self._attention_dropout).flatten(1)
+
+    @region
+    def _finish_with_source(
+        self, states: Tensor, mixed: Tensor, noise: Tensor | None, ffn_noise: Tensor | None
+    ) -> Tensor:
+        return self._add_feed_forward(self._join(self.source_norm, states, self.source_out(mixed), noise), ffn_noise)

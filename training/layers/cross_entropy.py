@@ -1,6 +1,7 @@
-"""Cross-entropy over a vocabulary, a chunk of rows at a time. M = targets, H = width, V = vocabulary.
+"""Cross-entropy over a vocabulary, a chunk of rows at a time. M = targets, m = those of a chunk, V = vocabulary.
 
-The gradient is made during the forward pass, while a chunk's logits are at hand, so [M, V] is never held.
+The gradient is made during the forward pass and overwrites the chunk's logits, so [M, V] is never held, and a chunk
+is held once, in the matmuls' precision. The softmax is fp32. H = width.
 """
 
 from typing import Any, NamedTuple
@@ -9,10 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from training.layers.linear import with_usual_rows
+from training.layers.linear import aligned_vocabulary, usual_rows, with_rows
+from training.layers.precision import matmul_dtype, widened
+from training.layers.regions import FEWEST_ROWS, is_compiling, run_compiled
 
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**26}
-_CACHED_LOGITS = 2**19  # So many stay in a core's cache through the passes of a softmax.
+# Each chunk streams the whole weight and its gradient, so there should be few.
+CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**29}
+# Uncompiled, the softmax takes a part of a chunk at a time. On a CPU, so many stay in a core's cache.
+PART_LOGITS = {"cpu": 2**19, "cuda": 2**26}
+_ALIGNED_COLUMNS = 8
 
 
 class Score(NamedTuple):
@@ -23,73 +29,78 @@ class Score(NamedTuple):
 
 def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Score:
     """The score of `states` [M, H] against `targets` [M], with logits from `weight` [V, H] and `bias` [V]."""
-    device = states.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    with torch.autocast(device, enabled=False):
-        return Score(*_ChunkedLoss.apply(states, weight, bias, targets, dtype, torch.is_grad_enabled()))
+    return Score(*_ChunkedLoss.apply(states, weight, bias, targets, torch.is_grad_enabled()))
 
 
-def _score_rows(
-    logits: Tensor, wanted: Tensor, exact: torch.dtype, with_gradient: bool, by_bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss and hit. With the gradient, `logits` [m, V] become that, and their sum is added to `by_bias`."""
-    answers, tops, likeliest = logits.gather(1, wanted)[:, 0].to(exact), [], []
-    size = _CACHED_LOGITS * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits)
-    for part, targets in zip(logits.split(max(1, size)), wanted.split(max(1, size)), strict=True):
-        values = part.to(exact)
+def _score_fused(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss and hit, for the compiler. `logits` [m, V] become their gradient."""
+    values = widened(logits)
+    is_target = torch.arange(values.shape[1], device=values.device) == targets[:, None]
+    top = values.amax(1, keepdim=True)
+    margins, log_total = top - values.gather(1, targets[:, None]), (values - top).exp().sum(1, keepdim=True).log()
+    # The exponentials are worked out again. If both passes shared them, they would be stored, in fp32.
+    logits.copy_((values - (top + log_total)).exp() - is_target.to(values.dtype))
+    return (margins + log_total)[:, 0], margins[:, 0] == 0
+
+
+def _score_in_parts(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
+    """The same in the fewest of torch's own operators."""
+    answers, tops, likeliest = widened(logits.gather(1, targets[:, None])[:, 0]), [], []
+    most = PART_LOGITS["cpu"] * torch.get_num_threads() if logits.is_cpu else PART_LOGITS["cuda"]
+    size = max(1, most // logits.shape[1])
+    for part, wanted in zip(logits.split(size), targets[:, None].split(size), strict=True):
+        values = widened(part).contiguous()
         tops.append(values.amax(1))
         likeliest.append(torch.softmax(values, 1, out=values).amax(1))
         if with_gradient:
-            part.copy_(values.scatter_(1, targets, values.gather(1, targets) - 1))
-        if by_bias is not None:
-            by_bias += values.sum(0)
+            part.copy_(values.scatter_(1, wanted, values.gather(1, wanted) - 1))
     margins = torch.cat(tops) - answers
     # By way of the likeliest token, whose probability cannot underflow as the target's can.
     return margins - torch.cat(likeliest).log(), margins == 0
 
 
+def _with_ones(states: Tensor) -> Tensor:
+    """[m, H] to [m, H + 8]. The weight's matmul then also gives the bias's gradient, with no pass of its own."""
+    return torch.cat([states, states.new_ones(len(states), _ALIGNED_COLUMNS)], 1)
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        states: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        dtype: torch.dtype,
-        with_gradient: bool,
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool
     ) -> tuple[Tensor, Tensor]:
-        exact = weight.dtype
-        total, hits = weight.new_zeros(()), torch.empty_like(targets, dtype=torch.bool)
-        by_state, by_weight = torch.empty_like(states), None
-        by_bias = torch.zeros_like(bias) if with_gradient and bias is not None else None
-        states, weight, bias = states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        dtype, words, ctx.weight_dtype = matmul_dtype(weight), len(weight), weight.dtype
+        # Filler words and rows have no part in the softmax. They meet only zeros, and so add to no gradient.
+        states, weight = states.to(dtype), with_rows(weight.to(dtype), aligned_vocabulary(words))
+        bias = None if bias is None else with_rows(bias.to(dtype), len(weight))
         # Equal chunks, as a short last one would stream the whole weight for a few rows.
-        num_chunks = max(
-            1, round(len(targets) / max(256, _CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // len(weight)))
-        )
-        size = max(1, -(-len(targets) // num_chunks))
-        for rows in (slice(start, start + size) for start in range(0, max(1, len(targets)), size)):
-            chunk, wanted = with_usual_rows(states[rows]), targets[rows, None]
-            logits = F.linear(chunk, weight, bias)
-            losses, hits[rows] = _score_rows(logits[: len(wanted)], wanted, exact, with_gradient, by_bias)
-            total += losses.sum()
+        num_chunks = max(1, -(-len(targets) // max(256, CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // words)))
+        losses, hits, by_state, by_weight = [], [], [], None
+        for chunk, wanted in zip(states.tensor_split(num_chunks), targets.tensor_split(num_chunks), strict=True):
+            rows = usual_rows(len(chunk), chunk.device)
+            filled = F.linear(with_rows(chunk, rows), weight, bias)
+            logits = filled[: len(wanted), :words].detach()
+            if with_gradient and is_compiling() and len(wanted) >= FEWEST_ROWS:
+                loss, hit = run_compiled(_score_fused, logits, wanted.clone())
+            else:
+                loss, hit = _score_in_parts(logits, wanted, with_gradient)
+            losses.append(loss.sum())
+            hits.append(hit)
             if with_gradient:
-                by_state[rows] = (logits @ weight)[: len(wanted)]
-                if by_weight is None:
-                    by_weight = (logits.T @ chunk).to(exact)
-                elif dtype == exact:
-                    by_weight.addmm_(logits.T, chunk)
-                else:
-                    by_weight += logits.T @ chunk
-        gradients = [one for one in (by_state, by_weight, by_bias) if one is not None]
-        ctx.gradients = gradients
-        ctx.mark_non_differentiable(hits)
-        return total, hits
+                by_state.append((filled @ weight)[: len(wanted)])
+                part = (filled.T @ with_rows(chunk if bias is None else _with_ones(chunk), rows))[:words]
+                by_weight = part if by_weight is None else widened(by_weight).add_(part)
+            del filled, logits  # Before the next chunk's are made.
+        ctx.gradients = (torch.cat(by_state), by_weight) if with_gradient else None
+        ctx.mark_non_differentiable(all_hits := torch.cat(hits))
+        return torch.stack(losses).sum(), all_hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Taken out of `ctx`: scaling in place spares a copy of [V, H], and must not happen twice.
-        gradients = [gradient.mul_(scale) for gradient in ctx.__dict__.pop("gradients")]
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+        by_state, by_weight = ctx.__dict__.pop("gradients")
+        by_state, width = by_state.mul_(scale), by_state.shape[1]
+        by_bias = widened(by_weight[:, width]) * scale if by_weight.shape[1] > width else None
+        by_weight = by_weight[:, :width].to(torch.promote_types(by_weight.dtype, ctx.weight_dtype))
+        return by_state, by_weight.mul_(scale) if by_weight.is_contiguous() else by_weight * scale, by_bias, None, None

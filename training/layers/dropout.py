@@ -1,24 +1,65 @@
-"""Dropout that is cheap on a CPU."""
+"""Dropout. T = tokens, H = width."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-_LEVELS = 2**16
-
-# An operator of its own, as the compiler cannot trace `random_`.
-_DRAW = "maskwright::random_bits"
-torch.library.define(_DRAW, "(Tensor like) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
-torch.library.impl(_DRAW, "cpu", lambda like: torch.empty_like(like).random_(-(2**63), None))
-torch.library.register_fake(_DRAW, lambda like: torch.empty_like(like))
+_LEVELS = 2**16  # Rates are rounded to a multiple of one over this.
+_MULTIPLIERS = 0x7FEB352D, 0x2C1B3C6D  # Odd, with well-mixed bits.
 
 
 def dropout(states: Tensor, rate: float, training: bool) -> Tensor:
+    """`F.dropout`, but cheap on a CPU."""
     if not (training and rate and states.device.type == "cpu"):
         return F.dropout(states, rate, training)
-    # torch spends a whole serial draw on each element. One 64-bit draw serves four, with the rate rounded to 1/65,536.
-    draws = torch.ops.maskwright.random_bits(torch.empty((states.numel() + 3) // 4, dtype=torch.int64))
-    dropped_levels = min(round(rate * _LEVELS), _LEVELS - 1)
-    # Booleans, and products of two types, would take slower paths.
-    kept = draws.view(torch.int16)[: states.numel()].view(states.shape).ge_(dropped_levels - _LEVELS // 2)
-    return (states * kept.to(states.dtype)).mul_(_LEVELS / (_LEVELS - dropped_levels))
+    return (states * _draw_mask(states, rate).to(states.dtype)).mul_(_scale(rate))
+
+
+class FusedDropout(nn.Module):
+    """Dropout for a compiled region, with the same masks whether that runs compiled or not.
+
+    Outside the region, `draw` takes one random key for each token. Inside, the mask is a hash of that key and the
+    column, so it is never written to memory. A run that began by drawing whole masks has to go on with those: for it,
+    `is_hashed` is off.
+    """
+
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate, self.is_hashed = rate, True
+
+    def draw(self, like: Tensor) -> Tensor | None:
+        """The noise for states like these [T, H]: keys [T, 1], a mask [T, H], or None if nothing is dropped."""
+        if not (self.training and self.rate):
+            return None
+        if self.is_hashed:
+            return torch.randint(2**31 - 1, (len(like), 1), dtype=torch.int32, device=like.device)
+        return _draw_mask(like, self.rate)
+
+    def forward(self, states: Tensor, noise: Tensor | None) -> Tensor:
+        if noise is None:
+            return states
+        kept = self._hash_mask(noise, states.shape[1]) if self.is_hashed else noise
+        # On a CPU, a product of two types would take a slower path.
+        return (states * kept.to(states.dtype)).mul_(_scale(self.rate))
+
+    def _hash_mask(self, keys: Tensor, width: int) -> Tensor:
+        bits = (keys ^ torch.arange(width, dtype=torch.int32, device=keys.device)).mul_(_MULTIPLIERS[0])
+        bits = bits.bitwise_xor_(bits >> 15).mul_(_MULTIPLIERS[1]).bitwise_right_shift_(16)
+        return bits.ge_(_dropped_levels(self.rate) - _LEVELS // 2)
+
+
+def _draw_mask(like: Tensor, rate: float) -> Tensor:
+    """Ones for what is kept, and zeros."""
+    if not like.is_cpu:
+        return torch.native_dropout(torch.empty_like(like), rate, True)[1]
+    # torch spends a whole serial draw on each element. One 64-bit draw serves four.
+    draws = torch.empty((like.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    return draws.view(torch.int16)[: like.numel()].view(like.shape).ge_(_dropped_levels(rate) - _LEVELS // 2)
+
+
+def _dropped_levels(rate: float) -> int:
+    return min(round(rate * _LEVELS), _LEVELS - 1)
+
+
+def _scale(rate: float) -> float:
+    return _LEVELS / (_LEVELS - _dropped_levels(rate))

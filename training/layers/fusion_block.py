@@ -4,7 +4,7 @@ T = tokens, H = their width, L = entity slots, E = their width, F = the feed-for
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch
 from training.layers.attention import attend
-from training.layers.block import ACTIVATIONS, Context, PlainBlock
-from training.layers.dropout import dropout
+from training.layers.block import Context, PlainBlock
+from training.layers.dropout import FusedDropout
+from training.layers.norms import LayerNorm
+from training.layers.regions import region
 from training.layers.visibility import Visibility
 
 
@@ -47,26 +49,29 @@ class EntityLayer(nn.Module):
         # The first slot has no entity. A zero vector there would meet a norm of nothing, whose gradient is 1/√ε.
         self.start = nn.Parameter(torch.empty(1, width)) if layer == config.layers - config.fusion_layers else None
         self.qkv, self.attention_out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.attention_norm = nn.LayerNorm(width, config.norm_eps)
+        self.attention_norm, self.dropout = LayerNorm(width, config.norm_eps), FusedDropout(config.dropout)
         self.ffn_in = nn.Linear(width, config.inner_width * (2 if config.gated else 1), bias=False)
         if layer < config.layers - 1:  # Nothing reads the entities' last states.
-            self.ffn_out, self.ffn_norm = nn.Linear(config.inner_width, width), nn.LayerNorm(width, config.norm_eps)
+            self.ffn_out, self.ffn_norm = nn.Linear(config.inner_width, width), LayerNorm(width, config.norm_eps)
 
-    def forward(self, entities: Tensor, slots: Slots) -> Tensor:
-        """[L, E] to [L, E]."""
+    def forward(self, entities: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
+        """[L, E] to the same, and to what they add to their tokens' feed-forward layer, [L, F]."""
         if self.start is not None:
-            entities = torch.where(slots.is_first[:, None], self.start, entities)
+            entities = torch.where(slots.is_first[:, None], self.start.to(entities.dtype), entities)
         query, key, value = self.qkv(entities).unflatten(1, (3, self.config.entity_shape[1], -1)).unbind(1)
         rate = self.config.attention_dropout if self.training else 0.0
         mixed = attend(query, key, value, slots.visibility.of_tokens(None), rate).flatten(1)
-        return self._join(self.attention_norm, entities, self.attention_out(mixed))
+        return self._add_attention(entities, mixed, self.dropout.draw(mixed))
 
-    def take_back(self, entities: Tensor, fused: Tensor) -> Tensor:
+    @region
+    def _add_attention(self, entities: Tensor, mixed: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        entities = self.attention_norm(entities + self.dropout(self.attention_out(mixed), noise))
+        return entities, self.ffn_in(entities)
+
+    @region
+    def take_back(self, entities: Tensor, fused: Tensor, noise: Tensor | None) -> Tensor:
         """`fused` is [L, F]."""
-        return self._join(self.ffn_norm, entities, self.ffn_out(fused))
-
-    def _join(self, norm: nn.Module, entities: Tensor, branch: Tensor) -> Tensor:
-        return norm(entities + dropout(branch, self.config.dropout, self.training))
+        return self.ffn_norm(entities + self.dropout(self.ffn_out(fused), noise))
 
 
 class FusionBlock(PlainBlock):
@@ -80,25 +85,27 @@ class FusionBlock(PlainBlock):
         self, states: Tensor, entities: Tensor, slots: Slots, context: Context, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """[T, H] and [L, E] to the same. The last block may give only the rows `wanted`."""
-        mixed = self._attend_wanted(self._enter(self.attention_norm, states), context, wanted)
-        entities = self.entities(entities, slots)
-        if wanted is None:
-            states = self._join(self.attention_norm, states, self.attention_out(mixed))
-            inner = self.ffn_in(self._enter(self.ffn_norm, states))
-            inner = inner.index_add(0, slots.tokens, self.entities.ffn_in(entities))
-        else:
-            by_token = entities.new_zeros(len(states), entities.shape[1]).index_copy(0, slots.tokens, entities)
-            states = self._join(self.attention_norm, states.index_select(0, wanted), self.attention_out(mixed))
-            inner = self.ffn_in(self._enter(self.ffn_norm, states))
-            inner = inner + self.entities.ffn_in(by_token.index_select(0, wanted))
-        fused = self._activate(inner)
-        if self.layer < self.config.layers - 1:
-            entities = self.entities.take_back(entities, fused.index_select(0, slots.tokens))
-        return self._join(self.ffn_norm, states, self.ffn_out(fused)), entities
+        mixed = self._attend_wanted(states, context, wanted)
+        entities, offered = self.entities(entities, slots)
+        offered = offered.new_zeros(len(states), offered.shape[1]).index_copy_(0, slots.tokens, offered)
+        if wanted is not None:
+            states, offered = states.index_select(0, wanted), offered.index_select(0, wanted)
+        noise = self.dropout.draw(mixed)
+        if self.layer == self.config.layers - 1:
+            return self._fuse_last(states, mixed, offered, noise, self.dropout.draw(mixed)), entities
+        entity_noise = self.dropout.draw(mixed.new_empty(entities.shape))
+        states, fused = self._fuse(states, mixed, offered, noise, self.dropout.draw(mixed))
+        return states, self.entities.take_back(entities, fused.index_select(0, slots.tokens), entity_noise)
 
-    def _activate(self, inner: Tensor) -> Tensor:
-        activate = ACTIVATIONS[self.config.activation]
-        if not self.config.gated:
-            return activate(inner)
-        inner, gate = inner.chunk(2, -1)
-        return activate(inner) * gate
+    @region
+    def _fuse(
+        self, states: Tensor, mixed: Tensor, offered: Tensor, noise: Tensor | None, ffn_noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The block's output, and the inner states [T, F] in which the entities' offers have joined the tokens'."""
+        states = self._add_attention(states, mixed, noise)
+        fused = self._activate(self.ffn_in(self._enter(self.ffn_norm, states)) + offered)
+        return self._join(self.ffn_norm, states, self.ffn_out(fused), ffn_noise), fused
+
+    @region
+    def _fuse_last(self, *inputs: Any) -> Tensor:
+        return self._fuse(*inputs)[0]

@@ -18,11 +18,11 @@ def _in_groups(rows: Tensor, size: int) -> Tensor:
 
 
 class _LongBlock(PlainBlock):
-    def _project(self, states: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+    def _project_rows(self, states: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         """Queries [R, S, A, D], and keys and values that start with the cached ones."""
         visibility = context.visibility
         assert not visibility.past or visibility.grid.shape[1] == 1, "a cache grows by one token at a time"
-        query, key, value = self._by_heads(visibility.grid.pad(self.qkv(states)))
+        query, key, value = map(visibility.grid.pad, self._project(states, None))
         return query, *(context.cache.extend(self, key, value) if context.cache else (key, value))
 
     def _attend_rows(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
@@ -36,7 +36,7 @@ class BlockLocalBlock(_LongBlock):
     """A token sees those before it in its own block of the sequence."""
 
     def _attend(self, states: Tensor, context: Context) -> Tensor:
-        query, key, value = self._project(states, context)
+        query, key, value = self._project_rows(states, context)
         (rows, length), past, size = query.shape[:2], context.visibility.past, self.config.block_size or 0
         if past:
             start = past // size * size
@@ -59,7 +59,7 @@ class CompressedBlock(_LongBlock):
         self.compress_value = nn.Linear(self.factor * config.width, config.width, config.bias)
 
     def _attend(self, states: Tensor, context: Context) -> Tensor:
-        query, key, value = self._project(states, context)
+        query, key, value = self._project_rows(states, context)
         key, value = self._slots(key, value, context)
         if context.visibility.past:
             mixed = self._attend_rows(query, key, value, context)

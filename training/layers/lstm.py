@@ -71,6 +71,7 @@ class Lstm(nn.Module):
         holding = F.pad(weight.new_full((self.cells,), _SHUT), (0, 2 * self.cells))
         holding = torch.cat([-holding[: self.cells], holding])
         weights = [torch.cat([self.input_weight, holding[:, None]], 1), weight, self.bias, torch.zeros_like(holding)]
+        weights = [one.float() for one in weights]
         inputs = torch.cat([rows.float(), is_padding[..., None].float()], 2)
         # Most CPUs have no 16-bit kernel, and for bf16 autocast gives cuDNN fp16, in which unscaled gradients vanish.
         # cuDNN would also warn that it copies the weights, which are new at each step.

@@ -16,15 +16,14 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
-class Rotation:
-    """Rotary positions, pairing each feature with the one half a head further on."""
+def rotation(positions: Tensor, head_width: int, base: float) -> Tensor:
+    """[T] to what `rotate` takes, [T, 2, D / 2]: the cosines and the sines."""
+    angles = _angles(positions, head_width, base)
+    return torch.stack([angles.cos(), angles.sin()], 1)
 
-    def __init__(self, positions: Tensor, head_width: int, base: float) -> None:
-        angles = _angles(positions, head_width, base)[:, None]  # [T, 1, D / 2]
-        cos, sin = angles.cos(), angles.sin()
-        self._cos, self._sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
-    def __call__(self, states: Tensor) -> Tensor:
-        """[T, A, D], rotated in fp32."""
-        swapped = states.roll(states.shape[-1] // 2, -1)
-        return torch.addcmul(states * self._cos, swapped, self._sin).to(states.dtype)
+def rotate(states: Tensor, rotation: Tensor) -> Tensor:
+    """Rotary positions for [T, A, D], in fp32. Each feature is paired with the one half a head further on."""
+    halves, (cos, sin) = states.unflatten(2, (2, -1)), rotation[:, None, :, None].unbind(2)
+    signs = torch.arange(-1, 2, 2, device=states.device)[:, None]
+    return torch.addcmul(halves * cos, halves.flip(2), sin * signs).flatten(2).to(states.dtype)

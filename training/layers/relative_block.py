@@ -3,6 +3,8 @@
 T = tokens, M = targets, R = rows, Q = queries and K = keys in a row, P = distances, A = heads, D = head width.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +12,7 @@ from pipeline.config.model import TransformerConfig
 from training.layers.attention import attend
 from training.layers.block import Block, Context, projection
 from training.layers.distances import Stream
+from training.layers.regions import region
 
 
 class RelativeBlock(Block):
@@ -29,6 +32,8 @@ class RelativeBlock(Block):
     def _attend(self, states: Tensor, context: Context, content_too: bool = True) -> Tensor:
         distances, grid, tokens = context.distances, context.visibility.grid, len(context.visibility.batch.input_ids)
         assert distances is not None
+        if self.config.norm == "pre":  # The memory keeps what the norm gives.
+            states = self._normalise(states)
         content = grid.pad(states[:tokens])
         key, value = self._by_heads(
             self.key_value(context.memory.exchange(self.layer, content) if context.memory else content)
@@ -36,11 +41,13 @@ class RelativeBlock(Block):
         if context.cache:
             key, value = context.cache.extend(self, key, value)
         by_distance = distances.by_row(*self._by_heads(self.distance(distances.table) * self.config.head_width**-0.5))
-        (query,) = self._by_heads(self.query(states if content_too else states[tokens:]))
-        streams = [(query[:tokens], distances.of_content(self.reach, query.dtype))] if content_too else []
+        queries, mixed = self._queries(states if content_too else states[tokens:]), []
+        if content_too:
+            stream = distances.of_content(self.reach, key.dtype)
+            mixed.append(self._mix([part[:tokens] for part in queries], key, value, by_distance, stream))
+            queries = tuple(part[tokens:] for part in queries)
         if context.has_query_stream:
-            streams.append((query[tokens:] if content_too else query, distances.of_targets(query.dtype)))
-        mixed = [self._mix(part, key, value, by_distance, stream) for part, stream in streams]
+            mixed.append(self._mix(queries, key, value, by_distance, distances.of_targets(key.dtype)))
         return torch.cat(mixed).flatten(1)
 
     def _attend_wanted(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
@@ -48,17 +55,32 @@ class RelativeBlock(Block):
             return self._attend(states, context, content_too=False)
         return super()._attend_wanted(states, context, wanted)
 
-    def _mix(self, query: Tensor, key: Tensor, value: Tensor, by_distance: Tensor, stream: Stream) -> Tensor:
-        """`query` is [n, A, D], `key` and `value` [R, K, A, D], and `by_distance` [R or 1, A, P, D]."""
-        grid, (_, heads, width) = stream.pattern.queries, query.shape
+    @region
+    def _normalise(self, states: Tensor) -> Tensor:
+        return self.attention_norm(states)
+
+    @region
+    def _queries(self, states: Tensor) -> tuple[Tensor, ...]:
+        """[n, A, D] for content and for distances, and with relative segments the score [n, A] for another segment."""
+        (query,) = self._by_heads(self.query(states))
+        heads, width = self.config.heads, self.config.head_width
 
         def biased(bias: Tensor) -> Tensor:
             return query + bias.view(heads, width).to(query.dtype)
 
-        bias = stream.score(grid.pad(biased(self.distance_bias)), by_distance)
+        queries = biased(self.content_bias), biased(self.distance_bias)
+        if not self.config.relative_segments:
+            return queries
+        # A softmax feels only the difference between the two scores.
+        gap = (self.segment_keys[1] - self.segment_keys[0]).view(heads, width) * width**-0.5
+        return *queries, (biased(self.segment_bias) * gap.to(query.dtype)).sum(-1).to(query.dtype)
+
+    def _mix(
+        self, queries: Sequence[Tensor], key: Tensor, value: Tensor, by_distance: Tensor, stream: Stream
+    ) -> Tensor:
+        """`key` and `value` are [R, K, A, D], and `by_distance` [R or 1, A, P, D]."""
+        grid, (content_query, distance_query, *penalty) = stream.pattern.queries, queries
+        bias = stream.score(grid.pad(distance_query), by_distance)
         if stream.other_segment is not None:
-            # A softmax feels only the difference between the two scores.
-            gap = (self.segment_keys[1] - self.segment_keys[0]).view(heads, width) * width**-0.5
-            penalty = grid.pad((biased(self.segment_bias) * gap.to(query.dtype)).sum(-1).to(bias.dtype))
-            bias = bias + penalty.transpose(1, 2)[..., None] * stream.other_segment
-        return attend(biased(self.content_bias), key, value, stream.pattern, self._attention_dropout, bias)
+            bias = torch.addcmul(bias, grid.pad(*penalty).transpose(1, 2)[..., None], stream.other_segment)
+        return attend(content_query, key, value, stream.pattern, self._attention_dropout, bias)

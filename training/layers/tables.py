@@ -35,7 +35,8 @@ class _BagSums(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         ids, sizes, weights = ctx.saved_tensors
         order = ids.int().argsort(stable=True)
-        bags, uses = torch.repeat_interleave(sizes, output_size=len(ids))[order], ids.bincount(minlength=ctx.num_rows)
+        bags = torch.repeat_interleave(sizes, output_size=len(ids))[order]
+        uses = ids.new_zeros(ctx.num_rows).scatter_add_(0, ids, torch.ones_like(ids))  # bincount would wait for a GPU.
         return _sums(gradient.contiguous(), bags, uses, None if weights is None else weights[order]), None, None, None
 
 

@@ -1,7 +1,7 @@
 """Who sees whom. T = tokens, R = rows, S = longest row, Q = queries and K = keys in a row, N = sequences."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -48,6 +48,7 @@ class Pattern:
     last: Tensor  # [R, Q]
     levels: tuple[Tensor, Tensor] | None = None  # [R, Q] and [R, K]
     may_see_nothing: bool = False  # Such a query's result is zero.
+    is_causal: bool = False  # Whether a query sees all of its sequence before it, and no more. MFU counts the rest too.
     # The same in fewer words, where that can be had.
     sequences: Sequences | None = None
     sees: Literal["all", "earlier"] | None = None
@@ -95,16 +96,17 @@ class Visibility:
         last = places if self.causal else places + grid.pad(offsets[following] - 1 - indices)
         if reach is not None:
             first, last = first.maximum(places - reach), last.minimum(places + reach)
+        pattern = Pattern(grid, self._keys, first, last, is_causal=self.causal and reach is None)
         if batch.levels is not None:
-            return Pattern(grid, self._keys, first, last, (grid.pad(batch.levels), self._key_levels))
+            return replace(pattern, levels=(grid.pad(batch.levels), self._key_levels))
         if past:
-            return Pattern(grid, self._keys, first, last)
+            return pattern
         side = -1 if reach is None else reach
         sequences = Sequences(offsets, batch.longest_row, (side, 0 if self.causal else side))
         is_bare = reach is None and len(offsets) == len(batch.row_offsets)
         if is_bare and self.causal:  # Padding comes last, so no token sees it.
-            return Pattern(grid, grid, first, last, sequences=sequences, sees="earlier")
-        return Pattern(grid, grid, first, last, sequences=sequences, sees="all" if is_bare and grid.is_full else None)
+            return replace(pattern, sequences=sequences, sees="earlier")
+        return replace(pattern, sequences=sequences, sees="all" if is_bare and grid.is_full else None)
 
     @once
     def of_targets(self) -> Pattern:
@@ -130,7 +132,7 @@ class Visibility:
         if queries < keys:
             return Pattern(grid, Grid.full(rows, keys, self._device), torch.zeros_like(last), last)
         sequences = Sequences(torch.arange(rows + 1, dtype=torch.int32, device=self._device) * keys, keys, (-1, 0))
-        return Pattern(grid, grid, torch.zeros_like(last), last, sequences=sequences, sees="earlier")
+        return Pattern(grid, grid, torch.zeros_like(last), last, is_causal=True, sequences=sequences, sees="earlier")
 
     @cached_property
     def _key_levels(self) -> Tensor:

@@ -18,8 +18,10 @@ from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS, Context
 from training.layers.cross_entropy import Score
-from training.layers.dropout import dropout
 from training.layers.fusion_block import FusionBlock, Slots
+from training.layers.norms import LayerNorm
+from training.layers.precision import as_residual_stream
+from training.layers.regions import region
 from training.layers.state import Carried
 from training.layers.visibility import Visibility
 from training.models.masked_lm import MaskedLM
@@ -45,12 +47,12 @@ class FusionTransformer(Transformer):
     ) -> Tensor:
         """Text that comes with no links, as a task's does, has only the first slot of each sequence."""
         assert all(other is None for other in others.values()), "it has no memory, cache or decoder"
-        states = dropout(self._embed(batch, self.tokens(batch.input_ids)), self.config.dropout, self.training)
+        states = self._first_states(batch)
         if (inputs := batch.extras.get("entity_inputs")) is None:
             positions = batch.input_ids.new_zeros(len(batch.sequence_offsets) - 1)
             entities = states.new_zeros(len(positions), self.config.entity_shape[0])
         else:
-            positions, entities = inputs[:, 0], self.vectors_of(inputs[:, 1])
+            positions, entities = inputs[:, 0], as_residual_stream(self.vectors_of(inputs[:, 1]))
         slots, context = Slots.at(positions, batch), Context(Visibility(batch), self._rotations(batch))
         for block in self.blocks:
             if layers is not None:
@@ -59,7 +61,7 @@ class FusionTransformer(Transformer):
                 states, entities = block(states, entities, slots, context, wanted if block is self.blocks[-1] else None)
             else:
                 states = block(states, context, None)
-        return self.final_norm(states)
+        return self._last_states(states)
 
 
 class EntityHead(nn.Module):
@@ -70,9 +72,10 @@ class EntityHead(nn.Module):
     def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
         self.activate, width = ACTIVATIONS[config.activation], config.entity_shape[0]
-        self.dense, self.norm = nn.Linear(config.width, width), nn.LayerNorm(width, config.norm_eps)
+        self.dense, self.norm = nn.Linear(config.width, width), LayerNorm(width, config.norm_eps)
         self.register_buffer("table_hash", torch.zeros(1, dtype=torch.int64))  # of the table that it has learned
 
+    @region
     def forward(self, states: Tensor) -> Tensor:
         return self.norm(self.activate(self.dense(states)))
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from training.data.batch import Batch
+from training.data.batch import Batch, send
 from training.layers.cross_entropy import Score, vocabulary_loss
 from training.layers.state import Cache, Carried
 from training.models.base import Model
@@ -42,7 +42,7 @@ class LanguageModel(Model):
         return {self.TERM: self.score_targets(self.target_states(batch, carried), batch)}
 
     def score_targets(self, states: Tensor, batch: Batch) -> Score:
-        score = self.token_loss(states, batch.target_ids)
+        score = self.token_loss(states, batch.on_host.target_ids)
         if batch.shown is None:
             return score
         return score._replace(guesses=self.token_logits(states[batch.shown]).argmax(1))
@@ -52,7 +52,8 @@ class LanguageModel(Model):
         return self.token_logits(self.target_states(batch, carried, cache))
 
     def token_loss(self, states: Tensor, targets: Tensor) -> Score:
-        return vocabulary_loss(states, self.embeddings, self.vocabulary_bias, targets)
+        """`targets` [M] are on the host, where adaptive softmax sorts them into its clusters."""
+        return vocabulary_loss(states, self.embeddings, self.vocabulary_bias, send(targets, states.device))
 
     def token_logits(self, states: Tensor) -> Tensor:
         return F.linear(states, self.embeddings, self.vocabulary_bias)

@@ -10,9 +10,12 @@ from pipeline.config.schema import Config
 from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.masking import BOUNDARY_REACH
 from training.data.batch import Batch
-from training.layers.block import ACTIVATIONS, layer_norm
+from training.layers.block import ACTIVATIONS
 from training.layers.cross_entropy import Score, vocabulary_loss
+from training.layers.embedding import Embedding
 from training.layers.linear import TokenLinear
+from training.layers.norms import layer_norm
+from training.layers.regions import region
 from training.layers.state import Cache, Carried, Memory
 from training.models.transformer_lm import TransformerLM
 
@@ -29,16 +32,19 @@ class BoundaryHead(nn.Module):
     def __init__(self, config: TransformerConfig, vocab_size: int) -> None:
         super().__init__()
         self.activate = ACTIVATIONS[config.activation]
-        self.offsets = nn.Embedding(BOUNDARY_REACH, _OFFSET_WIDTH)
+        self.offsets = Embedding(BOUNDARY_REACH, _OFFSET_WIDTH)
         self.first, self.first_norm = nn.Linear(2 * config.width + _OFFSET_WIDTH, config.width), layer_norm(config)
         self.second, self.second_norm = nn.Linear(config.width, config.width), layer_norm(config)
         self.vocabulary_bias = nn.Parameter(torch.zeros(vocab_size))
 
     def forward(self, sides: Tensor, offsets: Tensor, embeddings: Tensor, targets: Tensor) -> Score:
         """`sides` is [n, 2 × H], and `offsets` and `targets` are [n]."""
+        return vocabulary_loss(self._transform(sides, offsets), embeddings, self.vocabulary_bias, targets)
+
+    @region
+    def _transform(self, sides: Tensor, offsets: Tensor) -> Tensor:
         states = self.first_norm(self.activate(self.first(torch.cat([sides, self.offsets(offsets)], 1))))
-        states = self.second_norm(self.activate(self.second(states)))
-        return vocabulary_loss(states, embeddings, self.vocabulary_bias, targets)
+        return self.second_norm(self.activate(self.second(states)))
 
 
 class MaskedLM(TransformerLM):
@@ -90,6 +96,7 @@ class MaskedLM(TransformerLM):
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
         return self._transform(self.encoder(batch, batch.target_indices, cache=cache))
 
+    @region
     def _transform(self, states: Tensor) -> Tensor:
         return self.head_norm(ACTIVATIONS[self.encoder.config.activation](self.head_dense(states)))
 

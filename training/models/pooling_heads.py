@@ -33,7 +33,7 @@ class GroupedBatchNorm(nn.Module):
         """`states` is [M, H], and `groups` [M]."""
         states = states.float()
         if self.training:
-            sizes = groups.bincount(minlength=num_groups)[groups, None]
+            sizes = groups.new_zeros(num_groups).index_add_(0, groups, torch.ones_like(groups))[groups, None]
 
             def mean_of(values: Tensor) -> Tensor:
                 return values.new_zeros(num_groups, values.shape[1]).index_add(0, groups, values)[groups] / sizes
@@ -48,9 +48,11 @@ class GroupedBatchNorm(nn.Module):
     def after_step(self, add_up: Callable[[Tensor], Tensor]) -> None:
         sums = add_up(sum(self._sums, self.moments.new_zeros(3, self.moments.shape[1]).double()))
         self._sums.clear()
-        if (moments := (sums[:2] / sums[2]).float()).isfinite().all():  # Not so in a step for another head.
-            self.steps += 1
-            self.moments.lerp_(moments, (1 / self.steps).clamp(min=_MOMENTUM))
+        moments = (sums[:2] / sums[2]).float()
+        is_measured = moments.isfinite().all()  # Not so in a step for another head.
+        self.steps += is_measured
+        moved = self.moments.lerp(moments, (1 / self.steps).clamp(min=_MOMENTUM))
+        self.moments.copy_(torch.where(is_measured, moved, self.moments))
 
 
 class PoolingHead(nn.Module):

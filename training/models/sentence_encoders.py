@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from pipeline.config.sentences import SentenceEncoderConfig
 from training.data.batch import Batch
 from training.layers.dropout import dropout
+from training.layers.embedding import Embedding
 from training.layers.gru import Gru
 from training.layers.lstm import Lstm, reverse_rows
 from training.layers.visibility import Grid
@@ -21,7 +22,7 @@ _BIGRAM_FACTOR = 1_000_003
 
 
 def word_table(rows: int, width: int) -> nn.Embedding:
-    table = nn.Embedding(rows, width)
+    table = Embedding(rows, width)
     nn.init.normal_(table.weight, std=_WORD_STD)
     return table
 

@@ -10,9 +10,11 @@ from pipeline.config.tasks import POOLED, Task
 from pipeline.marks import SPECIAL
 from pipeline.tasks.examples import END, START
 from training.data.batch import Batch
-from training.layers.block import ACTIVATIONS, layer_norm
+from training.layers.block import ACTIVATIONS
 from training.layers.cross_entropy import Score
-from training.layers.dropout import dropout
+from training.layers.dropout import FusedDropout, dropout
+from training.layers.norms import layer_norm
+from training.layers.regions import region
 from training.layers.visibility import Grid
 
 _STEP_DROPOUT = 0.1
@@ -28,7 +30,7 @@ class Head(nn.Module):
             isinstance(config.objective, NextTokenObjective),
             config.finetune.features,
         )
-        self.task, self.dropout = task, model.dropout
+        self.task, self.dropout = task, FusedDropout(model.dropout)
         is_modern = isinstance(config.objective, MaskedObjective) and config.transformer.norm == "pre" and not is_frozen
         self.activate = ACTIVATIONS[config.transformer.activation] if is_modern else torch.tanh
         has_dense = is_modern or is_frozen or (task.task in POOLED and not is_causal)
@@ -39,11 +41,15 @@ class Head(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         """[M, H] to [M, C], or for both orders [M / 2, C]."""
+        outputs = self._answer(states, self.dropout.draw(states))
+        return outputs.view(-1, 2, outputs.shape[1]).sum(1) if self.task.both_orders is True else outputs
+
+    @region
+    def _answer(self, states: Tensor, noise: Tensor | None) -> Tensor:
         if self.dense is not None:
             states = self.activate(self.dense(states))
             states = states if self.norm is None else self.norm(states)
-        outputs = self.out(dropout(states, self.dropout, self.training)).float()
-        return outputs.view(-1, 2, outputs.shape[1]).sum(1) if self.task.both_orders is True else outputs
+        return self.out(self.dropout(states, noise)).float()
 
 
 class AnswerNetwork(nn.Module):

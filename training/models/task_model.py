@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import Config
 from pipeline.config.tasks import POOLED
-from training.data.batch import Batch
+from training.data.batch import Batch, send
 from training.layers.cross_entropy import Score
 from training.layers.state import Carried
 from training.models.base import Model
@@ -93,11 +93,11 @@ class TaskModel(Model):
     def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
         task, term = self.tasks[batch.task], self.terms[batch.task]
         if task.task == "seq2seq":
-            return {term: self.lm.token_loss(self.lm.target_states(batch), batch.target_ids)}
+            return {term: self.lm.token_loss(self.lm.target_states(batch), batch.on_host.target_ids)}
         if not (self._adds_own_loss(batch) or self.settings.lm_only):
             return {term: score_outputs(task, self.outputs(batch), batch)}
-        states, followed = self.lm.states(batch.by_sequence()), _followed(batch)
-        own = self.lm.token_loss(states[followed], batch.input_ids[followed + 1])
+        states, followed = self.lm.states(batch.by_sequence()), _followed(batch.on_host)
+        own = self.lm.token_loss(states[send(followed, states.device)], batch.on_host.input_ids[followed + 1])
         if self.settings.lm_only:
             return {"lm_loss": own}
         return {

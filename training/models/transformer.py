@@ -5,11 +5,15 @@ from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch
-from training.layers.block import Block, Context, DecoderBlock, PlainBlock, Source, layer_norm
+from training.layers.block import Block, Context, DecoderBlock, PlainBlock, Source
 from training.layers.distances import Distances
-from training.layers.dropout import dropout
+from training.layers.dropout import FusedDropout
+from training.layers.embedding import Embedding
 from training.layers.long_blocks import BlockLocalBlock, CompressedBlock
-from training.layers.positions import Rotation, sinusoids
+from training.layers.norms import layer_norm
+from training.layers.positions import rotation, sinusoids
+from training.layers.precision import as_residual_stream, widened
+from training.layers.regions import region
 from training.layers.relative_block import RelativeBlock
 from training.layers.state import Cache, Memory
 from training.layers.visibility import Visibility
@@ -31,14 +35,15 @@ class Transformer(nn.Module):
         self.config, self.causal = config, causal
         self.farthest = config.memory + context - 1
         if vocab_size:
-            self.tokens = nn.Embedding(vocab_size, config.width)
+            self.tokens = Embedding(vocab_size, config.width)
             blocks = [block_type(config, layer)(config, layer) for layer in range(config.layers)]
         else:
             blocks = [DecoderBlock(config, layer) for layer in range(config.decoder_layers or config.layers)]
-        self.positions = nn.Embedding(context, config.width) if config.positions == "learned" else None
-        self.segments = nn.Embedding(config.segments, config.width) if config.segments else None
-        self.tasks = nn.Embedding(config.task_types, config.width) if config.task_types else None
+        self.positions = Embedding(context, config.width) if config.positions == "learned" else None
+        self.segments = Embedding(config.segments, config.width) if config.segments else None
+        self.tasks = Embedding(config.task_types, config.width) if config.task_types else None
         self.embedding_norm = layer_norm(config) if config.embedding_norm else nn.Identity()
+        self.dropout = FusedDropout(config.dropout)
         self.blocks = nn.ModuleList(blocks)
         self.final_norm = layer_norm(config) if config.norm == "pre" else nn.Identity()
 
@@ -59,11 +64,9 @@ class Transformer(nn.Module):
         `queries` [M, H] starts a query stream with a state for each target, and its final states are then the result.
         `layers` is given each block's input.
         """
-        states = self._embed(batch, self.tokens(batch.input_ids) if vectors is None else vectors)
+        states = self._first_states(batch, vectors, queries)
         if queries is not None:
-            wanted = len(states) + torch.arange(len(queries), device=states.device)
-            states = torch.cat([states, queries])
-        states = dropout(states, self.config.dropout, self.training)
+            wanted = torch.arange(len(batch.input_ids), len(states), device=states.device)
         past = memory.length if memory else cache.length(self.blocks[0]) if cache else 0
         visibility = Visibility(batch, self.causal, past)
         context = Context(
@@ -73,26 +76,56 @@ class Transformer(nn.Module):
             if layers is not None:
                 layers.append(states)
             states = block(states, context, wanted if block is self.blocks[-1] else None)
-        return self.final_norm(states)
+        return self._last_states(states)
 
-    def _embed(self, batch: Batch, states: Tensor) -> Tensor:
-        config = self.config
+    def _first_states(self, batch: Batch, vectors: Tensor | None = None, queries: Tensor | None = None) -> Tensor:
+        """The first block's input: [T, H], or [T + M, H] with a query stream."""
+        tokens = len(batch.input_ids)
+        rows = tokens if queries is None else tokens + len(queries)
+        noise = self.dropout.draw(torch.empty((), device=batch.input_ids.device).expand(rows, self.config.width))
+        task_ids = None
+        if self.tasks is not None:  # Text that comes with no task has the first, as in transformers.
+            task_ids = batch.extras.get("task_type_ids", torch.zeros_like(batch.segment_ids))
+        ids = batch.input_ids, batch.positions, batch.segment_ids, task_ids
+        if queries is None:
+            return self._embed(vectors, *ids, noise)
+        noise, query_noise = (None, None) if noise is None else (noise[:tokens].clone(), noise[tokens:])
+        return torch.cat([self._embed(vectors, *ids, noise), as_residual_stream(self.dropout(queries, query_noise))])
+
+    @region
+    def _embed(
+        self,
+        vectors: Tensor | None,
+        ids: Tensor,
+        positions: Tensor,
+        segment_ids: Tensor,
+        task_ids: Tensor | None,
+        noise: Tensor | None,
+    ) -> Tensor:
+        config, states = self.config, widened(self.tokens(ids) if vectors is None else vectors)
         if config.scale_embeddings:
             states = states * config.width**0.5
         if self.positions is not None:
-            states = states + self.positions(batch.positions)
+            states = states + self.positions(positions)
         if config.positions == "sinusoidal":
-            states = states + sinusoids(batch.positions, config.width)
+            states = states + sinusoids(positions, config.width)
         if self.segments is not None:
-            states = states + self.segments(batch.segment_ids)
-        if self.tasks is not None:  # Text that comes with no task has the first, as in transformers.
-            states = states + self.tasks(batch.extras.get("task_type_ids", torch.zeros_like(batch.segment_ids)))
-        return self.embedding_norm(states)
+            states = states + self.segments(segment_ids)
+        if self.tasks is not None:
+            states = states + self.tasks(task_ids)
+        return as_residual_stream(self.dropout(self.embedding_norm(states), noise))
 
-    def _rotations(self, batch: Batch) -> dict[bool, Rotation]:
+    def _last_states(self, states: Tensor) -> Tensor:
+        return self._normalise(states) if self.config.norm == "pre" else states
+
+    @region
+    def _normalise(self, states: Tensor) -> Tensor:
+        return self.final_norm(states)
+
+    def _rotations(self, batch: Batch) -> dict[bool, Tensor]:
         config = self.config
         kinds = {config.is_local(layer) for layer in range(config.layers) if config.positions == "rotary"}
-        return {local: Rotation(batch.positions, config.head_width, config.rotary_base_of(local)) for local in kinds}
+        return {local: rotation(batch.positions, config.head_width, config.rotary_base_of(local)) for local in kinds}
 
     def _distances(self, visibility: Visibility) -> Distances | None:
         config = self.config

@@ -1,19 +1,20 @@
 """How much of the hardware a run uses."""
 
-import math
 import resource
 import sys
 import time
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+import torch.distributed as dist
 
 from training.data.batch import Batch
 from training.devices import DTYPES
+from training.layers.attention import Call, rehearsal
 from training.layers.state import Carried
+from training.monitoring.flops import model_flops
 
 if TYPE_CHECKING:
     from training.engine import Engine
@@ -29,36 +30,18 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def peak_tokens_per_second(engine: "Engine", batch: Batch) -> float:
-    """The speed at which MFU would be 1. Called on all processes."""
-    carried = Carried()
-    for _ in range(-(-engine.config.model.memory // (engine.config.data.seq_len // 2))):
-        engine.score(replace(batch, continues=True), carried)  # Fills the memory.
-    # The compiler would give up for good on a function that it first met under the counter.
-    with torch.compiler.set_stance("force_eager"), count_flops() as counter:
-        engine.score(replace(batch, continues=True), carried)
-    flops = max(1, counter.get_total_flops())  # Tables of vectors may have no product to count.
-    per_token = 3 * flops / len(batch.input_ids)  # The backward pass costs two forward ones.
-    return engine.layout.processes * peak_flops(engine.device, engine.layout.precision) / per_token
-
-
-def count_flops() -> FlopCounterMode:
-    def attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-        return sdpa_flop_count(query, key, value)
-
-    def lstm(inputs: Any, input_weight: Any, state_weight: Any, *_: Any, **__: Any) -> int:
-        return 2 * math.prod(inputs[:2]) * (math.prod(input_weight) + math.prod(state_weight))
-
-    unknown_to_torch = {
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention,
-        torch.ops.aten.mkldnn_rnn_layer: lstm,
-        torch.ops.aten._cudnn_rnn: lambda inputs, weights, *_, **__: lstm(inputs, *weights[:2]),
-        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, *rest, **__: (
-            2 * attention(*rest)
-        ),
-        torch.ops.aten.mkldnn_rnn_layer_backward: lambda *shapes, **_: 2 * lstm(*shapes),
-    }
-    return FlopCounterMode(display=False, custom_mapping=unknown_to_torch)
+def rehearse(engine: "Engine", batch: Batch) -> tuple[float, list[Call]]:
+    """The speed in tokens a second at which MFU would be 1, and the calls of attention. Called on all processes."""
+    batch, carried = replace(batch, continues=True), Carried()
+    with rehearsal(skips=True):
+        for _ in range(-(-engine.config.model.memory // (engine.config.data.seq_len // 2))):
+            engine.score(batch, carried)  # Fills the memory.
+    with model_flops(engine.model, batch) as flops:
+        engine.score(batch, carried)
+    totals = torch.tensor([flops.total, len(batch.input_ids)], dtype=torch.float64, device=engine.device)
+    dist.all_reduce(totals)
+    per_token = max(1, float(totals[0])) / float(totals[1])  # Tables of vectors may have no matmul to count.
+    return engine.layout.processes * peak_flops(engine.device, engine.layout.precision) / per_token, flops.calls
 
 
 @cache

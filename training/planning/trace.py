@@ -7,7 +7,7 @@ import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,14 @@ from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.data.loader import Loader, count_tokens
-from training.devices import DTYPES
+from training.devices import DTYPES, has_bf16_weights
+from training.layers.attention import rehearsal
 from training.layers.block import Block
 from training.layers.state import Carried
 from training.layout import Layout
 from training.models import build_model, with_task_heads
 from training.models.base import Model
-from training.monitoring.utilisation import count_flops
+from training.monitoring.flops import count_flops
 from training.optimizer import MOMENTS
 
 _STEPS_TO_LOOK_AT = 32
@@ -47,6 +48,7 @@ class Weights:
     largest: int
     muon_flops: int  # in a step
     grows: bool  # with the corpus
+    have_bf16_copies: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Pass:
     peak: int  # Most bytes alive at once, without the gradients that are complete.
     carried: int  # Bytes that are kept for the next step.
 
+    def times(self, factor: float) -> Self:
+        """For a micro-batch that is so much larger."""
+        sizes: dict[str, Any] = {name: getattr(self, name) * factor for name in ("tokens", "flops", "traffic")}
+        return replace(self, peak=round(self.peak * factor), carried=round(self.carried * factor), **sizes)
+
 
 def trace(
     config: Config, layout: Layout, manifest: Manifest, run: RunFolder, phase: int, vocab_size: int, growth: float = 1
@@ -72,12 +79,18 @@ def trace(
     largest = {batch.task: batch for batch in sorted(batches, key=lambda batch: len(batch.input_ids))}
     with torch.random.fork_rng([]):
         model, grows = _build(config, manifest, run, vocab_size, growth)
-        passes = {task: _run(model, config, layout, batch) for task, batch in largest.items()}
+        weights = _weigh(model, config, layout, grows)
+        # At stage 0 autocast makes the bf16 copies. They do not grow with the micro-batch, so `costs.memory` adds them.
+        if weights.have_bf16_copies:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.bfloat16()
+        with rehearsal() if layout.device == "cuda" else nullcontext():
+            passes = {task: _run(model, config, layout, batch) for task, batch in largest.items()}
     means: dict[str, Any] = {
         name: fmean(getattr(passes[one.task], name) * len(one.input_ids) / passes[one.task].tokens for one in batches)
         for name in ("tokens", "flops", "traffic", "operations")
     }
-    return _weigh(model, config, grows), replace(max(passes.values(), key=lambda one: one.peak), **means)
+    return weights, replace(max(passes.values(), key=lambda one: one.peak), **means)
 
 
 def _build(config: Config, manifest: Manifest, run: RunFolder, vocab_size: int, growth: float) -> tuple[Model, bool]:
@@ -112,7 +125,7 @@ def _run(model: Model, config: Config, layout: Layout, batch: Batch) -> Pass:
     return Pass(len(batch.input_ids), meter.flops, meter.traffic, meter.operations, meter.peak, held)
 
 
-def _weigh(model: Model, config: Config, grows: bool) -> Weights:
+def _weigh(model: Model, config: Config, layout: Layout, grows: bool) -> Weights:
     kind = config.train.optimizer.kind
     blocks = [module for module in model.modules() if isinstance(module, Block) and kind == "muon"]
     hidden = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
@@ -125,6 +138,7 @@ def _weigh(model: Model, config: Config, grows: bool) -> Weights:
         largest=max(one.nbytes for one in trained),
         muon_flops=sum(10 * min(one.shape) ** 2 * (2 * max(one.shape) + min(one.shape)) for one in hidden),
         grows=grows,
+        have_bf16_copies=has_bf16_weights(config, layout.precision, zero=1),
     )
 
 

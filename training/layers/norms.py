@@ -1,0 +1,28 @@
+"""Norms that compute in fp32, whatever the precision of their input and weights, and answer in that of their input.
+
+On a CPU, torch's own bf16 kernel would also sum the weights' gradients in bf16, and lose most of a large batch's.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pipeline.config.model import TransformerConfig
+from training.layers.precision import widened
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, states: Tensor) -> Tensor:
+        bias = None if self.bias is None else widened(self.bias)
+        normalised = F.layer_norm(widened(states), self.normalized_shape, widened(self.weight), bias, self.eps)
+        return normalised.to(states.dtype)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, states: Tensor) -> Tensor:
+        return F.rms_norm(widened(states), self.normalized_shape, widened(self.weight), self.eps).to(states.dtype)
+
+
+def layer_norm(config: TransformerConfig) -> nn.Module:
+    if config.norm_kind == "rms":
+        return RMSNorm(config.width, config.norm_eps)
+    return LayerNorm(config.width, config.norm_eps, bias=config.bias)

@@ -1,0 +1,75 @@
+"""Compiled regions: the stretches of a model, between calls of attention, that `torch.compile` fuses.
+
+A region is a function of tensors that all have the same number of rows, usually one for each token. That number is the
+only thing about them that may vary from batch to batch. A region reaches its weights through modules, draws no random
+numbers, and has no effect but its result. All blocks of a model share the compiled code.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from training.layers.linear import usual_rows, with_rows
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+BACKEND: Any = "inductor"
+FEWEST_ROWS = 2  # The compiler would make other code for no row, and for one.
+_MOST_VARIANTS = 64  # Of one region: it is compiled for each kind of layer, head and precision that it meets.
+
+# Not local to a thread: on a GPU, activation checkpointing runs regions again in autograd's own.
+_typical_rows: list[int] = []
+
+
+@contextmanager
+def compiling(typical_rows: int) -> Iterator[None]:
+    """Runs regions compiled. Their code is tuned for `typical_rows`, so it does not depend on the first batch."""
+    _typical_rows.append(typical_rows)
+    try:
+        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+            yield
+    finally:
+        _typical_rows.pop()
+
+
+def is_compiling() -> bool:
+    """Whether a region that is called now runs compiled."""
+    return bool(_typical_rows)
+
+
+def region(function: _Function) -> _Function:
+    """Makes a region of a function that takes positional arguments, and returns a tensor or a tuple of tensors."""
+
+    @wraps(function)
+    def run(*arguments: Any) -> Any:
+        if torch.compiler.is_compiling():  # One region is being traced as part of another.
+            return function(*arguments)
+        first = next(argument for argument in arguments if isinstance(argument, Tensor))
+        rows = len(first)
+        filled = usual_rows(rows, first.device)
+        if is_compiling():
+            filled = max(filled, FEWEST_ROWS)
+        arguments = tuple(with_rows(one, filled) if isinstance(one, Tensor) else one for one in arguments)
+        results = run_compiled(function, *arguments) if is_compiling() else function(*arguments)
+        if filled == rows:  # Even a slice of all the rows would copy its gradient.
+            return results
+        return results[:rows] if isinstance(results, Tensor) else tuple(result[:rows] for result in results)
+
+    return cast(_Function, run)
+
+
+def run_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls `function` compiled, for any number of rows from `FEWEST_ROWS` up."""
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            torch._dynamo.mark_dynamic(argument, 0, hint_override=_typical_rows[-1])
+    return _compiled(function, BACKEND)(*arguments)
+
+
+@cache
+def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
