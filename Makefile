@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-cluster lint docs curves
+.PHONY: install demo test test-long test-gpu test-cluster lint docs curves
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ test: install
 
 test-long: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
 
 test-cluster: install
 	tests/cluster/install.sh

@@ -1,249 +1,195 @@
-"""Checks and times the attention kernels, and BERT-base, GPT-2 and XLNet steps beside transformers, on one GPU.
+"""The real training step on one GPU, beside transformers eager and compiled; and the attention kernels.
 
-    python benchmarks/gpu_speed.py [--output figures.json]
+    python -m benchmarks.gpu_speed 'corpus/*.jsonl.gz' [gpt2 modernbert bert llama-1b attention] [--output figures.json]
 
-It runs from a checkout with nothing of ours installed, and needs no network, corpus, DeepSpeed, Beam or pydantic.
-`--tiny` runs the same code in seconds, on a CPU if need be, and its times mean nothing.
+Ours is `maskwright train` with its defaults, DeepSpeed and loader included. The peer is transformers' class in a bare
+loop over the same rows, which are on the GPU beforehand. It has SDPA, fused AdamW, the same precision, batch and
+clipping, and the largest micro-batch up to ours that fits. Where rows hold several documents it attends across them,
+which lets it use its fastest kernel. Neither side has dropout. Figures are real tokens a second: the median of the
+steps after the first five, with the least and the most.
 
-A kernel is held to the reference, and timed forward and backward. A step is forward, backward, clipping and fused
-AdamW, on the same made-up rows under the same autocast, with no dropout and with neither model compiled. Before a
-model is timed, its loss and gradient with the chosen kernels are held to those with SDPA. The peer has SDPA, but for
-XLNet, where transformers offers none. Times are medians, with the least and the most. The status is 1 if a check
-fails or time runs out.
+`--tiny` tries the code on small models, on a CPU if need be. The status is 1 if any part fails.
 """
 
 import argparse
 import json
-import os
+import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-os.environ["HF_HUB_OFFLINE"] = "1"
-
-import numpy as np
 import torch
-import torch.nn.functional as F
 import transformers
 
-from benchmarks.without_pydantic import pydantic_or_stand_in, recipe_config
+from benchmarks.side_by_side import berts_inputs, spread
+from launch.stages import run_stages
+from pipeline.config.load import load_config
+from pipeline.metrics import read_metrics
+from pipeline.run_folder import open_run
+from pipeline.shards.manifest import Manifest
+from training.checkpoints.folder import listed_checkpoints
+from training.data.batch import Batch
+from training.data.loader import Loader
+from training.devices import DTYPES, this_machine
+from training.export.architectures import architecture_of
+from training.kernel_check import check_kernel, random_inputs, run_both_ways
+from training.kernel_probes import probes
+from training.layers.attention import Call
+from training.layout import Layout
 
-with pydantic_or_stand_in():
-    from pipeline.config.schema import Config
-    from pipeline.samplers.example import Example
-    from training.data.batch import Batch
-    from training.kernel_check import TOLERANCES, check_kernel, random_inputs, run_both_ways, settle_kernels
-    from training.kernel_probes import probes
-    from training.layers.attention import Call, rehearsal
-    from training.layers.grid import Grid
-    from training.layers.state import Carried
-    from training.models import build_model
-
-# Each recipe's rows and their length.
-BATCHES = {"bert": (128, 128), "gpt2": (16, 1024), "xlnet": (16, 512)}
-TINY = {"model.layers": 2, "model.width": 32, "model.heads": 2, "tokenizer.vocab_size": 400}
-WARM_UP, TIMED_TOGETHER = 3, 5
-
-
-class Bench:
-    def __init__(self, device: torch.device, is_tiny: bool) -> None:
-        self.device, self.is_tiny = device, is_tiny
-        self.dtype = torch.bfloat16 if device.type == "cpu" or torch.cuda.is_bf16_supported(False) else torch.float16
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype)
-
-    def milliseconds(self, rivals: dict[str, Callable[[], object]]) -> dict[str, list[float]]:
-        """The median, least and most of each. They take turns, so that a drifting clock rate favours none."""
-        warm_up, together, repeats = (1, 1, 2) if self.is_tiny else (WARM_UP, TIMED_TOGETHER, 7)
-
-        def timed(work: Callable[[], object], count: int) -> float:
-            started = time.perf_counter()
-            for _ in range(count):
-                work()
-            if self.device.type == "cuda":
-                torch.cuda.synchronize()
-            return (time.perf_counter() - started) * 1000 / count
-
-        for work in rivals.values():
-            timed(work, warm_up)
-        rounds = [[timed(work, together) for work in rivals.values()] for _ in range(repeats)]
-        times = zip(rivals, zip(*rounds, strict=True), strict=True)
-        return {name: [statistics.median(values), min(values), max(values)] for name, values in times}
+WARM_UP_STEPS = 5
+SETTINGS = ["model.dropout=0", "phases=[]", "data.valid_fraction=0", "data.passes=1", "train.log_every=1"]
+SETTINGS += ["launch.processes=1", "launch.max_restarts=0", "wandb.mode=disabled"]
+# Each with its recipe and the settings in which it differs from that recipe's `base`. A step has 524,288 tokens.
+WORK = {
+    "gpt2": ["gpt2"],
+    "modernbert": ["modernbert", "train.batch_size=512"],
+    "bert": ["bert", "train.batch_size=4096"],
+    "llama-1b": ["llama", "model.layers=18", "model.width=2048", "model.heads=16", "model.ffn_width=5632"],
+}
+TINY = ["model.size=tiny", "model.width=32", "model.ffn_width=128", "tokenizer.vocab_size=400", "data.seq_len=32"]
+TINY += ["train.batch_size=4", "train.optimizer.kind=adamw", "train.optimizer.muon_factor=null"]
 
 
-def measure_kernels(bench: Bench, call: Call) -> dict:
-    verdicts = {kernel: check_kernel(kernel, call) for kernel in call.kernels()}
-    inputs, sound = random_inputs(call), [kernel for kernel, verdict in verdicts.items() if not verdict.problem]
-    return {
-        "errors": {kernel: verdict.error for kernel, verdict in verdicts.items()},
-        "ms": bench.milliseconds({kernel: partial(run_both_ways, kernel, call, *inputs) for kernel in sound}),
-        "problems": [f"{kernel}: {verdict.problem}" for kernel, verdict in verdicts.items() if verdict.problem],
-    }
+def peer_inputs(recipe: str, batch: Batch, device: torch.device) -> dict[str, torch.Tensor]:
+    inputs = berts_inputs(batch)
+    if recipe != "bert":
+        del inputs["token_type_ids"]
+    if recipe in ("gpt2", "llama"):  # It shifts the labels itself, and no token sees the padding after it.
+        is_padding = inputs.pop("attention_mask") == 0
+        inputs["labels"] = inputs["input_ids"].masked_fill(is_padding, -100)
+    return {name: values.to(device) for name, values in inputs.items()}
 
 
-def made_up_batch(config: Config, rows: int) -> Batch:
-    draws, length, examples = np.random.default_rng(0), config.data.seq_len, []
-    for row in range(rows):
-        # As in BERT's data, a tenth of the rows are short.
-        size = int(draws.integers(length // 4, length)) if config.recipe == "bert" and row % 10 == 9 else length
-        ids, segments = draws.integers(5, config.tokenizer.vocab_size, size), np.arange(size) * 2 // size
-        if config.recipe == "gpt2":
-            examples.append(replace(Example.of(ids, np.arange(size)), target_ids=np.roll(ids, -1)))
-            continue
-        targets = np.sort(draws.choice(size, round(size * config.objective.mask_rate), replace=False))
-        example, levels = replace(Example.of(ids, targets), segment_ids=segments), np.zeros(size, np.int64)
-        levels[targets] = 1 + draws.permutation(len(targets))
-        own = {"levels": levels, "is_reversed": 2 * row >= rows}
-        examples.append(replace(example, **own if config.recipe == "xlnet" else {"labels": {"pair_label": row % 2}}))
-    return Batch.of(examples, continues=True)
-
-
-def peer_of(config: Config, batch: Batch) -> tuple[torch.nn.Module, dict]:
-    """transformers' model of the same shape, and the same rows as it takes them."""
-    ours, words, pad = config.transformer, config.tokenizer.vocab_size, Grid.of_tokens(batch).pad
-    inputs = {"input_ids": pad(batch.input_ids)}
-    if config.recipe == "gpt2":
-        shape = {"n_embd": ours.width, "n_layer": ours.layers, "n_head": ours.heads, "n_positions": config.context}
-        plain = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0) | {"use_cache": False}
-        settings = transformers.GPT2Config(
-            vocab_size=words, activation_function="gelu_pytorch_tanh", attn_implementation="sdpa", **shape, **plain
-        )
-        return transformers.GPT2LMHeadModel(settings), inputs | {"labels": inputs["input_ids"]}
-    inputs["token_type_ids"] = pad(batch.segment_ids)
-    if config.recipe == "bert":
-        shape = {"hidden_size": ours.width, "num_hidden_layers": ours.layers, "num_attention_heads": ours.heads}
-        plain = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        settings = transformers.BertConfig(
-            vocab_size=words, intermediate_size=ours.inner_width, attn_implementation="sdpa", **shape, **plain
-        )
-        labels = torch.full_like(batch.input_ids, -100).index_copy(0, batch.target_indices, batch.target_ids)
-        inputs |= {"attention_mask": pad(torch.ones_like(labels)), "labels": pad(labels + 100) - 100}
-        return transformers.BertForPreTraining(settings), inputs | {"next_sentence_label": batch.labels["pair_label"]}
-    shape = {"d_model": ours.width, "n_layer": ours.layers, "n_head": ours.heads, "d_inner": ours.inner_width}
-    stream = {"mem_len": ours.memory, "reuse_len": config.objective.reused(config.data.seq_len), "bi_data": True}
-    settings = transformers.XLNetConfig(vocab_size=words, dropout=0.0, use_mems_train=True, **shape, **stream)
-    by_target, levels = Grid.of_targets(batch).pad, pad(batch.levels)
-    mapping = F.one_hot(by_target(batch.positions[batch.target_indices]), config.data.seq_len).float()
-    hidden = (levels[:, None, :] > levels[:, :, None]).float() + mapping.mT @ mapping
-    inputs |= {"perm_mask": hidden, "target_mapping": mapping, "labels": by_target(batch.target_ids)}
-    return transformers.XLNetLMHeadModel(settings), inputs
-
-
-def stepper(bench: Bench, model: torch.nn.Module, loss_of: Callable[[], torch.Tensor]) -> Callable[[], None]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-
-    def step() -> None:
-        with bench.autocast():
-            loss = loss_of()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+def time_peer(root: Path, layout: Layout, compiled: bool) -> list[float]:
+    """Tokens a second, for each step."""
+    (config, run), device = open_run(root), torch.device(layout.device)
+    manifest = Manifest.of(run)
+    settings = architecture_of(config).settings(config, manifest.load_tokenizer(run)) | {"use_cache": False}
+    if config.transformer.activation == "gelu_tanh":  # torch's kernel, which is faster than their written-out one.
+        settings |= {key: "gelu_pytorch_tanh" for key in ("hidden_act", "activation_function") if key in settings}
+    theirs = transformers.AutoConfig.for_model(**settings, attn_implementation="sdpa")
+    with device:
+        model = getattr(transformers, theirs.architectures[0])(theirs).train()
+    forward, optimizer = torch.compile(model) if compiled else model, torch.optim.AdamW(model.parameters(), fused=True)
+    loader, speeds = Loader(manifest, run, config.train.batch_size, layout, rank=0), []
+    for step in range(config.train.steps):
+        batches = loader.micro_batches(step).values()
+        ready = [peer_inputs(config.recipe, batch, device) for batch in batches]
+        started = time.perf_counter()
+        for inputs in ready:
+            with torch.autocast(device.type, DTYPES[layout.precision], enabled=layout.precision != "fp32"):
+                loss = forward(**inputs).loss / len(ready)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config.train.clip)
         optimizer.step()
         optimizer.zero_grad()
-
-    return step
-
-
-def measure_steps(bench: Bench, recipe: str) -> dict:
-    rows, length = (10, 24) if bench.is_tiny else BATCHES[recipe]
-    changes = {"data.seq_len": length, "model.dropout": 0.0} | (TINY if bench.is_tiny else {})
-    config = recipe_config(recipe, changes | ({"model.memory": 16} if bench.is_tiny and recipe == "xlnet" else {}))
-    on_cpu = made_up_batch(config, rows)
-    model, batch = build_model(config, config.tokenizer.vocab_size).to(bench.device), on_cpu.to(bench.device)
-    counts, carried = model.counts(on_cpu), Carried()
-
-    def our_loss(carried: Carried = carried) -> torch.Tensor:
-        return sum(score.loss / counts[name] for name, score in model(batch, carried).items())
-
-    def loss_and_gradient() -> tuple[torch.Tensor, torch.Tensor]:
-        with bench.autocast():
-            loss = our_loss(Carried(carried.tensors))
-        return loss.detach(), torch.cat([one.flatten() for one in torch.autograd.grad(loss, list(model.parameters()))])
-
-    with rehearsal(), torch.no_grad(), bench.autocast():
-        for _ in range(2):  # Fills XLNet's memory.
-            our_loss()
-    with rehearsal() as calls:
-        expected = loss_and_gradient()
-    kernels = settle_kernels(calls, dropout=0.0)
-    found = loss_and_gradient()
-    errors = [float((one - other).norm() / other.norm()) for one, other in zip(found, expected, strict=True)]
-    limits = TOLERANCES[bench.dtype] / 10, TOLERANCES[bench.dtype]
-
-    peer, inputs = peer_of(config, batch)
-    peer.to(bench.device).train()
-
-    def their_loss() -> torch.Tensor:
-        output = peer(**inputs)
-        inputs.update({"mems": output.mems} if recipe == "xlnet" else {})
-        return output.loss
-
-    steps = {"maskwright": stepper(bench, model, our_loss), "transformers": stepper(bench, peer, their_loss)}
-    times = bench.milliseconds(steps)
-    return {
-        "kernels": kernels,
-        "loss": float(found[0]),
-        "errors": dict(zip(("loss", "gradient"), errors, strict=True)),
-        "ms": times,
-        "tokens_per_second": {name: len(batch.input_ids) / ms[0] * 1000 for name, ms in times.items()},
-        "ratio": times["transformers"][0] / times["maskwright"][0],
-        "problems": [
-            f"its {name} differs by {error:.2g} from that with SDPA"
-            for name, error, limit in zip(("loss", "gradient"), errors, limits, strict=True)
-            if not error <= limit
-        ],
-    }
+        next(model.parameters()).flatten()[0].item()  # Waits for the device.
+        speeds.append(sum(len(batch.input_ids) for batch in batches) / (time.perf_counter() - started))
+    return speeds
 
 
-def describe(name: str, figures: dict) -> str:
-    lines = [name + (f": {figures['ratio']:.2f}×, by {' and '.join(figures['kernels'])}" if "ratio" in figures else "")]
-    for rival, (median, least, most) in figures.get("ms", {}).items():
-        speed, error = figures.get("tokens_per_second", {}).get(rival), figures["errors"].get(rival)
-        more = f"{speed:,.0f} tokens/s" if speed else f"error {error:.1e}"
-        lines.append(f"  {rival:14}{median:9.2f} ms ({least:.2f} to {most:.2f})  {more}")
-    return "\n".join(lines + [f"  FAILED: {problem}" for problem in figures["problems"]])
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    """In a process of its own, which gives all of the GPU's memory back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
+def measure_peer(root: Path, layout: Layout, compiled: bool) -> dict[str, Any]:
+    batch_size = open_run(root)[0].train.batch_size
+    for size in (size for size in range(layout.micro_batch_size, 0, -1) if batch_size % size == 0):
+        try:
+            speeds = apart(time_peer, root, layout.model_copy(update={"micro_batch_size": size}), compiled)
+        except torch.OutOfMemoryError:
+            continue
+        return {"micro_batch_size": size, "tokens_per_second": speeds[WARM_UP_STEPS:]}
+    raise MemoryError("one row does not fit")
+
+
+def measure_steps(name: str, arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    recipe, *own = WORK[name]
+    settings = [f"corpus={arguments.corpus}", f"data.dir={folder}/data", f"train.steps={arguments.steps}", *SETTINGS]
+    with tempfile.TemporaryDirectory(dir=folder) as root:  # A checkpoint may have gigabytes.
+        settings += [f"output={root}", *(TINY if arguments.tiny else own), *arguments.set]
+        run_stages(load_config(recipe, settings), ["preprocess", "train"])
+        run = open_run(root)[1]
+        rows, layout = read_metrics(run.metrics)[WARM_UP_STEPS:], listed_checkpoints(run)[-1].marker.layout
+        ours = layout.model_dump() | {key: [row[key] for row in rows] for key in ("tokens_per_second", "mfu", "loss")}
+        sides = {"maskwright": ours}
+        for peer in arguments.peers:
+            sides[f"transformers, {peer}"] = measure_peer(run.root, layout, peer == "compiled")
+    speed = statistics.median(ours["tokens_per_second"])
+    print(f"{name}: {layout.precision}, {'un' * (not layout.compiled)}compiled, MFU {spread(ours['mfu'], '.1%')}")
+    for side, figures in sides.items():
+        speeds, size = figures["tokens_per_second"], figures["micro_batch_size"]
+        print(f"  {side:24}{spread(speeds)}  {speed / statistics.median(speeds):.2f}×, micro-batches of {size}")
+    return sides
+
+
+def time_kernel(kernel: str, call: Call, repeats: int) -> list[float]:
+    """Milliseconds, forward and backward."""
+    inputs, times = random_inputs(call), []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        run_both_ways(kernel, call, *inputs)[-1].flatten()[0].item()
+        times.append((time.perf_counter() - started) * 1000)
+    return times[1:]
+
+
+def measure_attention(is_tiny: bool) -> dict[str, Any]:
+    machine, figures = this_machine(), {}
+    sizes = {"rows": 2, "length": 24} if is_tiny else {"rows": 16, "length": 512, "heads": 12}
+    for name, call in probes(
+        torch.device("cuda" if machine.gpus else "cpu"), DTYPES[machine.precision], **sizes
+    ).items():
+        for kernel in call.kernels():
+            verdict = check_kernel(kernel, call)
+            times = [] if verdict.problem else time_kernel(kernel, call, 2 if is_tiny else 20)
+            figures[f"{name} by {kernel}"] = verdict._asdict() | {"ms": times}
+            outcome = verdict.problem or f"{spread(times, '.2f')} ms, error {verdict.error:.1e}"
+            print(f"{f'{name} by {kernel}':36}{outcome}", flush=True)
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus")
+    parser.add_argument("work", nargs="*", metavar="WORK", help=f"of {', '.join(WORK)} and attention; else all")
+    parser.add_argument("--peers", nargs="*", choices=["eager", "compiled"], default=["eager", "compiled"])
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as train.zero=3")
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--minutes", type=float, default=7, help="after which no further part starts")
     parser.add_argument("--output", type=Path, help="a JSON file, rewritten after each part")
     arguments = parser.parse_args()
-    deadline = time.monotonic() + 60 * arguments.minutes
-    if not (torch.cuda.is_available() or arguments.tiny):
+    if unknown := set(arguments.work) - {*WORK, "attention"}:
+        parser.error(f"{min(unknown)} is no WORK")
+    if arguments.steps <= WARM_UP_STEPS:
+        parser.error(f"The first {WARM_UP_STEPS} steps are not timed. Raise --steps.")
+    if not (torch.cuda.device_count() or arguments.tiny):
         parser.error("torch sees no GPU. Add --tiny to try the code on a CPU.")
-    bench = Bench(torch.device("cuda" if torch.cuda.is_available() else "cpu"), arguments.tiny)
-    transformers.logging.set_verbosity_error()
-    machine = {
-        "device": torch.cuda.get_device_name() if bench.device.type == "cuda" else "cpu",
-        "precision": str(bench.dtype),
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-    }
-    print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
-    sizes = {"rows": 2, "length": 24} if arguments.tiny else {"rows": 16, "length": 512, "heads": 12}
-    calls = probes(bench.device, bench.dtype, **sizes)
-    # The kernels come first: a model's check would take a failed one out of their list.
-    parts = {f"{name} attention": partial(measure_kernels, bench, call) for name, call in calls.items()}
-    parts |= {f"{recipe} step": partial(measure_steps, bench, recipe) for recipe in BATCHES}
-    results = {}
-    for name, measure in parts.items():
-        try:
-            results[name] = measure() if time.monotonic() < deadline else {"problems": ["time ran out before it"]}
-        except Exception as error:  # The other parts still have something to tell.
-            traceback.print_exc()
-            results[name] = {"problems": [f"{type(error).__name__}: {error}"]}
-        print(describe(name, results[name]), flush=True)
-        if arguments.output:
-            arguments.output.write_text(json.dumps(machine | {"parts": results}, indent=1))
-    sys.exit(any(figures["problems"] for figures in results.values()))
+    device = torch.cuda.get_device_name() if torch.cuda.device_count() else "cpu"
+    results: dict[str, Any] = {"device": device, "torch": torch.__version__, "transformers": transformers.__version__}
+    print(", ".join(f"{name} {value}" for name, value in results.items()), flush=True)
+    has_failed = False
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.work or [*WORK, "attention"]:
+            measure = partial(measure_steps, name, arguments, Path(folder))
+            try:
+                results[name] = apart(measure_attention, arguments.tiny) if name == "attention" else measure()
+                has_failed |= any(figures.get("problem") for figures in results[name].values())
+            except Exception:  # The other parts still have something to tell.
+                traceback.print_exc()
+                has_failed = True
+            if arguments.output:
+                arguments.output.write_text(json.dumps(results, indent=1))
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":

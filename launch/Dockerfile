@@ -1,10 +1,10 @@
 # From the top of a clone: docker build -f launch/Dockerfile -t IMAGE .
-# torch's wheels bring CUDA and NCCL, and nothing is compiled at run time, so plain Python is base enough.
+# torch's wheels bring CUDA, NCCL and Triton, so plain Python is base enough.
 FROM python:3.11-slim
 
-# libibverbs lets NCCL use InfiniBand.
+# torch.compile and Triton need g++ at run time. libibverbs lets NCCL use InfiniBand.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 \
+    && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/maskwright

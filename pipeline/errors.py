@@ -71,7 +71,8 @@ def is_out_of_memory(crash: Crash) -> bool:
 
 def compiler_complaint(crash: Crash) -> str | None:
     """The line in which `torch.compile` says why it failed, if that was the cause."""
-    found = re.search(r"torch\._(?:dynamo|inductor)\.exc\.\w+: (?:backend='\w+' raised:\s*)?(.*)", str(crash))
+    raised = r"torch\._(?:dynamo|inductor)\.exc\.\w+: (?:backend='\w+' raised:\s*)?"
+    found = re.search(rf"(?:{raised}|(?=Guard failed on the same frame))(.*)", str(crash))
     return found[1] if found and not is_out_of_memory(crash) else None
 
 

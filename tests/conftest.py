@@ -25,6 +25,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _numba_cache = tempfile.TemporaryDirectory()
     os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=SCRATCH or _numba_cache.name)
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
+# Only tests marked `gpu` get the GPUs. xdist's workers inherit this.
+os.environ.setdefault("MASKWRIGHT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
 
 # With more processes than cores, gloo's polling thread preempts the thread that woke it, and then spins on the lock
@@ -41,6 +43,7 @@ hypothesis_settings.load_profile("seeded")
 # These start first, so that the short files are left to even out the workers.
 LONGEST_FIRST = [
     "promises",
+    "compiled_runs",
     "compare",
     "documented_commands",
     "run",

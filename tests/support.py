@@ -17,7 +17,7 @@ import psutil
 
 from launch import cli
 from launch.stages import run_stages
-from pipeline import journal
+from pipeline import journal, recipes
 from pipeline.config.load import load_config
 from pipeline.errors import Failure
 from pipeline.marks import SENTENCE, WORD
@@ -85,6 +85,7 @@ PER_RECIPE = {
 }
 TABLES = ("word2vec", "glove", "doc2vec")
 RECURRENT = ("elmo", "ulmfit", "siatl", "cove")
+TRANSFORMERS = [name for name in recipes.names() if name == "use" or name not in SENTENCE_ENCODERS + TABLES + RECURRENT]
 
 
 class PlainVocabulary:

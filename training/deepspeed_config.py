@@ -23,7 +23,7 @@ def deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,  # That one would be compiled at start-up.
         "gradient_clipping": train.clip if layout.zero else 0.0,  # Left out, it would be 1.
         "timers": {"throughput": {"enabled": False}},  # It waits for the device twice in each micro-batch.
-        "bf16": {"enabled": layout.has_bf16_weights},
+        "bf16": {"enabled": layout.has_bf16_weights, "check_grad_overflow": False},  # The norm shows one.
         "data_types": {"grad_accum_dtype": "fp32"},
         "zero_optimization": {
             "stage": layout.zero,

@@ -1,18 +1,13 @@
-"""The checks of a machine, as a user meets them: `doctor`, the start of a run, and the GPU benchmark."""
+"""The checks of a machine, as a user meets them: `doctor`, and the start of a run."""
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from benchmarks.without_pydantic import recipe_config
-from pipeline.config.load import load_config
 from tests.support import maskwright, maskwright_here, settings
+from training.checkpoints.folder import Checkpoint
 
-ROOT = Path(__file__).parents[2]
 # A process computes SDPA too large, or dies where it would check a kernel.
 FAULTS = """
 import os
@@ -55,18 +50,10 @@ def test_a_run_gives_up_a_kernel_that_fails_on_one_process(bert_run, corpus, tmp
     assert "attention by products" in result.stderr
 
 
-def test_the_gpu_benchmark_runs_from_a_bare_checkout(tmp_path):
-    missing = ["deepspeed", "apache_beam", "pydantic", "pydantic_core", "wandb", "orjson", "upath", "datasets"]
-    environment = os.environ | at_start(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({missing}))")
-    command = [sys.executable, ROOT / "benchmarks/gpu_speed.py", "--tiny", "--output", tmp_path / "figures.json"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
-    parts = json.loads((tmp_path / "figures.json").read_text())["parts"]
-    assert all(len(part["ms"]) >= 2 for part in parts.values()) and len(parts) == 14
-    assert all(5 < parts[f"{recipe} step"]["loss"] < 8 for recipe in ("bert", "gpt2", "xlnet"))  # ln 400 is 6.
-
-
-@pytest.mark.parametrize("name", ["bert", "gpt2", "xlnet"])
-def test_the_gpu_benchmark_has_the_recipes_own_models(name):
-    built, loaded = recipe_config(name, {}), load_config(name)
-    assert (built.model, built.objective) == (loaded.model, loaded.objective)
+@pytest.mark.long
+def test_a_run_goes_on_uncompiled_without_a_compiler(bert_run, corpus, tmp_path):
+    no_compiler = {"CXX": "/missing", "CC": "/missing", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    arguments = settings("bert", corpus=corpus, output=bert_run, train__compile=True, launch__max_restarts=0)
+    result = maskwright("train", "bert", *arguments, env=no_compiler)
+    assert "No working C++ compiler" in result.stderr and "may halve a GPU's speed" in result.stderr
+    assert not Checkpoint.open(bert_run / "checkpoints/step-00000010").marker.layout.compiled

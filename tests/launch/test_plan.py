@@ -13,6 +13,7 @@ from torch.profiler import profile
 import maskwright as api
 from launch.planning import data as planning_data
 from launch.planning.disk import count_checkpoints
+from launch.training_stage import TrainingPlan
 from pipeline.config.load import load_config
 from pipeline.config.schema import TrainConfig
 from pipeline.errors import InputError
@@ -24,7 +25,7 @@ from preprocess.groups import Corpus
 from tests.support import json_lines, jsonl, make_texts, maskwright_here, prepare_here, settings
 from training.data.loader import Loader, count_tokens
 from training.layers.state import Carried
-from training.layout import Layout
+from training.layout import Layout, Machine
 from training.models import build_model
 from training.monitoring.flops import count_flops
 from training.phase import Phase
@@ -132,7 +133,8 @@ def test_checkpoints_are_counted(changes, seconds, expected):
 def test_memory_follows_the_settings(prepared):
     def plan(**changes):
         shape = {"model__width": 4096, "model__heads": 32, "model__layers": 12, "model__ffn_width": 16384}
-        return plan_of(prepared("bert"), "a100-40gb", **shape, launch__gpus=8, train__batch_size=512, **changes)
+        batch = {"train__batch_size": 512, "train__micro_batch_size": 64}
+        return plan_of(prepared("bert"), "a100-40gb", **shape, **batch, launch__gpus=8, **changes)
 
     def parts(plan, zero):
         return plan["figures"][f"memory_zero_{zero}"]["parts"]
@@ -152,6 +154,24 @@ def test_memory_follows_the_settings(prepared):
     assert "memory_zero_2" not in offloaded["figures"] and parts(offloaded, 3)["optimizer"] == 0
     assert parts(offloaded, 3)["weights"] < parts(plain, 3)["weights"]
     assert values(offloaded)["training_seconds"] > values(plain)["training_seconds"]
+
+
+def test_the_automatic_micro_batch_fills_a_gpu(prepared):
+    shape = {"model__width": 1024, "model__heads": 8, "model__layers": 8, "model__ffn_width": 4096}
+    shape |= {"train__batch_size": 2**14, "train__precision": "bf16"}
+    small, large, lean = (
+        plan_of(prepared("gpt2"), gpu, **shape, train__activation_checkpointing=recomputes)
+        for gpu, recomputes in (("l4", False), ("h100", False), ("h100", True))
+    )
+    assert 16_384 / 48 < small["micro_batch_sizes"][0] < large["micro_batch_sizes"][0] < lean["micro_batch_sizes"][0]
+    assert all(0.45 < values(plan)["memory_zero_0"] / plan["device_memory"] <= 0.9 for plan in (small, large))
+
+    config = load_config(
+        str(prepared("gpt2") / "config.yaml"), [f"{k.replace('__', '.')}={v}" for k, v in shape.items()]
+    )
+    launcher, machines = TrainingPlan(None), [Machine(gpus=1, gpu_memory=large["device_memory"], precision="bf16")]
+    launcher._fill_gpus(config, machines)
+    assert [layout.micro_batch_size for layout in launcher.layouts(config, machines)] == large["micro_batch_sizes"]
 
 
 def test_the_table_says_what_is_modelled(prepared):

@@ -3,12 +3,14 @@
 import json
 import shutil
 import tarfile
+from itertools import product
 
 import pytest
 
 from tests.stored.make_runs import RECIPES, VERSION, archive_of, what_it_gives
 from tests.support import json_lines, maskwright_here
 from tests.training.group import curve, run_in_group
+from training.checkpoints.folder import Checkpoint
 
 
 @pytest.fixture(scope="module", params=range(1, VERSION + 1))
@@ -48,3 +50,19 @@ def test_training_goes_on_from_the_checkpoints(stored, tmp_path):
     run_in_group(1, cases, tmp_path)
     for name in RECIPES:
         assert curve(tmp_path / name) == pytest.approx(curve(stored / name)[2:], abs=1e-5, rel=0)
+
+
+def test_a_run_that_drew_whole_dropout_masks_goes_on_with_them(tmp_path):
+    """The archive has runs of 35cafe2 with dropout, each with five steps' metrics and the checkpoint of step 2."""
+    with tarfile.open(archive_of(1).with_name("drawn-dropout.tar.xz")) as archive:
+        archive.extractall(stored := tmp_path / "stored", filter="data")
+    cases = {}
+    for name, compiled in product(("bert", "xlnet", "mass", "ernie-thu"), (False, True)):
+        run = shutil.copytree(stored / name, tmp_path / f"{name}-{compiled}" / name)
+        (run / "metrics.jsonl").unlink()
+        (run / "logs").mkdir()
+        cases[run] = {"recipe": f"{run}/config.yaml", "settings": [f"train.compile={compiled}"], "backend": "eager"}
+    run_in_group(1, list(cases.values()), tmp_path)
+    for run in cases:
+        assert curve(run) == pytest.approx(curve(stored / run.name)[2:], abs=1e-5, rel=0), run
+        assert Checkpoint.open(run / "checkpoints/step-00000005").marker.progress.dropout == "drawn"

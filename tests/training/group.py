@@ -8,6 +8,8 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -26,8 +28,13 @@ PARTITIONING = {
 }
 
 
-def run_in_group(processes, cases, folder):
-    """Each case has a `recipe`, its `settings`, and maybe another run's `checkpoint`, `faults` and `seconds`."""
+def run_in_group(processes, cases, folder, environment=None, seconds=1500):
+    """Each case has a `recipe`, its `settings`, and maybe another run's `checkpoint`, `faults` and `seconds`.
+
+    Its `backend` takes Inductor's place. The processes train on GPUs if `environment` shows them some.
+    """
+    environment = os.environ | ALLOCATOR_SETTINGS | (environment or {})
+    device = "cuda" if environment["CUDA_VISIBLE_DEVICES"] else "cpu"
     job = folder / f"group-{len(list(folder.glob('group-*.json')))}.json"
     job.write_text(json.dumps(cases))
     logs = [job.with_suffix(f".{rank}.log") for rank in range(processes)]
@@ -35,18 +42,17 @@ def run_in_group(processes, cases, folder):
     try:
         for rank, path in enumerate(logs):
             with path.open("w") as log:
-                environment = os.environ | ALLOCATOR_SETTINGS | rank_environment("cpu", rank, processes)
                 ranks.append(
                     subprocess.Popen(
                         [sys.executable, "-m", "pipeline.start", "tests.training.group", job],
                         cwd=Path(__file__).parents[2],
-                        env=environment,
+                        env=environment | rank_environment(device, rank, processes),
                         stdout=log,
                         stderr=log,
                     )
                 )
         # One failure is enough: its peers would wait for it.
-        wait_until(lambda: any(statuses := [rank.poll() for rank in ranks]) or None not in statuses, seconds=1500)
+        wait_until(lambda: any(statuses := [rank.poll() for rank in ranks]) or None not in statuses, seconds)
         statuses = [process.poll() for process in ranks]
     finally:
         for process in ranks:
@@ -58,12 +64,18 @@ def curve(run, key="loss"):
     return [row[key] for row in read_metrics(run / "metrics.jsonl") if key in row]
 
 
+def watched(run, rank=0):
+    """For each step the `graphs` compiled so far and any count of `waits`; and Inductor's cache's `hit` and `miss`."""
+    return json.loads((run / "logs" / f"watched-{rank}.json").read_text())
+
+
 def final_state(run):
     parts = sorted(max(run.glob("checkpoints/step-*")).glob("*.safetensors"))
     return {name: tensor for part in parts for name, tensor in load_file(part).items()}
 
 
 def main(job):
+    import torch
     from torch._dynamo.utils import counters
 
     from pipeline.config.load import load_config
@@ -71,10 +83,11 @@ def main(job):
     from training.callbacks import control
     from training.checkpoints.folder import Checkpoint, latest_checkpoint
     from training.devices import choose_layout
+    from training.layers import regions
     from training.processes import join_processes
 
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    join_processes("cpu", f"file://{job}.rendezvous", rank, processes)
+    join_processes(os.environ["DS_ACCELERATOR"], f"file://{job}.rendezvous", rank, processes)
     control.listen_for_stop_signals()
     start_engine, build_model = worker.start_engine, worker.build_model
 
@@ -90,6 +103,16 @@ def main(job):
         engine = start_engine(*arguments)
         for fault in case.get("faults", ()):
             add_fault(engine, is_last=rank == processes - 1, **fault)
+        take_step = engine.train_step
+
+        def take_watched_step(*arguments):
+            with count_waits(engine.device) if case.get("counts_waits") else nullcontext([]) as waits:
+                row = take_step(*arguments)
+            watched["graphs"].append(counters["stats"]["unique_graphs"])
+            watched["waits"] += waits
+            return row
+
+        engine.train_step = take_watched_step
         return engine
 
     worker.start_engine, worker.build_model = start_faulty, build_and_count
@@ -100,15 +123,41 @@ def main(job):
         deadline = case.get("seconds") and time.time() + case["seconds"]
         layouts = list(map(choose_layout, config.in_phases))
         config = config.updated("train", deepspeed=PARTITIONING | config.train.deepspeed)
+        watched, regions.BACKEND = {"graphs": [], "waits": []}, case.get("backend", "inductor")
+        counters.clear()
+        if layouts[0].compiled:
+            torch.compiler.reset()  # So that its graphs are counted from none. Inductor's code comes from the disk.
         try:
             worker.run_training(config, layouts, checkpoint, deadline)
         except Stopped as stop:
             with (run.logs / f"stops-{rank}.txt").open("a") as stops:
                 print(stop, file=stops)
-        (run.logs / "compiled.txt").write_text(str(counters.pop("stats", {}).get("unique_graphs", 0)))
+        watched |= {name: counters["inductor"][f"fxgraph_cache_{name}"] for name in ("hit", "miss")}
+        (run.logs / f"watched-{rank}.json").write_text(json.dumps(watched))
         control._signals.clear()
         gc.freeze()  # Or each later collection would walk all that the cases so far have left behind.
     os._exit(0)
+
+
+@contextmanager
+def count_waits(device):
+    """Gives a list, to which it adds how often the host waited for a GPU, or on a CPU would have."""
+    import torch
+
+    from benchmarks.meters import Communication
+
+    waits = []
+    if device.type == "cpu":
+        with (meter := Communication()).counting():
+            yield waits
+        waits.append(meter.waits)
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        yield waits
+        torch.cuda.set_sync_debug_mode("default")
+    waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
 
 
 def add_fault(engine, is_last, kind, step, until=0, after_rollbacks=0):

@@ -1,23 +1,30 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from training.layers import cross_entropy
+from training.layers import cross_entropy, regions
 from training.layers.block import ACTIVATIONS
-from training.layers.dropout import dropout
-from training.layers.linear import TokenLinear, with_usual_rows
+from training.layers.dropout import FusedDropout, dropout
+from training.layers.embedding import Embedding
+from training.layers.linear import TokenLinear, usual_rows
+from training.layers.norms import LayerNorm, RMSNorm
 
 
 @pytest.mark.parametrize("spread", [1, 60])
 @pytest.mark.parametrize("with_bias", [True, False])
-def test_chunked_cross_entropy_matches_torch(monkeypatch, spread, with_bias):
-    monkeypatch.setitem(cross_entropy._CHUNK_LOGITS, "cpu", 1)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_chunked_cross_entropy_matches_torch(monkeypatch, spread, with_bias, compiled):
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(regions, "BACKEND", "aot_eager")
     torch.manual_seed(0)
     inputs = [torch.randn(1000, 16) * spread, torch.randn(50, 16), torch.randn(50)][: 2 + with_bias]
     exact = [tensor.double().requires_grad_() for tensor in inputs]
     targets = torch.randint(50, (1000,))
     states, weight, *bias = (tensor.requires_grad_() for tensor in inputs)
-    score = cross_entropy.vocabulary_loss(states, weight, bias[0] if bias else None, targets)
+    with regions.compiling(1000) if compiled else nullcontext():
+        score = cross_entropy.vocabulary_loss(states, weight, bias[0] if bias else None, targets)
     assert torch.equal(score.hits, F.linear(*exact).argmax(1) == targets) and score.hits.any()
     ours = score.loss / 1000
     expected = F.cross_entropy(F.linear(*exact), targets)
@@ -28,7 +35,7 @@ def test_chunked_cross_entropy_matches_torch(monkeypatch, spread, with_bias):
 
 @pytest.mark.parametrize("targets", [0, 300])
 def test_cross_entropy_in_bf16_and_in_parts_of_a_chunk_matches_torchs_autocast(monkeypatch, targets):
-    monkeypatch.setattr(cross_entropy, "_CACHED_LOGITS", 7 * 50)
+    monkeypatch.setitem(cross_entropy.PART_LOGITS, "cpu", 7 * 50)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((targets, 16), (50, 16), (50,))]
     answers = torch.randint(50, (targets,))
@@ -53,9 +60,10 @@ def test_filling_up_the_rows_changes_no_product_and_no_gradient(rows):
 
 
 def test_rows_in_bf16_come_in_few_sizes_with_little_waste():
-    sizes = {rows: len(with_usual_rows(torch.ones(rows, 1, dtype=torch.bfloat16))) for rows in range(1025, 2049)}
+    with torch.autocast("cpu", torch.bfloat16):
+        sizes = {rows: usual_rows(rows, torch.device("cpu")) for rows in range(1025, 2049)}
     assert len(set(sizes.values())) == 16 and all(rows <= size < rows * 1.0625 for rows, size in sizes.items())
-    assert len(with_usual_rows(torch.ones(1025, 1))) == 1025
+    assert usual_rows(1025, torch.device("cpu")) == 1025
 
 
 def test_the_faster_gelu_errs_as_little_as_bf16_does():
@@ -72,3 +80,34 @@ def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean():
     assert (result[:, :2] == 0).all(1).float().mean() == pytest.approx(0.01, abs=0.001)
     assert result.mean() == pytest.approx(1, abs=0.002)
     assert torch.equal(dropout(ones, 0.1, training=False), ones)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_hashed_dropout_cannot_be_told_from_independent_draws(rate):
+    torch.manual_seed(0)
+    layer, ones = FusedDropout(rate), torch.ones(4096, 1024)
+    first, second = (layer(ones, layer.draw(ones)) for _ in range(2))
+    assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
+    first, second = (((result == 0).float() - rate) / (rate * (1 - rate)) ** 0.5 for result in (first, second))
+
+    def is_normal(scores):
+        return abs(scores.mean()) < 4 / len(scores) ** 0.5 and abs(scores.std() - 1) < 0.1 and scores.abs().max() < 6
+
+    def pairs(matrix):
+        return matrix[*torch.triu_indices(*matrix.shape, 1)]
+
+    assert is_normal(first.sum(0) / 64) and is_normal(first.sum(1) / 32) and is_normal((first * second).sum(0) / 64)
+    assert is_normal(pairs(first.T @ first) / 64) and is_normal(pairs(first[:1024] @ first[:1024].T) / 32)
+    assert layer.eval().draw(ones) is None and layer(ones, None) is ones
+
+
+@pytest.mark.parametrize("kind", [LayerNorm, RMSNorm, Embedding])
+def test_a_gradient_in_bf16_is_summed_over_the_tokens_in_fp32(kind):
+    torch.manual_seed(0)
+    layer = (Embedding(3, 16) if kind is Embedding else kind(16, 1e-5)).bfloat16()
+    inputs = torch.randint(2, (8192,)) if kind is Embedding else (torch.randn(8192, 16) + torch.arange(16)).bfloat16()
+    pull = (torch.randn(8192, 16) + 1).bfloat16()
+    found = torch.autograd.grad(layer(inputs), list(layer.parameters()), pull)
+    exact = kind.__base__.forward(layer.double(), inputs if kind is Embedding else inputs.double())
+    expected = torch.autograd.grad(exact, list(layer.parameters()), pull.double())
+    torch.testing.assert_close([one.double() for one in found], list(expected), rtol=2**-8, atol=0)

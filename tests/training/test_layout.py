@@ -4,6 +4,7 @@ import torch
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from training.devices import choose_layout, fastest_precision
+from training.layout import Machine
 
 
 def layout_for(*overrides, earlier=None):
@@ -34,3 +35,28 @@ def test_automatic_precision_on_a_gpu(monkeypatch, capability, expected):
 def test_automatic_precision_on_a_cpu_goes_by_its_instructions():
     with open("/proc/cpuinfo") as cpuinfo:
         assert fastest_precision("cpu") == ("bf16" if "avx512_bf16" in cpuinfo.read() else "fp32")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "gpus", "expected"),
+    [
+        ("bert", ["model.size=tiny", "train.zero=3"], 2, True),
+        ("use", [], 1, True),
+        ("ulmfit", [], 1, False),
+        ("bert", ["train.compile=false"], 1, False),
+        ("modernbert", ["model.size=mini"], 0, True),
+        ("modernbert", ["model.size=tiny"], 0, False),
+        ("modernbert", ["model.size=mini", "train.precision=fp32"], 0, False),
+        ("bert", ["model.size=mini"], 0, False),
+    ],
+)
+def test_a_gpu_compiles_and_a_cpu_where_it_pays(recipe, overrides, gpus, expected):
+    machines = [Machine(gpus=gpus, precision="bf16")]
+    assert choose_layout(load_config(recipe, overrides), None, machines).compiled == expected
+
+
+def test_a_run_that_is_extended_on_a_cpu_stays_uncompiled():
+    machines = [Machine(precision="bf16")]
+    short, long = (load_config("modernbert", ["model.size=tiny", f"train.steps={steps}"]) for steps in (10, 10**6))
+    earlier = choose_layout(short, None, machines)
+    assert choose_layout(long, None, machines).compiled and not choose_layout(long, earlier, machines).compiled

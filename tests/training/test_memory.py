@@ -69,7 +69,7 @@ def test_further_settings_reach_deepspeed_from_a_file_and_the_command_line(tmp_p
         ("bert", ["train.deepspeed.zero_optimisation.overlap_comm=true"], "cannot be passed on"),
         ("bert", ["train.deepspeed.zero_optimization.round_robin_gradients=true"], "cannot be passed on"),
         ("bert", ["train.deepspeed.zero_optimization.sub_group_size=9", "train.zero=2"], "no effect under ZeRO 2"),
-        ("bert", ["train.compile=true", "train.offload=all"], "train.compile cannot"),
+        ("ulmfit", ["train.compile=true"], "train.compile has no effect"),
         ("bert", [f"{BUCKET}=many", "train.zero=2"], "DeepSpeed refuses .*reduce_bucket_size"),
         ("bert", [f"{BUCKET}=9"], "no effect under ZeRO 0"),
         ("bert", ["train.deepspeed.zero_optimization.offload_param.pin_memory=true"], "train.offload=none"),

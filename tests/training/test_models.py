@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,11 +19,9 @@ from pipeline.shards.reader import ExampleReader
 from tests.support import RECURRENT, SENTENCE_ENCODERS, TABLES
 from tests.training import oracle, reference
 from training.data.batch import Batch
-from training.layers.cross_entropy import Score
 from training.layers.state import Carried
-from training.models import build_model, sentence_heads
-from training.models.language_model import LanguageModel
-from training.monitoring.flops import count_flops
+from training.models import build_model
+from training.monitoring.flops import model_flops
 
 CAUSAL = ("gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "ulmfit", "siatl", "elmo")
 PLAIN_SOFTMAX = {"model__adaptive_cutoffs": None}
@@ -273,27 +270,43 @@ def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
     assert (results[0] == results[1]) == (recipe == "quick-thoughts")  # It has only GRUs and scores, both in fp32.
 
 
-def test_every_model_can_leave_the_cpu(prepared, recipe):
-    """A tensor made on the wrong device fails on `meta` as it would on a GPU."""
-    changes = PLAIN_SOFTMAX if recipe == "transformer-xl" else {}  # A cluster's size depends on the values.
-    model, carried = oracle.randomised(prepared(recipe), **changes).model.to("meta"), Carried()
-    if recipe in SENTENCE_ENCODERS:
-        with mock.patch.object(sentence_heads, "vocabulary_loss", lambda *given: Score(F.linear(*given[:3]), given[3])):
-            assert model(oracle.whole_batch(prepared(recipe)).to(torch.device("meta")))[model.TERM].loss.is_meta
-        return
-    with mock.patch.object(
-        LanguageModel, "token_loss", lambda self, states, _: LanguageModel.token_logits(self, states).sum()
-    ):
-        for step in range(2):
-            batch = replace(oracle.whole_batch(prepared(recipe), step), boundaries=None)
-            score = model(batch.to(torch.device("meta")), carried)[model.TERM]
-            assert (score.loss if recipe in TABLES else score).is_meta
+def test_no_model_waits_for_its_device(prepared, recipe):
+    """On `meta`, reading a value fails, and so does a tensor that was made on the wrong device."""
+    model, carried = oracle.randomised(prepared(recipe)).model.train(), Carried()
+    model(oracle.whole_batch(prepared(recipe)), Carried())  # Adaptive softmax takes its ranks to the host once.
+    model.to("meta")
+    for step in range(2):
+        scores = model(oracle.whole_batch(prepared(recipe), step).to(torch.device("meta")), carried)
+        sum(score.loss for score in scores.values()).backward()
+    assert all(parameter.grad.is_meta for parameter in model.parameters())
 
 
-def test_counted_flops_match_the_closed_form(prepared):
-    model, batch = oracle.untrained(prepared("gpt2")).model, oracle.whole_batch(prepared("gpt2"))
-    with torch.no_grad(), count_flops() as counter:
+@pytest.mark.parametrize("name", ["gpt2", "llama", "modernbert", "bert"])
+def test_model_flops_match_the_closed_form(prepared, name):
+    """In bf16, whose filler must not count, and nor must the 47 words that fill up the vocabulary."""
+    model, batch = oracle.untrained(prepared(name)).model, oracle.whole_batch(prepared(name), batch_size=7)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), model_flops(model, batch) as flops:
         model(batch)
-    layers, width, inner, length, vocabulary = 2, 32, 48, 48, 401
-    per_token = 2 * (layers * (4 * width**2 + 2 * width * inner + 2 * length * width) + width * vocabulary)
-    assert counter.get_total_flops() == per_token * len(batch.input_ids)
+    width, tokens, targets = 32, len(batch.input_ids), len(batch.target_ids)
+    lengths, starts = batch.sequence_offsets.diff().tolist(), 7 * (name == "bert")
+    after_attention = width**2 + (3 if name in ("llama", "modernbert") else 2) * width * 48
+    weights = 2 * 3 * width**2 * tokens + after_attention * (tokens + targets + starts) + width * 401 * targets
+    weights += width**2 * targets * ("bert" in name) + (width**2 + 2 * width) * starts
+    pairs = [sum(length**2 for length in lengths)] * 2
+    if name == "modernbert":  # Its second layer sees four tokens to each side.
+        pairs[1] = sum(abs(i - j) <= 4 for length in lengths for i in range(length) for j in range(length))
+    assert flops.total == 6 * weights + 12 * width * sum(pairs)
+
+
+def test_model_flops_leave_out_the_padding_of_recurrent_layers(prepared):
+    _, run = open_run(prepared("siatl"))
+    model, reader = oracle.untrained(prepared("siatl")).model, ExampleReader(Manifest.of(run), run, TRAIN)
+    examples = [reader.read(0, 0, row) for row in range(8)]
+
+    def flops_of(*examples):
+        with torch.no_grad(), model_flops(model, batch := Batch.of(examples)) as flops:
+            model(batch)
+        return flops.total
+
+    assert len({len(example.tokens) for example in examples}) > 1
+    assert flops_of(*examples) == pytest.approx(sum(map(flops_of, examples)))

@@ -106,9 +106,7 @@ def saving_cases_on(processes, recipe):
         return [Case("muon-alone", 0, MUON, "muon-3"), Case("muon-flat", 1, MUON, "muon-0")]
     # These blocks have more inputs and effects than a plain one: a memory, an encoder's states, entities.
     stages = STAGES if recipe == "bert" else [3] * (recipe in ("xlnet", "mass", "ernie-thu"))
-    if processes == 2:
-        return [Case(f"dropout-saving-{zero}", zero, DROPOUT | SAVINGS[zero]) for zero in stages]
-    return [Case("dropout-compiled", 0, DROPOUT | {"train__compile": True})] * (recipe == "bert")
+    return [Case(f"dropout-saving-{zero}", zero, DROPOUT | SAVINGS[zero]) for zero in stages if processes == 2]
 
 
 def shared_cases_on(processes, recipe):
@@ -328,14 +326,6 @@ def test_resuming_muon_is_bit_identical(runs):
 def test_stage_3_builds_the_blocks_already_partitioned(runs):
     whole, part = (int((runs / "bert" / f"plain-2-{zero}" / "logs" / "held-1.txt").read_text()) for zero in (2, 3))
     assert (whole, part) == (2 * (4 * 32 * 32 + 2 * 32 * 48), whole // 2)
-
-
-def test_the_blocks_share_a_few_compiled_graphs(runs):
-    """Two regions, to train and to validate, for all the tokens or for the last layer's few."""
-    graphs = [
-        int((runs / "bert" / name / "logs/compiled.txt").read_text()) for name in ("dropout-compiled", "dropout-1")
-    ]
-    assert 2 <= graphs[0] <= 8 and not graphs[1]
 
 
 def test_each_phase_takes_its_share(runs):

@@ -109,7 +109,9 @@ class Block(nn.Module, ABC):
         return mixed if wanted is None else mixed.index_select(0, wanted)
 
     def _add_attention(self, states: Tensor, mixed: Tensor, noise: Tensor | None) -> Tensor:
-        return self._join(self.attention_norm, states, self.attention_out(mixed), noise)
+        # Not by `_join`: if this named a pre-norm, a first layer that has none would need compiled code of its own.
+        states = states + self.dropout(self.attention_out(mixed), noise)
+        return states if self.config.norm == "pre" else self.attention_norm(states)
 
     def _add_feed_forward(self, states: Tensor, noise: Tensor | None) -> Tensor:
         inner = self._activate(self.ffn_in(self._enter(self.ffn_norm, states)))

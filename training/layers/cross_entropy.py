@@ -32,19 +32,22 @@ def vocabulary_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets
     return Score(*_ChunkedLoss.apply(states, weight, bias, targets, torch.is_grad_enabled()))
 
 
-def _score_fused(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's loss and hit, for the compiler. `logits` [m, V] become their gradient."""
-    values = widened(logits)
-    is_target = torch.arange(values.shape[1], device=values.device) == targets[:, None]
-    top = values.amax(1, keepdim=True)
-    margins, log_total = top - values.gather(1, targets[:, None]), (values - top).exp().sum(1, keepdim=True).log()
+def _score_fused(logits: Tensor, targets: Tensor, words: int) -> tuple[Tensor, Tensor]:
+    """Each row's loss and hit, for the compiler. `logits` become their gradient.
+
+    They come with the filler words, as a GPU reads and writes rows of an odd length one element at a time.
+    """
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    values = widened(logits) if words == len(columns) else torch.where(columns < words, widened(logits), -torch.inf)
+    top, is_target = values.amax(1, keepdim=True), columns == targets[:, None]
+    margins, log_total = top - logits.gather(1, targets[:, None]), (values - top).exp().sum(1, keepdim=True).log()
     # The exponentials are worked out again. If both passes shared them, they would be stored, in fp32.
     logits.copy_((values - (top + log_total)).exp() - is_target.to(values.dtype))
     return (margins + log_total)[:, 0], margins[:, 0] == 0
 
 
 def _score_in_parts(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
-    """The same in the fewest of torch's own operators."""
+    """The same for `logits` [m, V], in the fewest of torch's own operators."""
     answers, tops, likeliest = widened(logits.gather(1, targets[:, None])[:, 0]), [], []
     most = PART_LOGITS["cpu"] * torch.get_num_threads() if logits.is_cpu else PART_LOGITS["cuda"]
     size = max(1, most // logits.shape[1])
@@ -74,16 +77,17 @@ class _ChunkedLoss(torch.autograd.Function):
         states, weight = states.to(dtype), with_rows(weight.to(dtype), aligned_vocabulary(words))
         bias = None if bias is None else with_rows(bias.to(dtype), len(weight))
         # Equal chunks, as a short last one would stream the whole weight for a few rows.
-        num_chunks = max(1, -(-len(targets) // max(256, CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // words)))
+        most_rows = max(256, CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // words)
+        num_chunks = max(1, -(-len(targets) // most_rows))
         losses, hits, by_state, by_weight = [], [], [], None
         for chunk, wanted in zip(states.tensor_split(num_chunks), targets.tensor_split(num_chunks), strict=True):
             rows = usual_rows(len(chunk), chunk.device)
             filled = F.linear(with_rows(chunk, rows), weight, bias)
-            logits = filled[: len(wanted), :words].detach()
+            logits = filled[: len(wanted)].detach()
             if with_gradient and is_compiling() and len(wanted) >= FEWEST_ROWS:
-                loss, hit = run_compiled(_score_fused, logits, wanted.clone())
+                loss, hit = run_compiled(_score_fused, logits, wanted.clone(), words, most_rows=most_rows)
             else:
-                loss, hit = _score_in_parts(logits, wanted, with_gradient)
+                loss, hit = _score_in_parts(logits[:, :words], wanted, with_gradient)
             losses.append(loss.sum())
             hits.append(hit)
             if with_gradient:

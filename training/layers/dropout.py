@@ -19,8 +19,8 @@ class FusedDropout(nn.Module):
     """Dropout for a compiled region, with the same masks whether that runs compiled or not.
 
     Outside the region, `draw` takes one random key for each token. Inside, the mask is a hash of that key and the
-    column, so it is never written to memory. A run that began by drawing whole masks has to go on with those: for it,
-    `is_hashed` is off.
+    column, which the compiler fuses with the work around it. A run that began by drawing whole masks has to go on with
+    those: for it, `is_hashed` is off.
     """
 
     def __init__(self, rate: float) -> None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from training.layers.precision import widened
+
 
 def _angles(positions: Tensor, width: int, base: float) -> Tensor:
     """[T] to [T, width / 2]."""
@@ -24,6 +26,6 @@ def rotation(positions: Tensor, head_width: int, base: float) -> Tensor:
 
 def rotate(states: Tensor, rotation: Tensor) -> Tensor:
     """Rotary positions for [T, A, D], in fp32. Each feature is paired with the one half a head further on."""
-    halves, (cos, sin) = states.unflatten(2, (2, -1)), rotation[:, None, :, None].unbind(2)
-    signs = torch.arange(-1, 2, 2, device=states.device)[:, None]
-    return torch.addcmul(halves * cos, halves.flip(2), sin * signs).flatten(2).to(states.dtype)
+    (first, second), (cos, sin) = widened(states).chunk(2, -1), rotation[:, None].unbind(2)
+    halves = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
+    return torch.cat([half.to(states.dtype) for half in halves], -1)

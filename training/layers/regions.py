@@ -5,6 +5,7 @@ only thing about them that may vary from batch to batch. A region reaches its we
 numbers, and has no effect but its result. All blocks of a model share the compiled code.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
@@ -53,7 +54,7 @@ def region(function: _Function) -> _Function:
         filled = usual_rows(rows, first.device)
         if is_compiling():
             filled = max(filled, FEWEST_ROWS)
-        arguments = tuple(with_rows(one, filled) if isinstance(one, Tensor) else one for one in arguments)
+        arguments = tuple(_as_input(one, filled) if isinstance(one, Tensor) else one for one in arguments)
         results = run_compiled(function, *arguments) if is_compiling() else function(*arguments)
         if filled == rows:  # Even a slice of all the rows would copy its gradient.
             return results
@@ -62,14 +63,23 @@ def region(function: _Function) -> _Function:
     return cast(_Function, run)
 
 
-def run_compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+def _as_input(values: Tensor, rows: int) -> Tensor:
+    values = with_rows(values, rows)
+    # The compiled code would be tied to the strides of a view, and to whether it starts where its base does.
+    is_plain = values.is_contiguous() and not values.storage_offset()
+    return values if is_plain or not is_compiling() else values.clone(memory_format=torch.contiguous_format)
+
+
+def run_compiled(function: Callable[..., Any], *arguments: Any, most_rows: float = math.inf) -> Any:
     """Calls `function` compiled, for any number of rows from `FEWEST_ROWS` up."""
     for argument in arguments:
         if isinstance(argument, Tensor):
-            torch._dynamo.mark_dynamic(argument, 0, hint_override=_typical_rows[-1])
+            torch._dynamo.mark_dynamic(argument, 0, hint_override=int(min(_typical_rows[-1], most_rows)))
     return _compiled(function, BACKEND)(*arguments)
 
 
 @cache
 def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+    # On a GPU, a norm's backward pass would otherwise be compiled for thousands of rows only, and refuse fewer.
+    options = {"triton.mix_order_reduction_non_strict_mode": True} if backend == "inductor" else None
+    return torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)

@@ -20,4 +20,4 @@ class PermutationLM(TransformerLM):
         self.first_query = nn.Parameter(torch.zeros(1, config.model.width))
 
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
-        return self.encoder(batch, memory=memory, queries=self.first_query.expand(len(batch.target_indices), -1))
+        return self.encoder(batch, memory=memory, queries=self.first_query.repeat(len(batch.target_indices), 1))

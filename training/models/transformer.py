@@ -89,7 +89,7 @@ class Transformer(nn.Module):
         ids = batch.input_ids, batch.positions, batch.segment_ids, task_ids
         if queries is None:
             return self._embed(vectors, *ids, noise)
-        noise, query_noise = (None, None) if noise is None else (noise[:tokens].clone(), noise[tokens:])
+        noise, query_noise = (None, None) if noise is None else (noise[:tokens], noise[tokens:])
         return torch.cat([self._embed(vectors, *ids, noise), as_residual_stream(self.dropout(queries, query_noise))])
 
     @region
