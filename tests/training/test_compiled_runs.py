@@ -138,7 +138,7 @@ def test_bf16_goes_with_offload_recomputation_and_muon(runs, zero):
 
 @pytest.mark.parametrize("zero", STAGES)
 def test_bf16_gradients_are_accumulated_in_fp32(runs, prepared, zero):
-    """Over 64 micro-batches on each process, a sum in bf16 would be off by more than 1%."""
+    """Over 64 micro-batches on each process, a sum in bf16 is off by 0.7% or more."""
     model, batch = oracle.untrained(prepared("gpt2")).model, oracle.whole_batch(prepared("gpt2"), batch_size=256)
     (model(batch)["lm_loss"].loss / len(batch.target_ids)).backward()
     state = final_state(runs / "gpt2" / f"accumulated-{zero}")

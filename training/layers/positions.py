@@ -1,5 +1,7 @@
 """Positions that are computed and not learned."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,23 @@ def rotation(positions: Tensor, head_width: int, base: float) -> Tensor:
 
 def rotate(states: Tensor, rotation: Tensor) -> Tensor:
     """Rotary positions for [T, A, D], in fp32. Each feature is paired with the one half a head further on."""
+    return _Rotate.apply(states, rotation)
+
+
+class _Rotate(torch.autograd.Function):
+    """The gradient is the same rotation, backwards. Autograd's own would pad each half with zeros and add them."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, rotation: Tensor) -> Tensor:
+        ctx.save_for_backward(rotation)
+        return _turn(states, rotation, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _turn(gradient, ctx.saved_tensors[0], -1), None
+
+
+def _turn(states: Tensor, rotation: Tensor, direction: int) -> Tensor:
     (first, second), (cos, sin) = widened(states).chunk(2, -1), rotation[:, None].unbind(2)
-    halves = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
+    halves = (first * cos).addcmul_(second, sin, value=-direction), (second * cos).addcmul_(first, sin, value=direction)
     return torch.cat([half.to(states.dtype) for half in halves], -1)
