@@ -22,6 +22,7 @@ MOMENTS = {
     "asgd": (AVERAGE,),
 }
 _INITIAL_SUM = 0.0025
+_ALIGNMENT = 8  # 16 bytes in bf16, which a GPU's fast kernels need
 
 
 class Stepping(torch.optim.Optimizer):
@@ -103,7 +104,8 @@ def build_optimizer(
         members[depth if by_depth else 0, len(shape_of(parameter)) <= 1, rule].append(parameter)
     groups: list[dict[str, Any]] = [
         {
-            "params": parameters,
+            # ZeRO packs them end to end, and one of an odd size would misalign all that follow.
+            "params": sorted(parameters, key=lambda parameter: shape_of(parameter).numel() % _ALIGNMENT != 0),
             "depth": depth,
             "rule": rule,
             "factor": (rule == "muon" and settings.muon_factor) or 1.0,

@@ -27,8 +27,10 @@ from training.checkpoints.carried import regroup_rows
 from training.checkpoints.folder import Checkpoint, step_folder
 from training.checkpoints.saver import Saver
 from training.collective_test import meet_and_test
+from training.data.batch import Batch
 from training.data.loader import Loader, count_tokens
 from training.deepspeed_config import deepspeed_config
+from training.devices import micro_batch_sizes
 from training.engine import Engine
 from training.initial import load_initial
 from training.kernel_check import settle_kernels
@@ -43,6 +45,8 @@ from training.processes import join_processes
 from training.progress import Health, Progress
 from training.recovery import roll_back
 from training.rollbacks import Rollbacks
+
+_MOST_TOKENS_TO_CHECK = 16_384
 
 
 def run_training(
@@ -86,7 +90,7 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
     manifest, settings = Manifest.of(run), engine.config.train
     loader = Loader(manifest, run, settings.batch_size, engine.layout, dist.get_rank(), engine.phase.index)
     first_batches = list(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values())
-    peak, calls = rehearse(engine, first_batches[0])
+    peak, calls = rehearse(engine, _batch_to_rehearse(engine, manifest, run) or first_batches[0])
     kernels = settle_kernels(calls, getattr(engine.config.model, "attention_dropout", 0.0)) if calls else []
     del calls  # They hold masks.
     validation = Validation(engine, manifest, run)
@@ -100,6 +104,18 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
     # Saving comes last: a step is logged, and judged, before its checkpoint exists.
     callbacks += [Guarding(engine, run, validation), Checkpointing(engine, saver, control, config, manifest)]
     train(engine, loader, callbacks)
+
+
+def _batch_to_rehearse(engine: Engine, manifest: Manifest, run: RunFolder) -> Batch | None:
+    """The first rows of a micro-batch that is too large to check attention on, as the reference holds every score."""
+    layout, config = engine.layout, engine.config
+    sizes = micro_batch_sizes(config, layout.processes)
+    size = max(size for size in sizes if size * config.data.seq_len <= _MOST_TOKENS_TO_CHECK or size == sizes[0])
+    if size >= layout.micro_batch_size:
+        return None
+    smaller = layout.model_copy(update={"micro_batch_size": size})
+    loader = Loader(manifest, run, config.train.batch_size, smaller, dist.get_rank(), engine.phase.index)
+    return next(iter(loader.micro_batches(engine.progress.step - engine.phase.steps.start).values()))
 
 
 def start_engine(

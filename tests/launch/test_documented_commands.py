@@ -112,7 +112,7 @@ def test_the_other_commands_name_what_exists():
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
         elif words[0] == "python":
-            source = (ROOT / words[1]).read_text()
+            source = (ROOT / (f"{words[2].replace('.', '/')}.py" if words[1] == "-m" else words[1])).read_text()
             assert all(f'"{word}"' in source for word in words if word.startswith("--")), words
         else:
             assert words[0] in OTHER_PROGRAMS

@@ -11,6 +11,7 @@ import time
 import warnings
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 from safetensors.torch import load_file
 
@@ -142,6 +143,7 @@ def main(job):
 @contextmanager
 def count_waits(device):
     """Gives a list, to which it adds how often the host waited for a GPU, or on a CPU would have."""
+    import deepspeed
     import torch
 
     from benchmarks.meters import Communication
@@ -152,12 +154,17 @@ def count_waits(device):
             yield waits
         waits.append(meter.waits)
         return
-    with warnings.catch_warnings(record=True) as caught:
+    # torch's warnings leave out these.
+    accelerator = deepspeed.get_accelerator()
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(accelerator, "synchronize", wraps=accelerator.synchronize) as synchronize,
+    ):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         yield waits
         torch.cuda.set_sync_debug_mode("default")
-    waits.append(sum("called a synchronizing" in str(warning.message) for warning in caught))
+    waits.append(synchronize.call_count + sum("called a synchronizing" in str(warning.message) for warning in caught))
 
 
 def add_fault(engine, is_last, kind, step, until=0, after_rollbacks=0):

@@ -148,6 +148,7 @@ def test_bf16_gradients_are_accumulated_in_fp32(runs, prepared, zero):
 
 
 @pytest.mark.parametrize("zero", STAGES)
-def test_the_host_waits_once_a_step(runs, zero):
+def test_the_host_reads_from_the_device_once_a_step(runs, zero):
+    """Waits on CUDA's streams, of which stage 3 has several, cannot show on a CPU."""
     for run in (f"bert/bf16-{zero}", f"modernbert/bf16-muon-{zero}"):
         assert watched(runs / run)["waits"][2:] == [1] * 8

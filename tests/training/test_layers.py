@@ -111,3 +111,11 @@ def test_a_gradient_in_bf16_is_summed_over_the_tokens_in_fp32(kind):
     exact = kind.__base__.forward(layer.double(), inputs if kind is Embedding else inputs.double())
     expected = torch.autograd.grad(exact, list(layer.parameters()), pull.double())
     torch.testing.assert_close([one.double() for one in found], list(expected), rtol=2**-8, atol=0)
+
+
+def test_cross_entropy_in_fp16_does_not_overflow_on_many_targets():
+    states, weight = torch.ones(70_000, 8), torch.zeros(64, 8, requires_grad=True)
+    with torch.autocast("cpu", torch.float16):
+        loss = cross_entropy.vocabulary_loss(states, weight, None, torch.zeros(70_000, dtype=torch.int64)).loss
+    (gradient,) = torch.autograd.grad(loss / 70_000, weight)
+    assert gradient[:2, 0].tolist() == pytest.approx([1 / 64 - 1, 1 / 64], rel=1e-3)

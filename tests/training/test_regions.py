@@ -5,6 +5,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch._inductor import compile_fx
+from torch._subclasses import FakeTensorMode
 
 from pipeline.run_folder import open_run
 from pipeline.shards.dataset import TRAIN
@@ -54,3 +56,11 @@ def test_all_blocks_share_their_graphs(prepared, counter):
         graphs.append(counter.frame_count)
     # The embeddings, before attention without a norm and with one, after it, the last norm, the head and the softmax.
     assert graphs == [7, 7]
+
+
+def test_code_for_a_gpu_checks_the_alignment_of_weights_too():
+    with FakeTensorMode():
+        weight = torch.empty(64, device="cuda")
+    assert not compile_fx.get_input_idxs_to_check([weight], [0])
+    with regions.compiling(256):
+        assert compile_fx.get_input_idxs_to_check([weight], [0]) == [0]

@@ -135,7 +135,8 @@ class Batch:
         return torch.bucketize(indices, self.sequence_offsets, right=True) - 1
 
     def sequence_means(self, states: Tensor) -> Tensor:
-        """[T, H] to [N, H]."""
+        """[T, H] to [N, H], in fp32: a GPU would lose most of a long sum in bf16."""
+        states = states.float()
         owners = self.sequence_of(torch.arange(len(states), device=states.device))
         sums = states.new_zeros(len(self.sequence_offsets) - 1, states.shape[1]).index_add(0, owners, states)
         return sums / self.sequence_offsets.diff()[:, None]

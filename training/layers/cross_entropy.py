@@ -18,6 +18,7 @@ from training.layers.regions import FEWEST_ROWS, is_compiling, run_compiled
 CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**29}
 # Uncompiled, the softmax takes a part of a chunk at a time. On a CPU, so many stay in a core's cache.
 PART_LOGITS = {"cpu": 2**19, "cuda": 2**26}
+_MOST_ROWS_IN_FP16 = 2**13  # A gradient summed over more could overflow, at any loss scale.
 _ALIGNED_COLUMNS = 8
 
 
@@ -78,6 +79,7 @@ class _ChunkedLoss(torch.autograd.Function):
         bias = None if bias is None else with_rows(bias.to(dtype), len(weight))
         # Equal chunks, as a short last one would stream the whole weight for a few rows.
         most_rows = max(256, CHUNK_LOGITS["cpu" if states.is_cpu else "cuda"] // words)
+        most_rows = min(most_rows, _MOST_ROWS_IN_FP16) if dtype == torch.float16 else most_rows
         num_chunks = max(1, -(-len(targets) // most_rows))
         losses, hits, by_state, by_weight = [], [], [], None
         for chunk, wanted in zip(states.tensor_split(num_chunks), targets.tensor_split(num_chunks), strict=True):

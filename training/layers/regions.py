@@ -7,9 +7,10 @@ numbers, and has no effect but its result. All blocks of a model share the compi
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, wraps
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -31,10 +32,24 @@ def compiling(typical_rows: int) -> Iterator[None]:
     """Runs regions compiled. Their code is tuned for `typical_rows`, so it does not depend on the first batch."""
     _typical_rows.append(typical_rows)
     try:
-        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+        with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS), _checking_alignment():
             yield
     finally:
         _typical_rows.pop()
+
+
+def _checking_alignment() -> AbstractContextManager[object]:
+    """Has code for a GPU copy a weight that is not 16-byte aligned, as it does any other input.
+
+    Inductor takes a weight to lie where the one that it compiled for did. But the code serves every block and every
+    later start, and ZeRO packs the weights end to end.
+    """
+    from torch._inductor import compile_fx  # Takes seconds.
+
+    choose = compile_fx.get_input_idxs_to_check
+    return mock.patch.object(
+        compile_fx, "get_input_idxs_to_check", lambda inputs, static_input_idxs: choose(inputs, ())
+    )
 
 
 def is_compiling() -> bool:
@@ -81,5 +96,5 @@ def run_compiled(function: Callable[..., Any], *arguments: Any, most_rows: float
 @cache
 def _compiled(function: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     # On a GPU, a norm's backward pass would otherwise be compiled for thousands of rows only, and refuse fewer.
-    options = {"triton.mix_order_reduction_non_strict_mode": True} if backend == "inductor" else None
+    options: Any = {"triton.mix_order_reduction_non_strict_mode": True} if backend == "inductor" else None
     return torch.compile(function, fullgraph=True, dynamic=False, backend=backend, options=options)
