@@ -25,6 +25,14 @@ def mix(key: int, counter: int) -> np.uint64:
     return z ^ (z >> np.uint64(31))
 
 
+@njit(cache=True)
+def mix_each(key: int, counters: np.ndarray) -> np.ndarray:
+    outputs = np.empty(len(counters), np.uint64)
+    for index in range(len(counters)):
+        outputs[index] = mix(key, counters[index])
+    return outputs
+
+
 @njit(cache=True, inline="always")
 def open_stream(key: int, index: int) -> np.ndarray:
     """The draws of item `index` under `key`, as [stream key, number of draws made]."""

@@ -46,7 +46,7 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
             f"or change {'launch.nodes, ' * (len(machines) > 1)}launch.processes or train.micro_batch_size."
         )
     if micro == "auto":
-        # Dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
+        # Some dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
         kept = earlier and earlier.device == device and earlier.micro_batch_size
         tokens = MICRO_BATCH_TOKENS[device] * (1 if config.model.kind == "transformer" else _RECURRENT_FACTOR)
         most = kept or max(1, tokens // config.data.seq_len)

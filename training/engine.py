@@ -49,8 +49,10 @@ class Engine:
         blocks = [module for module in model.modules() if isinstance(module, Block)]
         for block in blocks:
             block.recomputes = config.train.activation_checkpointing
-        for dropout in (module for module in model.modules() if isinstance(module, FusedDropout)):
-            dropout.is_hashed = progress.dropout == "hashed"
+        dropouts = [module for module in model.modules() if isinstance(module, FusedDropout)]
+        for number, dropout in enumerate(dropouts):
+            dropout.number, dropout.is_hashed = number, progress.dropout == "hashed"
+        self._needs_token_keys = any(dropout.rate and dropout.is_hashed for dropout in dropouts)
         hidden = {layer.weight for block in blocks for layer in block.modules() if isinstance(layer, nn.Linear)}
         depths = model.depths()
         self._deepest = max(depths.values())
@@ -87,6 +89,9 @@ class Engine:
         self.model.train()
         for done, (index, batch) in enumerate(batches.items(), 1):
             torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index))
+            if self._needs_token_keys:
+                step_key = derive_key(self.config.seed, "token keys", progress.step)
+                batch = batch.with_token_keys(step_key, first_row=index * self.layout.micro_batch_size)
             with compiling(typical_rows) if self.layout.compiled else nullcontext():
                 scores = self._engine(batch.to(self.device), self.carried[index])
                 loss = sum(score.loss / max(1, counts[name]) for name, score in scores.items())

@@ -54,6 +54,8 @@ def runs(prepared, tmp_path_factory):
         )
     for zero in range(3):
         add("bert", f"compiled-{zero}", zero, DROPOUT | COMPILED)
+    for size in (1, 4):
+        add("gpt2", f"micro-{size}", 1, {"model__dropout": 0.1, "train__micro_batch_size": size})
     add("bert", "resumed", 3, DROPOUT | COMPILED, "compiled-3")
     for zero in STAGES:
         add("bert", f"bf16-{zero}", zero, BF16, counts_waits=True)
@@ -88,6 +90,10 @@ def test_the_compiled_curve_is_the_eager_one(runs, name, zero):
     assert not any(watched(eager)["graphs"])
     for graphs in (watched(compiled, rank)["graphs"] for rank in range(2)):
         assert graphs[0] and graphs == graphs[:1] * 10
+
+
+def test_a_run_with_dropout_has_one_curve_at_any_micro_batch(runs):
+    assert curve(runs / "gpt2/micro-1") == pytest.approx(curve(runs / "gpt2/micro-4"), abs=1e-5, rel=0)
 
 
 def test_a_compiled_run_resumes_bit_for_bit_from_the_cache(runs):

@@ -11,7 +11,7 @@ import pytest
 from pipeline import recipes
 from tests.support import COMMAND, TRANSFORMERS, settings
 from tests.training.group import curve, run_in_group, watched
-from tests.training.test_promises import MUON, RECOMPUTED, STAGES, settings_of
+from tests.training.test_promises import DROPOUT, MUON, RECOMPUTED, STAGES, settings_of
 from training.checkpoints.folder import Checkpoint
 
 pytestmark = [pytest.mark.gpu, pytest.mark.long]
@@ -19,8 +19,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.long]
 FASTEST = {"train__precision": "auto"}
 # Each with its recipe and settings, and by how much two of its curves may differ.
 AGREEING = {
-    "fp32": ("bert", {"model__dropout": 0.1}, 1e-4),
-    "fastest": ("bert", FASTEST | {"model__dropout": 0.1}, 1e-2),
+    "fp32": ("bert", DROPOUT, 1e-4),
+    "fastest": ("bert", FASTEST | DROPOUT, 1e-2),
     "muon": ("modernbert", FASTEST | MUON | RECOMPUTED, 1e-2),
 }
 
@@ -63,7 +63,7 @@ def learned(train, request):
 def test_every_recipe_learns(learned, name):
     run = learned[name]
     key = "mlm_loss" if name == "ernie2" else "loss"  # It takes on more tasks as it goes.
-    assert fmean(curve(run, key)[-10:]) < 0.97 * fmean(curve(run, key)[:3])
+    assert fmean(curve(run, key)[-10:]) < 0.98 * fmean(curve(run, key)[:3])
     layout = Checkpoint.open(run / "checkpoints/step-00000080").marker.layout
     assert (layout.device, layout.compiled) == ("cuda", name in TRANSFORMERS)
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from training.data.batch import Batch
 from training.layers import cross_entropy, regions
 from training.layers.block import ACTIVATIONS
 from training.layers.dropout import FusedDropout, dropout
@@ -86,7 +87,8 @@ def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean():
 def test_hashed_dropout_cannot_be_told_from_independent_draws(rate):
     torch.manual_seed(0)
     layer, ones = FusedDropout(rate), torch.ones(4096, 1024)
-    first, second = (layer(ones, layer.draw(ones)) for _ in range(2))
+    keys = Batch.of_grid(torch.zeros(32, 128)).with_token_keys(step_key=1, first_row=0).token_keys
+    first, second = (layer(ones, layer.draw(ones, keys, use)) for use in range(2))
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
     first, second = (((result == 0).float() - rate) / (rate * (1 - rate)) ** 0.5 for result in (first, second))
 
@@ -98,7 +100,7 @@ def test_hashed_dropout_cannot_be_told_from_independent_draws(rate):
 
     assert is_normal(first.sum(0) / 64) and is_normal(first.sum(1) / 32) and is_normal((first * second).sum(0) / 64)
     assert is_normal(pairs(first.T @ first) / 64) and is_normal(pairs(first[:1024] @ first[:1024].T) / 32)
-    assert layer.eval().draw(ones) is None and layer(ones, None) is ones
+    assert layer.eval().draw(ones, keys) is None and layer(ones, None) is ones
 
 
 @pytest.mark.parametrize("kind", [LayerNorm, RMSNorm, Embedding])

@@ -78,7 +78,7 @@ def settings_of(recipe, changes):
         changes["train__lr"] = 2e-2
     if recipe in TABLES:  # They start near zero, where the gradient is too.
         changes |= {"train__clip": 0.001, "train__lr": 0.2 if recipe == "glove" else 5e-2}
-    return settings(recipe, **dropouts(recipe, changes.pop("dropout", 0)), **changes)
+    return settings(recipe, **dropouts(recipe, changes.pop("dropout", 0)) | changes)
 
 
 def stages_of(recipe):

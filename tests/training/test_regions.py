@@ -15,6 +15,7 @@ from pipeline.shards.reader import ExampleReader
 from tests.support import TRANSFORMERS, dropouts
 from tests.training import oracle
 from training.data.batch import Batch
+from training.data.loader import Loader
 from training.layers import regions
 from training.layers.state import Carried
 
@@ -39,11 +40,11 @@ def test_no_batch_after_the_first_compiles_anything(prepared, counter, name):
     root, graphs = prepared(name), []
     model, (_, run) = oracle.randomised(root, **dropouts(name, 0.1)).model.train(), open_run(root)
     reader = ExampleReader(Manifest.of(run), run, TRAIN)
-    batches = [oracle.whole_batch(root, step, rows) for step, rows in enumerate((8, 2, 8, 4, 16, 6))]
+    batches = [oracle.whole_batch(root, step, rows) for step, rows in enumerate((8, 2, 8, 4, 16, 6, 1, 3, 5))]
     for batch in [*batches, Batch.of([reader.read(0, 0, row).without_targets() for row in range(2)])]:
         loss_and_gradients(model, batch, True)
         graphs.append(counter.frame_count)
-    assert graphs == graphs[:1] * 7 and 3 <= graphs[0] <= 11
+    assert graphs == graphs[:1] * 10 and 3 <= graphs[0] <= 11
     found, expected = (loss_and_gradients(model, batches[0], compiled) for compiled in (True, False))
     torch.testing.assert_close(found, expected, atol=0.1, rtol=0.02)
 
@@ -64,3 +65,17 @@ def test_code_for_a_gpu_checks_the_alignment_of_weights_too():
     assert not compile_fx.get_input_idxs_to_check([weight], [0])
     with regions.compiling(256):
         assert compile_fx.get_input_idxs_to_check([weight], [0]) == [0]
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_dropout_does_not_depend_on_the_micro_batch(prepared, name):
+    _, run = open_run(prepared(name))
+    model = oracle.randomised(prepared(name), model__dropout=0.3).model.train()
+
+    def loss_of(size, step_key):
+        batches = Loader(Manifest.of(run), run, 8, oracle.one_process(size), 0).micro_batches(0)
+        keyed = [batch.with_token_keys(step_key, index * size) for index, batch in batches.items()]
+        return sum(score.loss for batch in keyed for score in model(batch, Carried()).values()).item()
+
+    assert loss_of(2, step_key=0) == pytest.approx(loss_of(8, step_key=0), rel=1e-5)
+    assert loss_of(8, step_key=1) != pytest.approx(loss_of(8, step_key=0), rel=1e-4)

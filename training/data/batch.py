@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.draws import mix_each
 from pipeline.marks import SEQUENCE
 from pipeline.ragged import Ragged
 from pipeline.samplers.example import Example
 from pipeline.shards.columns import EXTRA, LABEL, POSITIONS, columns_of, shift
+
+KEY_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Batch:
     continues: bool = False  # Whether each row goes on from the same row of the batch before.
     key: int = 0  # For draws that all the micro-batches of a step share.
     epoch: int = 0  # Of a fine-tuning, from 0 in each phase.
+    token_keys: Tensor | None = None  # [T] int32, for dropout
     original: "Batch | None" = None  # on the host, if this is its copy on a device
 
     @property
@@ -112,6 +116,14 @@ class Batch:
             most_targets=1,
         )
 
+    def with_token_keys(self, step_key: int, first_row: int) -> Self:
+        """With a random key for each token, which follows from its row in the global batch and its place in that."""
+        offsets = self.row_offsets.numpy()
+        rows = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
+        places = ((first_row + rows) << 32) + np.arange(len(rows)) - offsets[rows]
+        keys = (mix_each(step_key, places) % KEY_LIMIT).astype(np.int32)
+        return replace(self, token_keys=torch.from_numpy(keys))
+
     def for_decoder(self) -> Self:
         """A token for each target: the one before it in the uncorrupted text, at that token's own position."""
         assert self.decoder_ids is not None
@@ -120,6 +132,7 @@ class Batch:
             input_ids=self.decoder_ids,
             segment_ids=self.segment_ids[self.target_indices],
             marks=self.marks[self.target_indices],
+            token_keys=keys_at(self.token_keys, self.target_indices),
             positions=self.positions[self.target_indices] - 1,
             row_offsets=self.target_offsets,
             sequence_offsets=self.target_offsets.int(),
@@ -150,6 +163,11 @@ class Batch:
         for group in ("labels", "extras"):
             moved[group] = {name: move(value) for name, value in values[group].items()}
         return replace(self, original=self.on_host, **moved)
+
+
+def keys_at(keys: Tensor | None, indices: Tensor | None) -> Tensor | None:
+    """The keys of the tokens `indices`, or of all."""
+    return keys if keys is None or indices is None else keys[indices]
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

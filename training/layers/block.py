@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from pipeline.config.model import TransformerConfig
+from training.data.batch import keys_at
 from training.layers.attention import attend
 from training.layers.distances import Distances
 from training.layers.dropout import FusedDropout
@@ -60,6 +62,7 @@ class Context:
     cache: Cache | None = None
     source: Source | None = None
     has_query_stream: bool = False
+    keys: Tensor | None = None  # for dropout, one for each state
 
 
 def projection(config: TransformerConfig, parts: int = 1) -> nn.Linear:
@@ -94,7 +97,8 @@ class Block(nn.Module, ABC):
         """[T, H] to [T, H], or to the rows `wanted`: after attention, the others need no more work."""
         mixed = self._attend_wanted(states, context, wanted)
         states = states if wanted is None else states.index_select(0, wanted)
-        return self._finish(states, mixed, self.dropout.draw(mixed), self.dropout.draw(mixed))
+        noise = partial(self.dropout.draw, mixed, keys_at(context.keys, wanted))
+        return self._finish(states, mixed, noise(0), noise(1))
 
     @region
     def _finish(self, states: Tensor, mixed: Tensor, noise: Tensor | None, ffn_noise: Tensor | None) -> Tensor:
@@ -173,9 +177,10 @@ class DecoderBlock(PlainBlock):
     def forward(self, states: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         assert wanted is None, "every token of a decoder has a target"
         mixed = self._attend(states, context)
-        states, query = self._ask_source(states, mixed, self.dropout.draw(mixed))
+        noise = partial(self.dropout.draw, mixed, context.keys)
+        states, query = self._ask_source(states, mixed, noise(0))
         mixed = self._attend_source(query, context)
-        return self._finish_with_source(states, mixed, self.dropout.draw(mixed), self.dropout.draw(mixed))
+        return self._finish_with_source(states, mixed, noise(1), noise(2))
 
     @region
     def _ask_source(self, states: Tensor, mixed: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:

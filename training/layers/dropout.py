@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.draws import derive_key
+from training.data.batch import KEY_LIMIT
+
 _LEVELS = 2**16  # Rates are rounded to a multiple of one over this.
 _MULTIPLIERS = 0x7FEB352D, 0x2C1B3C6D  # Odd, with well-mixed bits.
 
@@ -16,24 +19,28 @@ def dropout(states: Tensor, rate: float, training: bool) -> Tensor:
 
 
 class FusedDropout(nn.Module):
-    """Dropout for a compiled region, with the same masks whether that runs compiled or not.
+    """Dropout for a compiled region, whose masks depend neither on compiling nor on the micro-batch.
 
-    Outside the region, `draw` takes one random key for each token. Inside, the mask is a hash of that key and the
-    column, which the compiler fuses with the work around it. A run that began by drawing whole masks has to go on with
-    those: for it, `is_hashed` is off.
+    A mask is a hash of each token's key, this layer's `number` in the model, and the column. The compiler fuses that
+    with the work around it. A run that began by drawing whole masks goes on with those, and `is_hashed` is off.
     """
 
     def __init__(self, rate: float) -> None:
         super().__init__()
-        self.rate, self.is_hashed = rate, True
+        self.rate, self.number, self.is_hashed = rate, 0, True
 
-    def draw(self, like: Tensor) -> Tensor | None:
-        """The noise for states like these [T, H]: keys [T, 1], a mask [T, H], or None if nothing is dropped."""
+    def draw(self, like: Tensor, keys: Tensor | None, use: int = 0) -> Tensor | None:
+        """The noise that `forward` takes for states like these [T, H], to be drawn outside the region.
+
+        `keys` [T] are the tokens' own; without them it takes random ones. `use` tells its uses in one pass apart.
+        """
         if not (self.training and self.rate):
             return None
-        if self.is_hashed:
-            return torch.randint(2**31 - 1, (len(like), 1), dtype=torch.int32, device=like.device)
-        return _draw_mask(like, self.rate)
+        if not self.is_hashed:
+            return _draw_mask(like, self.rate)
+        if keys is None:
+            return torch.randint(KEY_LIMIT, (len(like), 1), dtype=torch.int32, device=like.device)
+        return keys[:, None] ^ derive_key("dropout", self.number, use) % KEY_LIMIT
 
     def forward(self, states: Tensor, noise: Tensor | None) -> Tensor:
         if noise is None:

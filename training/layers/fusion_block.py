@@ -4,13 +4,14 @@ T = tokens, H = their width, L = entity slots, E = their width, F = the feed-for
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
-from training.data.batch import Batch
+from training.data.batch import Batch, keys_at
 from training.layers.attention import attend
 from training.layers.block import Context, PlainBlock
 from training.layers.dropout import FusedDropout
@@ -26,6 +27,7 @@ class Slots:
     tokens: Tensor  # [L] into T
     is_first: Tensor  # [L]
     visibility: Visibility
+    keys: Tensor | None  # [L], for dropout
 
     @classmethod
     def at(cls, positions: Tensor, batch: Batch) -> Self:
@@ -34,10 +36,11 @@ class Slots:
         sequences = is_first.cumsum(0) - 1
         offsets = torch.searchsorted(sequences, torch.arange(count + 1, device=positions.device))
         longest = min(batch.longest_row, len(positions) - count + 1)
+        tokens = batch.sequence_offsets[sequences] + positions
         own = replace(
             batch, input_ids=positions, row_offsets=offsets, sequence_offsets=offsets.int(), longest_row=longest
         )
-        return cls(batch.sequence_offsets[sequences] + positions, is_first, Visibility(own))
+        return cls(tokens, is_first, Visibility(own), keys_at(batch.token_keys, tokens))
 
 
 class EntityLayer(nn.Module):
@@ -61,7 +64,7 @@ class EntityLayer(nn.Module):
         query, key, value = self.qkv(entities).unflatten(1, (3, self.config.entity_shape[1], -1)).unbind(1)
         rate = self.config.attention_dropout if self.training else 0.0
         mixed = attend(query, key, value, slots.visibility.of_tokens(None), rate).flatten(1)
-        return self._add_attention(entities, mixed, self.dropout.draw(mixed))
+        return self._add_attention(entities, mixed, self.dropout.draw(mixed, slots.keys))
 
     @region
     def _add_attention(self, entities: Tensor, mixed: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -90,11 +93,12 @@ class FusionBlock(PlainBlock):
         offered = offered.new_zeros(len(states), offered.shape[1]).index_copy_(0, slots.tokens, offered)
         if wanted is not None:
             states, offered = states.index_select(0, wanted), offered.index_select(0, wanted)
-        noise = self.dropout.draw(mixed)
+        draw = partial(self.dropout.draw, mixed, keys_at(context.keys, wanted))
+        noise = draw(0)
         if self.layer == self.config.layers - 1:
-            return self._fuse_last(states, mixed, offered, noise, self.dropout.draw(mixed)), entities
-        entity_noise = self.dropout.draw(mixed.new_empty(entities.shape))
-        states, fused = self._fuse(states, mixed, offered, noise, self.dropout.draw(mixed))
+            return self._fuse_last(states, mixed, offered, noise, draw(1)), entities
+        entity_noise = self.dropout.draw(mixed.new_empty(entities.shape), slots.keys, 2)
+        states, fused = self._fuse(states, mixed, offered, noise, draw(1))
         return states, self.entities.take_back(entities, fused.index_select(0, slots.tokens), entity_noise)
 
     @region

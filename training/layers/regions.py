@@ -79,10 +79,25 @@ def region(function: _Function) -> _Function:
 
 
 def _as_input(values: Tensor, rows: int) -> Tensor:
+    """Compiled code is tied to whether an input is a view, to its strides, and to where in its base it starts."""
     values = with_rows(values, rows)
-    # The compiled code would be tied to the strides of a view, and to whether it starts where its base does.
-    is_plain = values.is_contiguous() and not values.storage_offset()
-    return values if is_plain or not is_compiling() else values.clone(memory_format=torch.contiguous_format)
+    if not is_compiling():
+        return values
+    if values.storage_offset() or not values.is_contiguous():
+        return values.clone(memory_format=torch.contiguous_format)
+    return values if values._base is None else _NoView.apply(values)
+
+
+class _NoView(torch.autograd.Function):
+    """The same memory, as a tensor with no base."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def run_compiled(function: Callable[..., Any], *arguments: Any, most_rows: float = math.inf) -> Any:

@@ -47,13 +47,14 @@ class FusionTransformer(Transformer):
     ) -> Tensor:
         """Text that comes with no links, as a task's does, has only the first slot of each sequence."""
         assert all(other is None for other in others.values()), "it has no memory, cache or decoder"
-        states = self._first_states(batch)
+        states = self._first_states(batch, batch.token_keys)
         if (inputs := batch.extras.get("entity_inputs")) is None:
             positions = batch.input_ids.new_zeros(len(batch.sequence_offsets) - 1)
             entities = states.new_zeros(len(positions), self.config.entity_shape[0])
         else:
             positions, entities = inputs[:, 0], as_residual_stream(self.vectors_of(inputs[:, 1]))
-        slots, context = Slots.at(positions, batch), Context(Visibility(batch), self._rotations(batch))
+        slots = Slots.at(positions, batch)
+        context = Context(Visibility(batch), self._rotations(batch), keys=batch.token_keys)
         for block in self.blocks:
             if layers is not None:
                 layers.append(states)

@@ -9,7 +9,7 @@ from pipeline.config.schema import Config
 from pipeline.config.tasks import POOLED, Task
 from pipeline.marks import SPECIAL
 from pipeline.tasks.examples import END, START
-from training.data.batch import Batch
+from training.data.batch import Batch, keys_at
 from training.layers.block import ACTIVATIONS
 from training.layers.cross_entropy import Score
 from training.layers.dropout import FusedDropout, dropout
@@ -39,9 +39,9 @@ class Head(nn.Module):
         has_bias = has_dense or task.task not in ("classify", "regress", "rank")
         self.out = nn.Linear(width, len(task.labels) or (2 if task.task == "span" else 1), has_bias)
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, batch: Batch) -> Tensor:
         """[M, H] to [M, C], or for both orders [M / 2, C]."""
-        outputs = self._answer(states, self.dropout.draw(states))
+        outputs = self._answer(states, self.dropout.draw(states, keys_at(batch.token_keys, batch.target_indices)))
         return outputs.view(-1, 2, outputs.shape[1]).sum(1) if self.task.both_orders is True else outputs
 
     @region

@@ -113,7 +113,7 @@ class TaskModel(Model):
             return self._answer(self.mixes[batch.task]([layers[layer] for layer in self.mixed]), batch)
         if isinstance(head, AnswerNetwork | PoolingHead):
             return head(self.lm.states(apart), batch)
-        return head(self.lm.states(apart, batch.target_indices))
+        return head(self.lm.states(apart, batch.target_indices), batch)
 
     def _answer(self, states: Tensor, batch: Batch) -> Tensor:
         """From all the tokens' states, [T, H]."""
@@ -122,8 +122,8 @@ class TaskModel(Model):
             return head(states, batch)
         if self.settings.features and self.tasks[batch.task].task in POOLED:
             # A frozen model has not learned to gather a text into one token.
-            return head(batch.sequence_means(states)[batch.sequence_of(batch.target_indices)])
-        return head(states[batch.target_indices])
+            return head(batch.sequence_means(states)[batch.sequence_of(batch.target_indices)], batch)
+        return head(states[batch.target_indices], batch)
 
     def _adds_own_loss(self, batch: Batch) -> bool:
         return bool(self.settings.lm_weight) and self.tasks[batch.task].task != "seq2seq"

@@ -19,6 +19,8 @@ from training.layers.state import Cache, Memory
 from training.layers.visibility import Visibility
 from training.partitions import assign, shape_of
 
+_QUERY_SALT = 0x5BD1E995
+
 
 def block_type(config: TransformerConfig, layer: int) -> type[Block]:
     if config.positions == "relative":
@@ -64,25 +66,29 @@ class Transformer(nn.Module):
         `queries` [M, H] starts a query stream with a state for each target, and its final states are then the result.
         `layers` is given each block's input.
         """
-        states = self._first_states(batch, vectors, queries)
+        keys = batch.token_keys
+        if keys is not None and queries is not None:  # A query's key follows from its target's.
+            keys = torch.cat([keys, keys[batch.target_indices] ^ _QUERY_SALT])
+        states = self._first_states(batch, keys, vectors, queries)
         if queries is not None:
             wanted = torch.arange(len(batch.input_ids), len(states), device=states.device)
         past = memory.length if memory else cache.length(self.blocks[0]) if cache else 0
         visibility = Visibility(batch, self.causal, past)
-        context = Context(
-            visibility, self._rotations(batch), self._distances(visibility), memory, cache, source, queries is not None
-        )
+        rotations, distances = self._rotations(batch), self._distances(visibility)
+        context = Context(visibility, rotations, distances, memory, cache, source, queries is not None, keys)
         for block in self.blocks:
             if layers is not None:
                 layers.append(states)
             states = block(states, context, wanted if block is self.blocks[-1] else None)
         return self._last_states(states)
 
-    def _first_states(self, batch: Batch, vectors: Tensor | None = None, queries: Tensor | None = None) -> Tensor:
+    def _first_states(
+        self, batch: Batch, keys: Tensor | None, vectors: Tensor | None = None, queries: Tensor | None = None
+    ) -> Tensor:
         """The first block's input: [T, H], or [T + M, H] with a query stream."""
         tokens = len(batch.input_ids)
         rows = tokens if queries is None else tokens + len(queries)
-        noise = self.dropout.draw(torch.empty((), device=batch.input_ids.device).expand(rows, self.config.width))
+        noise = self.dropout.draw(torch.empty((), device=batch.input_ids.device).expand(rows, self.config.width), keys)
         task_ids = None
         if self.tasks is not None:  # Text that comes with no task has the first, as in transformers.
             task_ids = batch.extras.get("task_type_ids", torch.zeros_like(batch.segment_ids))
