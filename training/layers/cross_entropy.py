@@ -15,7 +15,7 @@ from training.layers.precision import matmul_dtype, widened
 from training.layers.regions import FEWEST_ROWS, is_compiling, run_compiled
 
 # Each chunk streams the whole weight and its gradient, so there should be few.
-CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**29}
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
 # Uncompiled, the softmax takes a part of a chunk at a time. On a CPU, so many stay in a core's cache.
 PART_LOGITS = {"cpu": 2**19, "cuda": 2**26}
 _MOST_ROWS_IN_FP16 = 2**13  # A gradient summed over more could overflow, at any loss scale.
