@@ -50,8 +50,7 @@ def choose_layout(config: Config, earlier: Layout | None = None, machines: Seque
         kept = earlier and earlier.device == device and earlier.micro_batch_size
         tokens = MICRO_BATCH_TOKENS[device] * (1 if config.model.kind == "transformer" else _RECURRENT_FACTOR)
         most = kept or max(1, tokens // config.data.seq_len)
-        sizes = micro_batch_sizes(config, processes)
-        micro = max(size for size in sizes if size <= max(most, sizes[0]))
+        micro = micro_batch_within(most, config, processes)
     slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
     precision = slowest if train.precision == "auto" else train.precision
     zero = max(train.least_zero, int(processes > 1)) if train.zero == "auto" else train.zero
@@ -80,6 +79,12 @@ def micro_batch_sizes(config: Config, processes: int) -> list[int]:
     """Those that divide a process's share of the batch into whole groups of rows, from the smallest up."""
     share, together = config.train.batch_size // processes, config.rows_together
     return [size for size in range(together, share + 1, together) if share % size == 0]
+
+
+def micro_batch_within(rows: int, config: Config, processes: int) -> int:
+    """The largest of `micro_batch_sizes` with at most so many `rows`, or else the smallest."""
+    sizes = micro_batch_sizes(config, processes)
+    return max((size for size in sizes if size <= rows), default=sizes[0])
 
 
 def _compiles(config: Config, device: str, precision: Precision, processes: int, earlier: Layout | None) -> bool:

@@ -86,11 +86,11 @@ class Engine:
         # DeepSpeed averages gradients over the processes, where we want their sum.
         scale = self.layout.processes * (progress.loss_scale if self.layout.precision == "fp16" else 1)
         self._sums, typical_rows = {}, self.layout.micro_batch_size * self.config.data.seq_len
+        step_key = derive_key(self.config.seed, "token keys", progress.step)
         self.model.train()
         for done, (index, batch) in enumerate(batches.items(), 1):
             torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index))
             if self._needs_token_keys:
-                step_key = derive_key(self.config.seed, "token keys", progress.step)
                 batch = batch.with_token_keys(step_key, first_row=index * self.layout.micro_batch_size)
             with compiling(typical_rows) if self.layout.compiled else nullcontext():
                 scores = self._engine(batch.to(self.device), self.carried[index])

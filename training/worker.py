@@ -30,7 +30,7 @@ from training.collective_test import meet_and_test
 from training.data.batch import Batch
 from training.data.loader import Loader, count_tokens
 from training.deepspeed_config import deepspeed_config
-from training.devices import micro_batch_sizes
+from training.devices import micro_batch_within
 from training.engine import Engine
 from training.initial import load_initial
 from training.kernel_check import settle_kernels
@@ -109,8 +109,7 @@ def _train_phase(config: Config, engine: Engine, saver: Saver, deadline: float |
 def _batch_to_rehearse(engine: Engine, manifest: Manifest, run: RunFolder) -> Batch | None:
     """The first rows of a micro-batch that is too large to check attention on, as the reference holds every score."""
     layout, config = engine.layout, engine.config
-    sizes = micro_batch_sizes(config, layout.processes)
-    size = max(size for size in sizes if size * config.data.seq_len <= _MOST_TOKENS_TO_CHECK or size == sizes[0])
+    size = micro_batch_within(_MOST_TOKENS_TO_CHECK // config.data.seq_len, config, layout.processes)
     if size >= layout.micro_batch_size:
         return None
     smaller = layout.model_copy(update={"micro_batch_size": size})
