@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numba import njit
 
-from pipeline.marks import PARAGRAPH, SENTENCE, WORD
+from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.spelling import spelling_columns
 from pipeline.tokenizer.base import Tokenizer
@@ -25,8 +26,21 @@ class DocumentEncoder:
         self.tokenizer, self._segmenter = tokenizer, segmenter
         self._table = WordTable(tokenizer) if tokenizer.word_separators else None
 
-    def columns(self, texts: list[bytes], annotations: Sequence[Annotations | None] = ()) -> dict[str, Ragged]:
-        """A row for each text of the tokens, marks, supplied links and spellings, by their names in a store."""
+    @cached_property
+    def _with_control_tokens(self) -> "DocumentEncoder":
+        return DocumentEncoder(self.tokenizer.with_control_tokens(), self._segmenter)
+
+    def columns(
+        self, texts: list[bytes], annotations: Sequence[Annotations | None] = (), control_tokens: bool = False
+    ) -> dict[str, Ragged]:
+        """A row for each text of the tokens, marks, supplied links and spellings, by their names in a store.
+
+        With `control_tokens`, a special token's spelling is that token, and a word by itself.
+        """
+        if control_tokens:
+            columns = self._with_control_tokens.columns(texts, annotations)
+            _set_apart(columns["marks"].values, np.isin(columns["tokens"].values, self.tokenizer.control_ids))
+            return columns
         text_rows = Ragged.of_bytes(texts)
         text, text_offsets = text_rows.values, text_rows.offsets
         byte_marks = mark_text(text, text_offsets)
@@ -64,6 +78,11 @@ class DocumentEncoder:
             within = Ragged(starts - text_offsets[:-1].repeat(np.diff(offsets)), offsets)
             columns |= spelling_columns(texts, columns["tokens"], within, self.tokenizer)
         return columns
+
+
+def _set_apart(marks: np.ndarray, is_control: np.ndarray) -> None:
+    marks[is_control] = marks[is_control] & ~np.uint8(UPPERCASE) | WORD
+    marks[1:][is_control[:-1]] |= WORD
 
 
 @njit(cache=True)

@@ -14,6 +14,7 @@ from pipeline.config.schema import Config
 from pipeline.config.tables import TablesConfig
 from pipeline.errors import InputError
 from pipeline.given_model import EXPORT_MARKER
+from pipeline.model_files import ModelFiles
 from pipeline.places import place
 from pipeline.run_folder import is_run_folder, open_run
 from pipeline.shards.manifest import Manifest, TaskFile
@@ -22,6 +23,7 @@ from pipeline.tokenizer.base import Specials, Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.framing import framing_tokenizer, special_names
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.settings import read_chat_template
 from training.checkpoints.folder import chosen_checkpoint
 from training.export.task_classes import class_of
 from training.importing import load_transformers
@@ -137,6 +139,8 @@ def _from_export(folder: Path) -> Trained:
     tokenizer = HuggingFaceTokenizer(
         files[HuggingFaceTokenizer.FILE_NAME].checked(folder).read_bytes(), marker.specials
     )
+    exported = ModelFiles(str(folder))
+    tokenizer.chat_template = read_chat_template(exported, exported.read("tokenizer_config.json") or {})
     weights = load_file(files[EXPORT_WEIGHTS].checked(folder))
     trained = _untrained(marker.config, marker.step, tokenizer, marker.data, marker.phase)
     if isinstance(marker.config.model, TablesConfig):  # They keep our own names.

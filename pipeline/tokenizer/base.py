@@ -10,6 +10,7 @@ import numpy as np
 import tokenizers
 
 from pipeline.ragged import offsets_of
+from pipeline.tokenizer.chat import ChatTemplate
 
 # For each role, the spellings that public tokenizers use. The first is ours.
 SPECIAL_NAMES = {
@@ -75,13 +76,15 @@ class Tokenizer(ABC):
 
     serialized: bytes
     specials: Specials
+    chat_template: ChatTemplate | None
     vocab_size: int
+    control_ids: list[int]  # All special tokens but the unknown one, whether or not they have a role in `specials`.
     # Bytes before which text may be cut without changing its ids; empty unless that is certain.
     word_separators: bytes
     has_whole_words = False  # Whether it is one of tokenizer.algorithm=words.
 
     @abstractmethod
-    def __init__(self, serialized: bytes, specials: Specials) -> None: ...
+    def __init__(self, serialized: bytes, specials: Specials, chat_template: ChatTemplate | None = None) -> None: ...
 
     @abstractmethod
     def encode(self, texts: list[bytes]) -> Encoded:
@@ -96,6 +99,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def to_huggingface(self) -> tokenizers.Tokenizer:
         """A new, equivalent tokenizer in the form that transformers loads."""
+
+    @abstractmethod
+    def with_control_tokens(self) -> "Tokenizer":
+        """Its twin, for which a special token's spelling is that token."""
+
+    @property
+    def end_of_text(self) -> str | None:
+        """The spelling of the token that ends a document. BERT's [SEP] is none: it also divides a pair."""
+        name = self.piece(self.specials.separator)
+        return name if self.specials.eod is not None or name == "</s>" else None
 
     def normalise(self, text: str) -> str:
         """As a vocabulary of whole words would spell it."""

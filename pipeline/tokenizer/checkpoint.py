@@ -14,6 +14,7 @@ from pipeline.model_files import ModelFiles
 from pipeline.tokenizer import pretrained
 from pipeline.tokenizer.base import SPECIAL_NAMES, Tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.settings import read_chat_template
 
 # The classes whose files alone say how they cut text. Others need code of their own, such as MeCab.
 _PLAIN_CLASSES = {"Bert", "DistilBert", "Electra", "Ernie", "Roberta", "GPT2", "OpenAIGPT", "XLNet"}
@@ -29,6 +30,7 @@ def load_checkpoint_tokenizer(files: ModelFiles, model_type: str, rows: int) -> 
         _add_tokens(theirs, files, settings)
     _apply_settings(theirs, settings)
     tokenizer = pretrained.adopt_huggingface(theirs, settings, may_grow=False)
+    tokenizer.chat_template = read_chat_template(files, settings)
     if tokenizer.vocab_size < rows:
         # Tables are often rounded up. Everything else takes the tokenizer's size for the model's.
         tokenizer = _with_tokens(tokenizer, [f"<|unused {token}|>" for token in range(tokenizer.vocab_size, rows)])
@@ -48,13 +50,13 @@ def with_real_specials(tokenizer: Tokenizer) -> Tokenizer:
     grown = _with_tokens(tokenizer, list(names.values()))
     ids = grown.to_huggingface().get_vocab()
     specials = replace(tokenizer.specials, **{role: ids[name] for role, name in names.items()})
-    return HuggingFaceTokenizer(grown.serialized, specials)
+    return HuggingFaceTokenizer(grown.serialized, specials, tokenizer.chat_template)
 
 
 def _with_tokens(tokenizer: Tokenizer, names: list[str]) -> Tokenizer:
     theirs = tokenizer.to_huggingface()
     theirs.add_special_tokens(names)
-    return HuggingFaceTokenizer(theirs.to_str().encode(), tokenizer.specials)
+    return HuggingFaceTokenizer(theirs.to_str().encode(), tokenizer.specials, tokenizer.chat_template)
 
 
 def _from_older_files(files: ModelFiles, model_type: str, settings: dict[str, Any]) -> tokenizers.Tokenizer:
@@ -137,4 +139,6 @@ def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
     spec = json.loads(tokenizer.serialized)
     steps = [*filter(None, [spec["normalizer"]]), {"type": "Prepend", "prepend": " "}]
     spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials)
+    return HuggingFaceTokenizer(
+        json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials, tokenizer.chat_template
+    )

@@ -1,12 +1,13 @@
-"""A tokenizer on disk: its library's own file, and a marker that names the special tokens."""
+"""A tokenizer on disk: its library's own file, and a marker that names the special tokens and the chat template."""
 
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from functools import cache
 from pathlib import Path
 
 from pipeline.errors import DamagedError
 from pipeline.storage import Marker, StoredFile, digest, staged
 from pipeline.tokenizer.base import Specials, Tokenizer
+from pipeline.tokenizer.chat import ChatTemplate
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from pipeline.tokenizer.sentencepiece_model import SentencePieceTokenizer
 
@@ -17,11 +18,14 @@ _KINDS: dict[str, type[Tokenizer]] = {kind.FILE_NAME: kind for kind in (Sentence
 class TokenizerMarker(Marker):
     file: StoredFile
     specials: Specials
+    chat_template: ChatTemplate | None = None
 
 
 def tokenizer_digest(folder: Path) -> str:
     marker = TokenizerMarker.load(folder / MARKER_NAME)
     specials = {role: token for role, token in asdict(marker.specials).items() if role != "eod" or token is not None}
+    if marker.chat_template:
+        return digest(marker.file.sha256, specials, astuple(marker.chat_template))
     return digest(marker.file.sha256, specials)
 
 
@@ -34,7 +38,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
             temporary.mkdir()
             (temporary / tokenizer.FILE_NAME).write_bytes(tokenizer.serialized)
             file = StoredFile.describe(temporary / tokenizer.FILE_NAME, tokenizer.FILE_NAME)
-            TokenizerMarker(file=file, specials=tokenizer.specials).save(temporary / MARKER_NAME)
+            marker = TokenizerMarker(file=file, specials=tokenizer.specials, chat_template=tokenizer.chat_template)
+            marker.save(temporary / MARKER_NAME)
     except OSError:
         if not (folder / MARKER_NAME).is_file():
             raise
@@ -42,7 +47,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     marker = TokenizerMarker.load(folder / MARKER_NAME)
-    return _KINDS[marker.file.path](marker.file.checked(folder).read_bytes(), marker.specials)
+    return _KINDS[marker.file.path](marker.file.checked(folder).read_bytes(), marker.specials, marker.chat_template)
 
 
 @cache

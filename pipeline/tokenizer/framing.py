@@ -8,6 +8,7 @@ from tokenizers import AddedToken, processors
 from pipeline.config.objectives import MaskedObjective, NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.chat import TEMPLATE_FILE
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 
 
@@ -37,12 +38,14 @@ def tokenizer_files(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
         # transformers classifies from XLNet's last token.
         "padding_side": "left" if isinstance(config.objective, PermutationObjective) else "right",
         **{f"{role}_token": name for role, name in names.items()},
-        **dict.fromkeys([] if isinstance(config.objective, MaskedObjective) else ["bos_token", "eos_token"], separator),
     }
-    return {
-        HuggingFaceTokenizer.FILE_NAME: framing_tokenizer(config, tokenizer).to_str(),
-        "tokenizer_config.json": json.dumps(settings, indent=2, sort_keys=True) + "\n",
-    }
+    files = {HuggingFaceTokenizer.FILE_NAME: framing_tokenizer(config, tokenizer).to_str()}
+    if template := tokenizer.chat_template:
+        files[TEMPLATE_FILE] = template.source
+        settings |= dict(template.tokens)
+    elif not isinstance(config.objective, MaskedObjective):
+        settings |= {"bos_token": separator, "eos_token": separator}
+    return files | {"tokenizer_config.json": json.dumps(settings, indent=2, sort_keys=True) + "\n"}
 
 
 def framing_tokenizer(config: Config, tokenizer: Tokenizer) -> tokenizers.Tokenizer:

@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 
 from pipeline.tokenizer.base import Encoded, Specials, Tokenizer
+from pipeline.tokenizer.chat import ChatTemplate
 
 _CHARACTER_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
 _DROP_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
@@ -25,12 +26,23 @@ _WORD_SPLITS: list[dict[str, Any]] = [{"type": "WhitespaceSplit"}, _HAN_SPLIT | 
 class HuggingFaceTokenizer(Tokenizer):
     FILE_NAME = "tokenizer.json"
 
-    def __init__(self, serialized: bytes, specials: Specials) -> None:
-        self.serialized, self.specials = serialized, specials
+    def __init__(
+        self,
+        serialized: bytes,
+        specials: Specials,
+        chat_template: ChatTemplate | None = None,
+        control_tokens: bool = False,
+    ) -> None:
+        self.serialized, self.specials, self.chat_template = serialized, specials, chat_template
         spec = json.loads(serialized)
-        self.word_separators = _find_word_separators(spec)
+        special_ids = {*specials.ids, *(token["id"] for token in spec["added_tokens"] if token["special"])}
+        self.control_ids = sorted(special_ids - {specials.unk})
+        matched = [token for token in spec["added_tokens"] if control_tokens or token["id"] not in special_ids]
+        self.word_separators = _find_word_separators(spec, matched)
         self.has_whole_words = _splits_into_words(spec)
-        self._encoder = tokenizers.Tokenizer.from_str(json.dumps(_hide_specials(spec, specials)))
+        self._encoder = tokenizers.Tokenizer.from_str(
+            json.dumps(spec if control_tokens else _hide_specials(spec, specials))
+        )
         self.vocab_size = max(self._encoder.get_vocab().values()) + 1
 
     @cached_property
@@ -56,6 +68,9 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def to_huggingface(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self.serialized.decode())
+
+    def with_control_tokens(self) -> Tokenizer:
+        return HuggingFaceTokenizer(self.serialized, self.specials, self.chat_template, control_tokens=True)
 
 
 def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
@@ -87,7 +102,8 @@ def _splits_into_words(spec: dict[str, Any]) -> bool:
     )
 
 
-def _find_word_separators(spec: dict[str, Any]) -> bytes:
+def _find_word_separators(spec: dict[str, Any], added: list[dict[str, Any]]) -> bytes:
+    """`added` are the added tokens that text can match."""
     normalizer = spec["normalizer"] or {"normalizers": []}
     normalizers = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
     splitter = spec["pre_tokenizer"] or {"type": None}
@@ -101,7 +117,6 @@ def _find_word_separators(spec: dict[str, Any]) -> bytes:
         splits = splitter["use_regex"] and not splitter["add_prefix_space"] and normalizers <= {"NFC", "Lowercase"}
     else:
         splits = splitter["type"] in _DROP_WHITESPACE and normalizers <= _CHARACTER_NORMALIZERS
-    added = [token for token in spec["added_tokens"] if not token["special"]]
     if not splits or any(
         token["rstrip"] or token["single_word"] or re.search(r"\S\s", token["content"]) for token in added
     ):

@@ -11,12 +11,13 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from pipeline import events
 from pipeline.errors import InputError
-from pipeline.model_files import from_hub
+from pipeline.model_files import ModelFiles, from_hub
 from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from pipeline.tokenizer.model_proto import ModelProto, ModelType, PieceType
 from pipeline.tokenizer.sentencepiece_model import SentencePieceTokenizer
+from pipeline.tokenizer.settings import read_chat_template
 
 _FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.txt")
 _ACCEPTED = "Give a SentencePiece model, vocab.txt, tokenizer.json, a folder with one, or a hub name."
@@ -27,6 +28,13 @@ def load_pretrained(name: str, lowercase: bool | None = None) -> Tokenizer:
     if (path / MARKER_NAME).is_file() and lowercase is None:
         return load_tokenizer(path)
     file, settings = _locate(name)
+    tokenizer = _adopt(name, file, settings, lowercase)
+    if not path.is_file():
+        tokenizer.chat_template = read_chat_template(ModelFiles(name), settings)
+    return tokenizer
+
+
+def _adopt(name: str, file: Path, settings: dict[str, Any], lowercase: bool | None) -> Tokenizer:
     if file.suffix.lower() == ".txt":
         tokenizer = read_vocabulary(file, settings.get("do_lower_case") if lowercase is None else lowercase)
         return adopt_huggingface(tokenizer, settings)
@@ -140,7 +148,8 @@ def adopt_huggingface(tokenizer: tokenizers.Tokenizer, settings: dict[str, Any],
         # RoBERTa's vocabulary keeps GPT-2's <|endoftext|>, but as a piece that it never uses.
         vocabulary -= set(SPECIAL_NAMES["eod"]) - added - {_declared(settings, "eos")}
     names = _name_specials(vocabulary, settings, may_grow)
-    tokenizer.add_special_tokens(list(names.values()))
+    special = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special}
+    tokenizer.add_special_tokens([name for name in names.values() if name not in special])
     ids = tokenizer.get_vocab()
     specials = Specials(**{role: ids[name] for role, name in names.items()})
     spec = json.loads(tokenizer.to_str()) | {"post_processor": None}

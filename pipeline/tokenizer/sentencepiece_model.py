@@ -6,8 +6,10 @@ import sentencepiece
 import tokenizers
 
 from pipeline.tokenizer.base import Encoded, Specials, Tokenizer
+from pipeline.tokenizer.chat import ChatTemplate
 from pipeline.tokenizer.conversion import convert_sentencepiece, pieces_stay_within_words
-from pipeline.tokenizer.model_proto import ModelProto, ModelType
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.model_proto import ModelProto, ModelType, PieceType
 
 # Unigram scores on this grid add up without rounding, so the best segmentation of a word cannot depend on its context.
 SCORE_GRID = 1 / 64
@@ -16,11 +18,12 @@ SCORE_GRID = 1 / 64
 class SentencePieceTokenizer(Tokenizer):
     FILE_NAME = "tokenizer.model"
 
-    def __init__(self, serialized: bytes, specials: Specials) -> None:
-        self.serialized, self.specials = serialized, specials
+    def __init__(self, serialized: bytes, specials: Specials, chat_template: ChatTemplate | None = None) -> None:
+        self.serialized, self.specials, self.chat_template = serialized, specials, chat_template
         self._model = ModelProto.FromString(serialized)
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
         self.vocab_size = len(self._model.pieces)
+        self.control_ids = [token for token, piece in enumerate(self._model.pieces) if piece.type == PieceType.CONTROL]
         self.word_separators = self._find_word_separators()
 
     def _find_word_separators(self) -> bytes:
@@ -46,3 +49,14 @@ class SentencePieceTokenizer(Tokenizer):
 
     def to_huggingface(self) -> tokenizers.Tokenizer:
         return convert_sentencepiece(self._model)
+
+    def with_control_tokens(self) -> Tokenizer:
+        """SentencePiece finds them in no text, so this is the tokenizer of an export."""
+        theirs = self.to_huggingface()
+        theirs.add_special_tokens(
+            [
+                tokenizers.AddedToken(self.piece(token), lstrip=token == self.specials.mask, normalized=False)
+                for token in sorted({*self.control_ids, *self.specials.ids})
+            ]
+        )
+        return HuggingFaceTokenizer(theirs.to_str().encode(), self.specials, self.chat_template, control_tokens=True)
