@@ -30,8 +30,8 @@ class TaskExamples:
         self._overlap = config.data.seq_len // 3 if self._task.overlap is None else self._task.overlap
         self._classes = {label: number for number, label in enumerate(self._task.labels)}
         # Without the folder, so that the shards stay the same when the files move.
-        named = [(text, record.place.rpartition("/")[2]) for record in records for text in self._texts_of(record)]
-        self.texts = Texts(named, tokenizer)
+        named = ((text, record.place.rpartition("/")[2]) for record in records for text in self._texts_of(record))
+        self.texts = Texts(named, tokenizer, keeps_spans=self._task.task in ("tag", "span"))
         self.cut_off = self.shortened = 0  # tokens, and the records that lost any
         self.drafts: list[Draft] = []
         self.owners: list[int] = []  # for each example, its record
@@ -39,14 +39,14 @@ class TaskExamples:
         for number, record in enumerate(records):
             before = self.cut_off
             drafts = list((make or self._pooled)(record))
-            self.drafts += drafts
+            self.drafts += [draft.packed() for draft in drafts]
             self.owners += [number] * len(drafts)
             self.shortened += self.cut_off > before
 
     def columns(self) -> Columns:
         def ragged(name: str, dtype: type, *shape: int) -> Ragged:
             rows = [getattr(draft, name) for draft in self.drafts]
-            values: np.ndarray = np.array(list(chain.from_iterable(rows)), dtype).reshape(-1, *shape)
+            values: np.ndarray = np.fromiter(chain.from_iterable(rows), (dtype, shape))
             return Ragged(values, offsets_of(list(map(len, rows))))
 
         return {

@@ -5,6 +5,8 @@ causal         [CLS] A [SEP] B [MASK]     GPT's start, delimiter and extract tok
 XLNet          A [SEP] B [SEP] [CLS]      read at [CLS]
 """
 
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,13 +23,13 @@ class Part(NamedTuple):
     length: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Draft:
     """An example in the making. It may hold several sequences, which do not see each other."""
 
     ranges: list[Range] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)  # of the tokens from which something is predicted
-    answers: list[float] = field(default_factory=list)  # one for each
+    positions: MutableSequence[int] = field(default_factory=list)  # of the tokens from which something is predicted
+    answers: MutableSequence[float] = field(default_factory=list)  # one for each
     length: int = 0
 
     def add(self, part: Part, flags: int) -> int:
@@ -36,6 +38,10 @@ class Draft:
         self.ranges.append((*part, flags))
         self.length = begin + part.length + bool(flags & SEP_AFTER) + bool(flags & CLS_AFTER)
         return begin
+
+    def packed(self) -> "Draft":
+        """The same in a fraction of the memory."""
+        return Draft(self.ranges[:], array("I", self.positions), array("f", self.answers), self.length)
 
 
 class Framing:

@@ -36,7 +36,7 @@ def cut(request):
 def test_every_word_is_tagged_once_however_long_the_sentence(cut, words):
     tags = tuple("ab"[number % 3 == 0] for number in range(len(words)))
     made = cut(Record("", "", tuple(words), label=tags), task="tag", labels=["a", "b"])
-    assert tuple("ab"[answer] for draft in made.drafts for answer in draft.answers) == tags
+    assert tuple("ab"[int(answer)] for draft in made.drafts for answer in draft.answers) == tags
 
 
 @given(WORDS, WORDS, WORDS)
@@ -48,7 +48,7 @@ def test_windows_cover_a_passage_and_teach_only_the_answer(cut, question, before
     for draft in made.drafts:
         _, start, length, _ = draft.ranges[-1]
         seen |= set(range(start, start + length))
-        first, last = (next(i for i, bits in enumerate(draft.answers) if bits & bit) for bit in (START, END))
+        first, last = (next(i for i, bits in enumerate(draft.answers) if int(bits) & bit) for bit in (START, END))
         if first:
             spans = made.texts.spans[whole.document]
             taught.append(passage.encode()[spans[start + first - 1, 0] : spans[start + last - 1, 1]].strip())
