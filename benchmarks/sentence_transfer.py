@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 
 from launch.transfer import score_transfer
-from preprocess.task_files.opening import open_file
+from preprocess.readers.rows import side_lines
 from training.models import build_model
 from training.trained import Trained, load_trained
 
@@ -63,12 +63,12 @@ def untrained(run: Path) -> Trained:
 
 
 def scores(model: Trained, tasks: Path, output: Path) -> list[float]:
-    header, *rows = open_file(find(tasks, "sst-2/train.tsv"), "auto").content.splitlines()
+    header, *rows = (line.encode() for _, line in side_lines(find(tasks, "sst-2/train.tsv")))
     (sample := output / "sst-2.tsv").write_bytes(b"\n".join([header, *random.Random(0).sample(rows, SST_ROWS)]))
     trec, sst, mrpc = (
-        score_transfer(model, ["task=classify", f"train_file={train}", f"valid_file={find(tasks, valid)}"])
-        for train, valid in (
-            (find(tasks, "trec/train.txt"), "trec/test.txt"),
+        score_transfer(model, ["task=classify", f"train_file={train}", f"valid_file={find(tasks, valid)}", *more])
+        for train, valid, *more in (
+            (find(tasks, "trec/train.txt"), "trec/test.txt", "encoding=latin-1"),
             (sample, "sst-2/dev.tsv"),
             (find(tasks, "mrpc/train.tsv"), "mrpc/dev.tsv"),
         )

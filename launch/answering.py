@@ -27,7 +27,7 @@ from training.prediction import Prediction, predict, write
 from training.trained import Trained
 from training.zero_shot import predict_by_likelihood
 
-READING = ("columns", "format", "encoding", "header")
+READING = ("columns", "format", "encoding", "delimiter", "quoted", "header", "records", "decimal", "first_option")
 _KEYS = ("task", "name", "valid_file", "labels", *READING)
 _FOR_ZERO_SHOT, _FOR_WRITING = ("template", "label_words"), ("max_tokens", "beams")
 
@@ -183,16 +183,21 @@ def write_predictions(trained: Trained, arguments: Sequence[str]) -> Iterator[st
     if output and (output.suffix != ".jsonl" or _is_among(output, questions.task.valid_file)):
         raise InputError(f"output={output} must be a .jsonl file, other than the input.")
     task, records = questions.read(labelled=False)
-    lines = (
-        json.dumps({"id": record.id, "prediction": answer.value, **answer.details})
-        for record, answer in zip(records, questions.answer(task, records), strict=True)
-    )
+    lines = map(json.dumps, _rows(records, questions.answer(task, [record for record in records if record.texts])))
     if output is None:
         yield from lines
         return
     with staged(output) as temporary, temporary.open("w") as file:
         file.writelines(f"{line}\n" for line in lines)
     yield str(output)
+
+
+def _rows(records: list[Record], answers: Iterator[Prediction]) -> Iterator[dict[str, Any]]:
+    """One for each record. `answers` are for those that have a text."""
+    for record in records:
+        answer = next(answers) if record.texts else Prediction(None, {"empty": True})
+        yield {"id": record.id, "prediction": answer.value, **answer.details}
+    next(answers, None)  # It ends by saying how many were cut.
 
 
 def _is_among(output: Path, files: list[str]) -> bool:

@@ -17,11 +17,15 @@ from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.ragged import offsets_of
 from pipeline.storage import staged
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_whole_file
-from preprocess.readers.files import list_files
-from preprocess.readers.probe import probe_source
-from preprocess.readers.records import Document
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.document import Document
+from preprocess.corpus.documents import read_records
+from preprocess.corpus.folders import list_files
+from preprocess.corpus.probe import probe_source
+from preprocess.readers.cursor import Cursor, Piece
+from preprocess.readers.files import InputFile
+from preprocess.readers.records import BAD_RECORD, BLANK_ROW
+from preprocess.readers.rows import with_blank_rows
 from training.embedding import Embedded, Embedder
 from training.trained import load_trained
 
@@ -40,6 +44,8 @@ def embed_corpus(
         raise InputError("Say where the vectors go: output=FILE.parquet or output=FILE.npy.")
     if not (sources := load_config("bert", settings).corpus):  # Any recipe reads a corpus alike.
         raise InputError("No text is given. Add corpus=PATH: a file, a folder or a quoted glob.")
+    if any(source.chat_template or source.control_tokens for source in sources):
+        raise InputError("`embed` reads text as text. Remove corpus.chat_template and corpus.control_tokens.")
     files = list_files(sources, "corpus")
     if str(output.absolute()) in (file.location for file in files):
         raise InputError(f"output={output} is among the corpus's files. Choose another.")
@@ -48,7 +54,7 @@ def embed_corpus(
     embedder = Embedder(load_trained(location, step).on_best_device(), layers, pool)
     for file in files[:1]:
         say(f"Reading {file.label} as {detect_form(file)}.")
-    documents = (document for file in files for document in read_whole_file(file))
+    documents = (document for file in files for document in _documents(file))
     count, said_at = 0, time.monotonic()
     with (_parquet if output.suffix == ".parquet" else _numpy)(output, embedder) as write:
         for chunk in _chunks(documents):
@@ -59,6 +65,18 @@ def embed_corpus(
                 say(f"Embedded {count:,} documents so far.")
     say(f"Embedded {count:,} documents, in {embedder.width:,} dimensions.")
     return output
+
+
+def _documents(file: InputFile) -> Iterator[Document]:
+    """A blank row or line is an empty document, so that the nth vector is that of the nth row."""
+    cursor = Cursor(Piece(file), form := detect_form(file))
+    for record in with_blank_rows(read_records(cursor), form):
+        if isinstance(record, Document):
+            yield record
+        elif record.reason == BAD_RECORD:
+            raise cursor.error(record.line, record.cause)
+        elif record.reason == BLANK_ROW and form.layout == "line":
+            yield Document(f"{file.label}:{record.line}", b"")
 
 
 def _chunks(documents: Iterator[Document]) -> Iterator[list[Document]]:

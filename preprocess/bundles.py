@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any, Self
 
 from pipeline.config.source import Source
-from preprocess.readers.files import CorpusFile
-from preprocess.readers.pieces import Piece
+from preprocess.readers.cursor import Piece
+from preprocess.readers.files import Context, InputFile
 
 
 @dataclass(frozen=True)
@@ -18,18 +18,19 @@ class Bundle(Sequence[Piece]):
     """Every worker is sent every group, so the list stays compressed until it is needed: a few bytes for each file."""
 
     source: Source
-    key: str
+    key: str | None
+    context: Context
     length: int
     digest: str
     listing: bytes = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, files: list[CorpusFile]) -> Self:
+    def of(cls, files: list[InputFile]) -> Self:
         listing = json.dumps(
             [(file.location, file.real, file.name, file.size, file.modified) for file in files]
         ).encode()
         digest = hashlib.sha256(listing).hexdigest()
-        return cls(files[0].source, files[0].key, len(files), digest, zlib.compress(listing, 1))
+        return cls(files[0].source, files[0].key, files[0].context, len(files), digest, zlib.compress(listing, 1))
 
     def __len__(self) -> int:
         return self.length
@@ -44,6 +45,6 @@ class Bundle(Sequence[Piece]):
 @lru_cache(1)
 def _pieces(bundle: Bundle) -> tuple[Piece, ...]:
     return tuple(
-        Piece(CorpusFile(location, real, name, size, modified, bundle.source, bundle.key))
+        Piece(InputFile(location, real, name, size, modified, bundle.source, bundle.key, bundle.context))
         for location, real, name, size, modified in json.loads(zlib.decompress(bundle.listing))
     )

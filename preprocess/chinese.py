@@ -16,7 +16,7 @@ from pipeline.config.schema import DataConfig
 from pipeline.errors import InputError
 from pipeline.marks import WORD
 from pipeline.places import place
-from preprocess.readers.dictionary import Entry, dictionary_digest, read_dictionary
+from preprocess.chinese_dictionary import Entry, dictionary_digest, read_dictionary
 from preprocess.segment import HAN, han_runs
 
 _JOINABLE = re.compile(f"[A-Za-z0-9]*[{HAN}][{HAN}A-Za-z0-9]*")

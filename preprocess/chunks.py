@@ -13,16 +13,17 @@ import orjson
 import pyarrow as pa
 
 from pipeline.storage import Marker, digest, staged
+from preprocess.corpus.annotations import Annotations
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.document import Document, Record
+from preprocess.corpus.documents import read_records
 from preprocess.groups import Group
 from preprocess.job import Job
-from preprocess.readers.annotations import Annotations
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_records
-from preprocess.readers.pieces import Cursor, Piece
-from preprocess.readers.records import BadRecord, Document, Record
+from preprocess.readers.cursor import Cursor, Piece
+from preprocess.readers.records import Skipped
 
 _BATCH_SIZE = 1_000_000
-# A document has an id, and a bad record a line and a cause.
+# A document has an id, and a skipped record a line, a cause and a reason.
 _SCHEMA = pa.schema({"name": pa.string(), "text": pa.binary(), "annotations": pa.binary(), "line": pa.int64()})
 
 Sized = TypeVar("Sized", bound=Record)
@@ -103,8 +104,8 @@ def _write_chunk(path: Path, records: list[Record]) -> None:
 
 
 def _as_row(record: Record) -> tuple[str, bytes, bytes | None, int]:
-    if isinstance(record, BadRecord):
-        return record.cause, record.text, None, record.line
+    if isinstance(record, Skipped):
+        return record.cause, record.text, record.reason.encode(), record.line + 1
     given = orjson.dumps(record.annotations, default=np.ndarray.tolist) if record.annotations else None
     return record.id, record.text, given, 0
 
@@ -113,7 +114,10 @@ def read_chunk(job: Job, chunk: Group) -> Iterator[Record]:
     with (chunk_folder(job) / chunk_name(job, chunk)).open("rb") as stream:
         for batch in pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False)):
             for name, text, given, line in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                yield BadRecord(line, name, text) if line else Document(name, text, given and _annotations(given))
+                if line:
+                    yield Skipped(line - 1, name, text, given.decode())
+                else:
+                    yield Document(name, text, given and _annotations(given))
 
 
 def _annotations(stored: bytes) -> Annotations:

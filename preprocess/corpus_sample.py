@@ -11,13 +11,13 @@ from pipeline.errors import InputError
 from pipeline.places import files_under, read_range
 from pipeline.spread import spread_over
 from preprocess.chunks import write_chunks
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.document import Document
+from preprocess.corpus.documents import read_records
 from preprocess.groups import Corpus, Group
 from preprocess.job import Job, Stage
 from preprocess.prepare import prepare_groups
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_records
-from preprocess.readers.pieces import Cursor, Piece
-from preprocess.readers.records import Document
+from preprocess.readers.cursor import Cursor, Piece
 
 _GROUPS_TO_READ = 8
 _FILES_OF_A_GROUP = 500
@@ -80,7 +80,7 @@ class _Reading:
         self.size = group.size * sum(one.file.size for one in self._pieces) / sum(one.file.size for one in group.pieces)
         if not (group.packed and file.size > _START_OF_A_FILE):
             return
-        if file.source.parallel or detect_form(file).unit == "row":
+        if file.source.parallel or detect_form(file).is_columnar:
             self.size = self._most_text = _START_OF_A_FILE
         else:  # Cut as it is stored, which measures the compression.
             self.size, self._is_cut = group.size * _START_OF_A_FILE / file.size, True

@@ -12,7 +12,7 @@ from pipeline.ragged import Ragged, offsets_of
 from pipeline.spelling import spelling_columns
 from pipeline.tokenizer.base import Tokenizer
 from preprocess.chinese import ChineseSegmenter
-from preprocess.readers.annotations import Annotations
+from preprocess.corpus.annotations import Annotations
 from preprocess.segment import SPACE, mark_text
 from preprocess.supplied import link_tokens, mark_spans_and_turns, mark_words, places_of
 from preprocess.word_table import WordTable

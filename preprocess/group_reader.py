@@ -7,12 +7,13 @@ from dataclasses import replace
 import orjson
 
 from preprocess.chunks import read_chunk
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.document import Document, Record
+from preprocess.corpus.documents import read_records
 from preprocess.groups import Group
 from preprocess.job import Job
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_records
-from preprocess.readers.pieces import Cursor
-from preprocess.readers.records import BadRecord, Document, Record
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.records import BAD_RECORD, BLANK_ROW
 from preprocess.readers.streams import fetched_ahead
 
 
@@ -22,7 +23,8 @@ class GroupReader:
     def __init__(self, job: Job, group: Group) -> None:
         self._job, self._group = job, group
         self.forms: dict[str, tuple[str, int]] = {}  # As in a `Reading`.
-        self.counts: Counter[str] = Counter()  # `records` and `bad`
+        self.records = 0  # good and bad
+        self.skipped: Counter[str] = Counter()  # The records that gave no document, by reason.
         self.lines = 0  # Those that a later piece of the same file must add to its own.
         self.bad = bytearray()  # A line of JSON for each bad record.
 
@@ -37,15 +39,15 @@ class GroupReader:
             yield self._documents(records, cursor, index)
 
     def _documents(self, records: Iterator[Record], cursor: Cursor, piece: int) -> Iterator[Document]:
-        count = 0
         for record in records:
-            count += 1
-            if isinstance(record, BadRecord):
-                self.counts["bad"] += 1
-                text = record.text.decode(errors="backslashreplace")
-                entry = [piece, cursor.form.unit, record.line, record.cause, text]
-                self.bad += orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
-            else:
+            if isinstance(record, Document):
+                self.records += 1
                 yield record._replace(piece=piece) if piece else record
-        self.counts["records"] += count
+            elif record.reason != BLANK_ROW:
+                self.skipped[record.reason] += 1
+                if record.reason == BAD_RECORD:
+                    self.records += 1
+                    text = record.text.decode(errors="backslashreplace")
+                    entry = [piece, cursor.form.unit, record.line, record.cause, text]
+                    self.bad += orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE)
         self.lines = cursor.count

@@ -16,11 +16,9 @@ from pipeline.storage import StoredFile, staged
 from preprocess.bundles import Bundle
 from preprocess.groups import Group
 from preprocess.readers.files import printable
+from preprocess.readers.records import BAD_RECORD
 
-BAD_RECORD = "bad_record"
 _MOST_FORMS = 20
-# So many plain-text files, this small on average, are likely to be a document each.
-_MANY_FILES, _SMALL_FILE = 50, 100_000
 
 
 class Reading(BaseModel):
@@ -48,22 +46,6 @@ def report_forms(groups: Read) -> None:
         events.notice(f"Read {firsts[form]}{others} as {form}.")
     if len(counts) > _MOST_FORMS:
         events.notice(f"The other files have {len(counts) - _MOST_FORMS:,} further forms.")
-    _suggest_file_layout(groups)
-
-
-def _suggest_file_layout(groups: Read) -> None:
-    guessed = [
-        (group, reading)
-        for group, reading in groups
-        if group.source.layout == "auto" and all(form.startswith("plain text") for form in reading.forms)
-        if isinstance(group.pieces, Bundle) and group.size < _SMALL_FILE * len(group.pieces)
-    ]
-    files, records = sum(len(group.pieces) for group, _ in guessed), sum(reading.records for _, reading in guessed)
-    if _MANY_FILES <= files < records:
-        events.notice(
-            f"{files:,} small text files gave {records:,} documents. "
-            f"If each file is one document, set {guessed[0][0].pieces[0].file.key}.layout=file."
-        )
 
 
 def report_bad_records(groups: Read, run: RunFolder) -> None:
@@ -77,7 +59,7 @@ def report_bad_records(groups: Read, run: RunFolder) -> None:
     if not bad.total():
         remove(path)
         return
-    firsts: dict[Source, tuple[str, str]] = {}
+    firsts: dict[Source, tuple[str | None, str]] = {}
     with staged(path) as temporary, temporary.open("wb") as listing:
         for group, unit, entry in _bad_records(groups, run):
             listing.write(orjson.dumps(entry, option=orjson.OPT_APPEND_NEWLINE))
@@ -89,7 +71,7 @@ def report_bad_records(groups: Read, run: RunFolder) -> None:
         if share > source.max_bad_share:
             raise InputError(
                 f"{first} Bad records are {count}, more than {key}.max_bad_share={source.max_bad_share:g} allows. "
-                f"They are listed in {path}. Mend them, or raise that share."
+                f"They are listed in {path}. Fix them, or raise that share."
             )
         events.notice(f"Set aside as bad: {count}, listed in {path}. The first is {first}")
 

@@ -17,14 +17,14 @@ from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer
 from preprocess.chinese import ChineseSegmenter
 from preprocess.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
+from preprocess.corpus.document import Document
 from preprocess.curation.curator import REPAIRED
 from preprocess.curation.minhash import signatures_of
 from preprocess.encode import DocumentEncoder
 from preprocess.group_reader import GroupReader
 from preprocess.groups import Group
 from preprocess.job import Job, Stage
-from preprocess.readers.records import Document
-from preprocess.reading_report import BAD_RECORD, report_bad_records, report_forms
+from preprocess.reading_report import report_bad_records, report_forms
 from preprocess.stored import StoredGroup, StoredShard, curator_of, marker_paths, stored_groups, unfinished_groups
 
 # Text tokenised at once. It bounds the memory that the tokenizer's Python objects take.
@@ -64,7 +64,7 @@ def _tokenise(job: Job, group: Group) -> None:
     shards: list[StoredShard] = []
     by_piece: Counter[int] = Counter()
     for batch in runs_of(documents, job.config.data.shard_size):
-        store, kept = build_store(batch, encoder, dropped)
+        store, kept = build_store(batch, encoder, dropped, group.source.has_control_tokens)
         if kept:
             name = f"store/{marker.stem}-{len(shards):04d}"
             shard = _summarise(
@@ -75,9 +75,10 @@ def _tokenise(job: Job, group: Group) -> None:
                 shard.signatures = ArrowFile.write(root, f"{name}-minhash.arrow", [{"signature": signatures}])
             shards.append(shard)
             by_piece.update(document.piece for document in kept)
+    dropped += reader.skipped
     bad_records = None
     if reader.bad:
-        dropped[BAD_RECORD], name = reader.counts["bad"], f"store/{marker.stem}-bad.jsonl"
+        name = f"store/{marker.stem}-bad.jsonl"
         with staged(root / name) as temporary:
             temporary.write_bytes(reader.bad)
             bad_records = StoredFile.describe(temporary, name)
@@ -87,19 +88,21 @@ def _tokenise(job: Job, group: Group) -> None:
         dropped=dropped,
         stored_by_piece=[by_piece[index] for index in range(len(group.pieces))],
         forms=reader.forms,
-        records=reader.counts["records"],
+        records=reader.records,
         lines=reader.lines,
         bad_records=bad_records,
     ).save(marker)
 
 
 def build_store(
-    documents: list[Document], encoder: DocumentEncoder, dropped: Counter[str]
+    documents: list[Document], encoder: DocumentEncoder, dropped: Counter[str], control_tokens: bool = False
 ) -> tuple[Store, list[Document]]:
     """Also returns the documents that it stores, and counts the others in `dropped`."""
     texts = [document for document in documents if document.text.strip()]
     blocks = [
-        encoder.columns([document.text for document in block], [document.annotations for document in block])
+        encoder.columns(
+            [document.text for document in block], [document.annotations for document in block], control_tokens
+        )
         for block in runs_of(texts, _BLOCK_SIZE)
     ]
     blocks = blocks or [encoder.columns([])]

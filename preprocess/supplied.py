@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
-from preprocess.readers.annotations import Annotations
+from preprocess.corpus.annotations import Annotations
 from preprocess.segment import SPACE
 
 

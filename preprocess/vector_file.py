@@ -7,11 +7,12 @@ from itertools import chain, takewhile
 import numpy as np
 
 from pipeline.errors import InputError
-from preprocess.text_lines import decoded, numbered_lines
+from preprocess.readers.files import file_at
+from preprocess.readers.head import Head
+from preprocess.readers.rows import side_lines
 
 _HEADER = re.compile(rb"\s*(\d+)\s+(\d+)")
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
-_FASTTEXT_MAGIC = b"\xba\x16\x4f\x2f"
+_BINARY = re.compile(rb"\d+ \d+\n\S+ [^\n]{0,16}[\x00-\x08\x0e-\x1f]|\d+ \d+\n[!-~]+ [^ \n]{0,4}[\x80-\xff]")
 
 
 def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[str], np.ndarray]:
@@ -19,7 +20,7 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
 
     A repeated name keeps its first vector. Rows that are not `wanted` are checked for their length alone.
     """
-    lines = numbered_lines(path)
+    lines = _lines(path)
     header, first, width = _open(path, lines)
     names: dict[str, None] = {}
     values, count = bytearray(), 0
@@ -36,9 +37,9 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
             raise InputError(
                 f"{path}, line {number}: {_width_of(line)} numbers end this line, but "
                 f"{'the header gives' if header else f'line {first[0]} has'} {width}. "
-                "Mend or remove it. If its name ends in a number, put a tab after the name."
+                "Fix or remove it. If its name ends in a number, put a tab after the name."
             )
-        name = decoded(head.strip(), path, number)
+        name = head.strip().decode()
         if name not in names and (wanted is None or name in wanted):
             names[name] = None
             values += _parse(cells, path, number).tobytes()
@@ -52,7 +53,7 @@ def read_vectors(path: str, wanted: Container[str] | None = None) -> tuple[list[
 
 def width_of_vectors(path: str) -> int:
     """From the first lines alone."""
-    return _open(path, numbered_lines(path))[2]
+    return _open(path, _lines(path))[2]
 
 
 def _open(path: str, lines: Iterator[tuple[int, bytes]]) -> tuple[re.Match[bytes] | None, tuple[int, bytes], int]:
@@ -62,7 +63,6 @@ def _open(path: str, lines: Iterator[tuple[int, bytes]]) -> tuple[re.Match[bytes
         first = next(lines, None)
     if first is None:
         raise InputError(f"{path} holds no vectors. Give a text file with a name and its numbers on each line.")
-    _refuse_binary(path, first[1], bool(header))
     width = int(header[2]) if header else _width_of(first[1])
     if not width:
         raise InputError(
@@ -72,17 +72,14 @@ def _open(path: str, lines: Iterator[tuple[int, bytes]]) -> tuple[re.Match[bytes
     return header, first, width
 
 
-def _refuse_binary(path: str, line: bytes, has_header: bool) -> None:
-    numbers = line.split(None, 1)[-1]
-    if has_header and not _is_number(line.split()[-1]) and (_CONTROL.search(numbers) or not numbers.isascii()):
+def _lines(path: str) -> Iterator[tuple[int, bytes]]:
+    """As bytes, which are split at ASCII's spaces alone: a name may be any other."""
+    if _BINARY.match(Head(file_at(path)).raw):
         raise InputError(
             f"{path}, line 2: this is word2vec's binary form. Save it as text, as with gensim's "
             "KeyedVectors.load_word2vec_format(FILE, binary=True).save_word2vec_format(NEW)."
         )
-    if line.startswith(_FASTTEXT_MAGIC):
-        raise InputError(f"{path} is a binary fastText model. Give the .vec file that comes with it.")
-    if b"\0" in line:
-        raise InputError(f"{path} is binary. Save it as text, with a name and its numbers on each line.")
+    return ((number, line.encode().rstrip()) for number, line in side_lines(path))
 
 
 def _width_of(line: bytes) -> int:
@@ -111,5 +108,5 @@ def _parse(cells: list[bytes], path: str, number: int) -> np.ndarray:
         wrong = next(cell for cell in cells if not _is_number(cell))
     raise InputError(
         f"{path}, line {number}: {wrong[:40].decode(errors='replace')!r} is not a finite 32-bit number. "
-        "Mend or remove the line."
+        "Fix or remove the line."
     )

@@ -16,10 +16,10 @@ from pipeline.storage import digest, staged
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from preprocess.chunks import all_groups
+from preprocess.corpus.document import Document
 from preprocess.group_reader import GroupReader
 from preprocess.groups import Group
 from preprocess.job import Job, Stage
-from preprocess.readers.records import Document
 from preprocess.stored import curator_of
 from preprocess.trainers.byte_bpe import train_byte_bpe
 from preprocess.trainers.sentencepiece_model import train_sentencepiece

@@ -31,11 +31,12 @@ class Source(Section):
     """`auto` goes by each file's first bytes and name. Compression is always detected. For the sentence encoders,
     `inference` is a table of labelled pairs, and `trees` are bracketed parse trees; neither is detected."""
     encoding: Annotated[Text, AfterValidator(codec_name)] = "auto"
-    """Such as `cp1252` or `gb18030`. A file that has a byte order mark, or is plainly UTF-8, is still read as that."""
+    """Such as `cp1252` or `gb18030`; `auto` is UTF-8. A file that has a byte order mark is read as that says."""
     field: Text | None = None
     """The field or column that holds the text, if it is not detected: `body`, `meta.body`, or `2` with no header."""
-    layout: Literal["auto", "line", "block", "file"] = "auto"
-    """A plain-text document is a line, a block between blank lines, or the whole file."""
+    layout: Literal["auto", "line", "block", "marker", "file"] = "auto"
+    """A plain-text document is a line, a block between blank lines, the text up to an end-of-text marker, or the whole
+    file."""
     wrapped: bool | Auto = "auto"
     """Whether plain text is hard-wrapped, so that the lines of a paragraph are joined."""
     delimiter: Literal["auto", "comma", "tab", "semicolon", "pipe"] = "auto"
@@ -44,6 +45,10 @@ class Source(Section):
     """Whether a table's quotation marks enclose cells, as in CSV, or are just text, as in many TSV files."""
     header: bool | Auto = "auto"
     """Whether a table names its columns. If not, they are numbered from 1."""
+    records: Text | None = None
+    """The key under which a JSON object lists the records, if it is not detected; `none` if it is itself the record."""
+    control_tokens: bool = False
+    """Whether the spelling of a special token, such as `<|im_end|>`, is that token. If not, it is ordinary text."""
     max_bad_share: Chance = 0.01
     """The share of its records that may be bad, and set aside, before the job fails."""
     parallel: Text | None = None
@@ -58,6 +63,8 @@ class Source(Section):
     """A field that lists the text's mentions of a knowledge graph's entities, as `[start, end, id]` (`ernie-thu`)."""
     turns_field: Text | None = None
     """A field that lists a dialogue's turns. A record that has it needs no text."""
+    chat_template: bool = False
+    """Write the turns of `turns_field` with the tokenizer's own chat template."""
     query_field: Text | None = None
     """For `ernie2`'s search relevance: the field or column with the query for which the text was shown."""
     clicked_field: Text | None = None
@@ -75,6 +82,15 @@ class Source(Section):
         return self
 
     @model_validator(mode="after")
+    def _chats_to_render(self) -> Self:
+        if self.chat_template and not self.turns_field:
+            raise ValueError("`chat_template` needs `turns_field`, such as turns_field=messages. Add it.")
+        for key in ("words_field", "entities_field", "phrases_field", "links_field"):
+            if self.chat_template and getattr(self, key):
+                raise ValueError(f"`{key}` has no effect with `chat_template`. Remove one of them.")
+        return self
+
+    @model_validator(mode="after")
     def _lines_to_join(self) -> Self:
         if self.wrapped != "auto" and self.layout == "line":
             raise ValueError("`wrapped` has no effect with layout=line. Remove one of them.")
@@ -82,7 +98,7 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _a_sentence_on_each_line(self) -> Self:
-        for key in sorted(self.reading.keys() - {"encoding"}) if self.parallel else ():
+        for key in sorted(self.reading.keys() - {"encoding", "control_tokens"}) if self.parallel else ():
             raise ValueError(f"`{key}` has no effect on parallel files, which have a sentence on each line. Remove it.")
         return self
 
@@ -96,6 +112,10 @@ class Source(Section):
         if self.query_field and self.field in (self.query_field, self.clicked_field):
             raise ValueError("With `query_field`, `field` names the result that was shown. Give it a field of its own.")
         return self
+
+    @property
+    def has_control_tokens(self) -> bool:
+        return self.control_tokens or self.chat_template
 
     @property
     def reading(self) -> dict[str, Any]:

@@ -46,9 +46,19 @@ class Task(Section):
     format: Literal["auto", "tsv", "csv", "jsonl", "json", "parquet", "conll", "conllu", "squad", "text"] = "auto"
     """`auto` goes by each file's first bytes and name."""
     encoding: Annotated[Text, AfterValidator(codec_name)] = "auto"
-    """Such as `latin-1` or `gb18030`, if it is not detected."""
+    """Such as `latin-1` or `gb18030`; `auto` is UTF-8. A file that has a byte order mark is read as that says."""
+    delimiter: Literal["auto", "comma", "tab", "semicolon", "pipe"] = "auto"
+    """What divides a table's cells."""
+    quoted: bool | Auto = "auto"
+    """Whether a table's quotation marks enclose cells, as in CSV, or are just text, as in many TSV files."""
     header: bool | Auto = "auto"
     """Whether a table's first row names its columns."""
+    records: Text | None = None
+    """The key under which a JSON object lists the records, if it is not detected; `none` if it is itself the record."""
+    decimal: Literal["auto", "point", "comma"] = "auto"
+    """`regress` and `rank`: what stands before a score's fraction. The other one may group its thousands."""
+    first_option: Literal["auto", 0, 1] = "auto"
+    """`choice` and `rank`: the number that a label gives the first option."""
     labels: Names = Field(default_factory=list)
     """The classes or tags, in order. Unset: those of `train_file`, sorted."""
     pairs: bool | Auto = "auto"
@@ -66,6 +76,8 @@ class Task(Section):
             ("labels", ("classify", "tag")),
             ("unanswerable", ("span",)),
             ("overlap", ("span",)),
+            ("decimal", ("regress", "rank")),
+            ("first_option", ("choice", "rank")),
             ("both_orders", ("classify", "regress")),
             ("pairs", ("classify", "regress")),
         ):

@@ -13,12 +13,12 @@ import numpy as np
 
 from pipeline.config.curation import CurateConfig
 from pipeline.errors import InputError
+from preprocess.corpus.document import Document
+from preprocess.corpus.folders import list_files
+from preprocess.corpus.probe import probe_source
 from preprocess.curation.minhash import RUN_LENGTH, SIGNATURE_VERSION
 from preprocess.curation.overlap import Excluded, describe_excluded
 from preprocess.curation.words import SPACE, SYMBOL, read_words, runs_of
-from preprocess.readers.documents import Document
-from preprocess.readers.files import list_files
-from preprocess.readers.probe import probe_source
 
 # Counted beside the reasons for dropping a document, but not one of them.
 REPAIRED = "repaired"

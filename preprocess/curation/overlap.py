@@ -8,9 +8,10 @@ import numpy as np
 from pipeline import events
 from pipeline.config.curation import CurateConfig
 from pipeline.errors import InputError
+from preprocess.corpus.documents import read_whole_file
+from preprocess.corpus.folders import list_files
 from preprocess.curation.words import read_words, runs_of
-from preprocess.readers.documents import read_whole_file
-from preprocess.readers.files import CorpusFile, list_files
+from preprocess.readers.files import InputFile
 from preprocess.reduce import Counts
 
 _USUAL_LENGTH = 13
@@ -18,7 +19,7 @@ _USUAL_LENGTH = 13
 _SHORTEST_TEXT = 8
 
 
-def _files(config: CurateConfig) -> list[CorpusFile]:
+def _files(config: CurateConfig) -> list[InputFile]:
     """Source by source, as one file may be named once for each of its fields."""
     return [file for source in config.exclude for file in list_files([source], "curate.exclude")]
 

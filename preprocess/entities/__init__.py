@@ -17,7 +17,7 @@ from preprocess.entities.graph_files import read_names, read_triples
 from preprocess.entities.link_stage import LINKING, StoredLinks, link_tasks
 from preprocess.entities.table_stage import READ_VECTORS, TRAIN_VECTORS, StoredTable, file_hashes, table_marker
 from preprocess.job import Job, Stage
-from preprocess.text_lines import numbered_lines
+from preprocess.readers.rows import side_lines
 
 _LINES_TO_PROBE = 10_000
 
@@ -32,7 +32,7 @@ def check_graph(config: Config) -> None:
     _refuse_missing(config, objective)
     for name, path in objective.files.items():
         try:
-            reader = {"triples": read_triples, "entity_names": read_names}.get(name, numbered_lines)
+            reader = {"triples": read_triples, "entity_names": read_names}.get(name, side_lines)
             deque(islice(reader(path), None if name == "entity_names" else _LINES_TO_PROBE), maxlen=0)
         except InputError as error:
             raise InputError(f"objective.{name}: {error}") from None

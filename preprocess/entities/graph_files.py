@@ -1,7 +1,5 @@
 """Reading a knowledge graph's triples, and its entities' names."""
 
-import csv
-import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from pipeline.errors import InputError
-from preprocess.text_lines import decoded, numbered_lines
-from preprocess.units.list_file import unquoted
+from preprocess.readers.rows import side_cells
 
 # What a header may call each column of the triples.
 _TITLES = (
@@ -19,7 +16,7 @@ _TITLES = (
     {"relation", "predicate", "property", "rel", "r", "p"},
     {"tail", "object", "target", "t", "o"},
 )
-_LINES_TO_SNIFF = 100
+_ROWS_TO_A_HEADER = 5
 _TRIPLE = "Write a head, a relation and a tail on each line, with tabs between them."
 
 
@@ -31,18 +28,20 @@ class Graph:
 
 
 def read_triples(path: str) -> Iterator[tuple[str, str, str]]:
-    order, is_first = [0, 1, 2], True
-    for number, cells in _rows(path):
+    rows = ((number, cells if cells[1:] else cells[0].split()) for number, cells in side_cells(path))
+    top, order = list(islice(rows, _ROWS_TO_A_HEADER)), [0, 1, 2]
+    for index, (_, cells) in enumerate(top):
+        titled = [at for titles in _TITLES for at, cell in enumerate(cells[:3]) if cell.lower() in titles]
+        if sorted(titled) == [0, 1, 2]:
+            top, order = top[index + 1 :], titled
+        if len(cells) == 3:  # Only a title, which is no triple, may stand above the header.
+            break
+    for number, cells in chain(top, rows):
         cells = cells[:3] if cells[3:] == ["."] else cells  # as in N-Triples
         if len(cells) != 3 or not all(cells):
             found = "a cell is empty" if len(cells) == 3 else f"a triple has 3 cells, not {len(cells)}"
             raise InputError(f"{path}, line {number}: {found}. {_TRIPLE}")
-        titled = [at for titles in _TITLES for at in range(3) if cells[at].lower() in titles] if is_first else []
-        if sorted(titled) == [0, 1, 2]:
-            order = titled
-        else:
-            yield cells[order[0]], cells[order[1]], cells[order[2]]
-        is_first = False
+        yield cells[order[0]], cells[order[1]], cells[order[2]]
 
 
 def read_graph(path: str) -> Graph:
@@ -72,7 +71,7 @@ def _sorted_rows(numbered: dict[str, int]) -> np.ndarray:
 def read_names(path: str) -> Iterator[tuple[str, str]]:
     """Each name, after its entity's id. A header passes for an entity that the graph lacks."""
     is_empty = True
-    for number, (entity, *names) in _rows(path, by_spaces=False):
+    for number, (entity, *names) in side_cells(path):
         if not (entity and any(names)):
             raise InputError(
                 f"{path}, line {number}: {'no name follows the id' if entity else 'the id is missing'}. "
@@ -82,30 +81,3 @@ def read_names(path: str) -> Iterator[tuple[str, str]]:
         yield from ((entity, name) for name in names if name)
     if is_empty:
         raise InputError(f"{path} holds no names. Write an entity's id, a tab and its name on each line.")
-
-
-def _rows(path: str, by_spaces: bool = True) -> Iterator[tuple[int, list[str]]]:
-    """Each line's cells, without empty ones at its end. The first lines show what divides them."""
-    lines = ((number, decoded(line, path, number)) for number, line in numbered_lines(path))
-    lines = (line for line in lines if not re.match(r"#( |$)|sep=.$", line[1]))
-    head = list(islice(lines, _LINES_TO_SNIFF))
-    divider = next((one for one in "\t;,|" if 2 * sum(one in line for _, line in head) > len(head)), None)
-    for number, line in chain(head, lines):
-        if divider == "\t":  # Quotes are mostly part of a name here, and need not be balanced.
-            cells = [unquoted(cell.strip()) for cell in line.split("\t")]
-        elif divider:
-            cells = _quoted_cells(line, divider, f"{path}, line {number}")
-        else:
-            cells = line.split() if by_spaces else [line]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield number, cells
-
-
-def _quoted_cells(line: str, divider: str, place: str) -> list[str]:
-    try:
-        cells = next(csv.reader([line], delimiter=divider, skipinitialspace=True, strict=True))
-    except csv.Error as error:
-        raise InputError(f"{place}: it is not valid CSV ({error}). Mend it, or put tabs between the cells.") from None
-    return [cell.strip() for cell in cells]

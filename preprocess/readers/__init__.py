@@ -1,1 +1,1 @@
-"""From users' files to documents."""
+"""The one layer from bytes to records, for corpora, task files and side files alike."""

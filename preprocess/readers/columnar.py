@@ -1,73 +1,94 @@
 """Parquet and Arrow. Only the columns in use are read, a few rows at a time."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.errors import InputError
-from preprocess.readers.annotations import MalformedRecord, show
-from preprocess.readers.fields import document_of, plain_name
-from preprocess.readers.files import CorpusFile
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.files import InputFile
 from preprocess.readers.form import Form
-from preprocess.readers.pieces import Cursor
-from preprocess.readers.records import BadRecord, Document, Record, check_size, encoding_fault
+from preprocess.readers.names import plain
+from preprocess.readers.records import Row, Skipped
 from preprocess.readers.streams import BLOCK_SIZE, open_bytes
 
-_ROWS_AT_ONCE = 256
-_SAMPLE_ROWS = 50
+# Arrow holds a Parquet page or a batch whole, and up to three times over.
+MAX_PAGE_SIZE = 500_000_000
+_MOST_ROWS_AT_ONCE, _BYTES_AT_ONCE = 64, 2**20
 _LARGEST_BATCH_TO_WEIGH = 2**24
 
 
+class _Bounded(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        if (size or 0) > MAX_PAGE_SIZE:
+            raise MemoryError
+        return super().read(size)
+
+
 @contextmanager
-def _open(file: CorpusFile, form: Form) -> Iterator[Any]:
-    with open_bytes(file) as (stream, compression):
+def _open(file: InputFile, form: Form) -> Iterator[tuple[Any, io.BufferedReader]]:
+    with open_bytes(file) as (unbounded, compression):
+        stream = _Bounded(unbounded)
         is_stream = form.format == "arrow" and not stream.peek(6).startswith(b"ARROW1")
         if compression and not is_stream:
-            raise InputError(f"{file.location} is {form.format.title()} within {compression}. Unpack it first.")
+            raise InputError(f"{file.location} is {form.name} within {compression}. Unpack it first.")
         try:
-            if is_stream:
-                yield pa.ipc.open_stream(stream)
-            elif form.format == "arrow":
-                yield pa.ipc.open_file(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+            if form.format == "parquet":
+                options = {"buffer_size": 4 * BLOCK_SIZE, "pre_buffer": False, "page_checksum_verification": True}
+                yield pq.ParquetFile(stream, **options), stream
             else:
-                yield pq.ParquetFile(
-                    stream, buffer_size=4 * BLOCK_SIZE, pre_buffer=False, page_checksum_verification=True
-                )
+                open_ipc = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+                yield open_ipc(stream, options=pa.ipc.IpcReadOptions(use_threads=False)), stream
         except MemoryError:
             raise InputError(
-                f"{file.location} is damaged, or has a batch too large for memory. Copy it again, or save smaller ones."
+                f"{file.location} is damaged, or has a page or batch of over {MAX_PAGE_SIZE // 10**6} MB. "
+                "Save it again with fewer rows in each row group or batch, as by pyarrow's row_group_size=20."
             ) from None
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise InputError(
-                f"{file.location} is a truncated or damaged {form.format.title()} file ({str(error).strip()}). "
-                "Copy it again."
+                f"{file.location} is a truncated or damaged {form.name} file ({str(error).strip()}). Copy it again."
             ) from None
 
 
-def _columns_in_use(form: Form, names: list[str]) -> list[str]:
-    """All, if the text's is not among them, so that a message can list them."""
-    field = form.field or ""
-    texts = {field, field.partition(".")[0], dict(form.annotations).get("turns")}
-    wanted = texts | {"id", *dict(form.annotations).values()}
-    if form.search:
-        searched = {plain_name(part) for name in form.search for part in (name, name.partition(".")[0])}
-        wanted |= {name for name in names if plain_name(name) in searched}
-    return [name for name in names if name in wanted] if texts & set(names) else names
+def schema_of(file: InputFile, form: Form) -> Any:
+    with _open(file, form) as (reader, _):
+        return _schema(reader)
 
 
-def part_sizes(file: CorpusFile, form: Form) -> list[int] | None:
+def _schema(reader: Any) -> Any:
+    return reader.schema_arrow if isinstance(reader, pq.ParquetFile) else reader.schema
+
+
+def _in_use(reader: Any, fields: Collection[str] | None) -> list[str]:
+    wanted = {plain(part) for field in fields or () for part in (field, field.partition(".")[0])}
+    return [name for name in _schema(reader).names if fields is None or name in fields or plain(name) in wanted]
+
+
+def _group_size(reader: Any, stream: io.BufferedReader, index: int, columns: list[str]) -> int:
+    """The unpacked bytes of a row group's columns. Raises MemoryError if a first page is beyond the limit."""
+    group = reader.metadata.row_group(index)
+    chunks = map(group.column, range(group.num_columns))
+    used = [one for one in chunks if {one.path_in_schema, one.path_in_schema.partition(".")[0]} & {*columns}]
+    for chunk in (chunk for chunk in used if chunk.total_uncompressed_size > MAX_PAGE_SIZE):
+        for offset in filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)):
+            stream.seek(offset + 3)  # A page's header has its type, and then twice its size, in 7 bits to a byte.
+            header = stream.read(5)
+            digits = header[: 1 + next((place for place, byte in enumerate(header) if byte < 0x80), 4)]
+            if sum((byte & 0x7F) << 7 * place for place, byte in enumerate(digits)) > 2 * MAX_PAGE_SIZE:
+                raise MemoryError
+    return sum(chunk.total_uncompressed_size for chunk in used)
+
+
+def part_sizes(file: InputFile, form: Form, fields: Collection[str] | None) -> list[int] | None:
     """Bytes of text in each row group or batch, roughly. An Arrow stream has no index of them."""
-    with _open(file, form) as reader:
+    with _open(file, form) as (reader, stream):
         if isinstance(reader, pq.ParquetFile):
-            used = set(_columns_in_use(form, reader.schema_arrow.names))
-            paths = [reader.schema.column(index).path for index in range(len(reader.schema))]
-            leaves = [index for index, path in enumerate(paths) if {path, path.partition(".")[0]} & used]
-            groups = map(reader.metadata.row_group, range(reader.num_row_groups))
-            return [sum(group.column(index).total_uncompressed_size for index in leaves) for group in groups]
+            columns = _in_use(reader, fields)
+            return [_group_size(reader, stream, index, columns) for index in range(reader.num_row_groups)]
         count = getattr(reader, "num_record_batches", 0)
         if not count or file.size // count > _LARGEST_BATCH_TO_WEIGH:
             return [file.size // count] * count if count else None
@@ -75,27 +96,30 @@ def part_sizes(file: CorpusFile, form: Form) -> list[int] | None:
         return [max(file.size // count, reader.get_batch(0).nbytes // 2)] * count
 
 
-def _batches(cursor: Cursor) -> Iterator[tuple[int, Any]]:
+def _batches(cursor: Cursor[Form], fields: Collection[str] | None) -> Iterator[tuple[int, Any]]:
     """Each with the number of its row group, or of the file's own batch."""
     part = slice(cursor.piece.start, cursor.piece.end)
-    with _open(cursor.file, cursor.form) as reader:
+    with _open(cursor.file, cursor.form) as (reader, stream):
+        columns, batches = _in_use(reader, fields), reader
         if isinstance(reader, pq.ParquetFile):
-            columns = _columns_in_use(cursor.form, reader.schema_arrow.names)
             for index in range(reader.num_row_groups)[part]:
-                for batch in reader.iter_batches(_ROWS_AT_ONCE, [index], columns, use_threads=False):
+                size, rows = _group_size(reader, stream, index, columns), reader.metadata.row_group(index).num_rows
+                for batch in reader.iter_batches(_rows_at_once(rows, size), [index], columns, use_threads=False):
                     yield index, batch
             return
-        columns, batches = _columns_in_use(cursor.form, reader.schema.names), reader
         if isinstance(reader, pa.ipc.RecordBatchFileReader):
             batches = map(reader.get_batch, range(reader.num_record_batches)[part])
-        for index, batch in enumerate(batches, cursor.piece.start):
-            batch = batch.select(columns)
-            _validate(batch)
-            for start in range(0, len(batch), _ROWS_AT_ONCE):
-                yield index, batch.slice(start, _ROWS_AT_ONCE)
+        for index, whole in enumerate(batches, cursor.piece.start):
+            batch = _validated(whole.select(columns))
+            for start in range(0, len(batch), step := _rows_at_once(len(batch), batch.nbytes)):
+                yield index, batch.slice(start, step)
 
 
-def _validate(batch: Any) -> None:
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, min(_MOST_ROWS_AT_ONCE, rows * _BYTES_AT_ONCE // max(size, 1)))
+
+
+def _validated(batch: Any) -> Any:
     """Arrow trusts a file's offsets, and would read beyond a damaged buffer."""
     batch.validate()
     for column in batch.columns:
@@ -104,15 +128,11 @@ def _validate(batch: Any) -> None:
         except pa.ArrowInvalid as error:
             if "UTF8" not in str(error):  # That makes only its own row a bad one.
                 raise
-
-
-def _rows(batch: Any) -> Iterator[dict[str, Any]]:
-    columns = [_values(column) for column in batch.columns]
-    return (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
+    return batch
 
 
 def _values(column: Any) -> list[Any]:
-    """Bytes become text. Those that are not UTF-8 stay bytes, as Arrow does not check its strings."""
+    """Strings and bytes become text. Arrow checks neither, so what is not UTF-8 stays bytes."""
     try:
         values = column.to_pylist()
     except UnicodeDecodeError:
@@ -129,29 +149,13 @@ def _decoded(value: bytes) -> str | bytes:
         return value
 
 
-def sample_columns(cursor: Cursor) -> list[dict[str, Any]]:
-    """The first rows. Where the schema settles the field, no row is read."""
-    with _open(cursor.file, cursor.form) as reader:
-        names = (reader.schema_arrow if isinstance(reader, pq.ParquetFile) else reader.schema).names
-    if (cursor.file.source.field or "text") in names:
-        return [dict.fromkeys(names)]
-    return [row for _, batch in islice(_batches(cursor), 1) for row in _rows(batch.slice(0, _SAMPLE_ROWS))]
-
-
-def read_columns(cursor: Cursor) -> Iterator[Record]:
+def read_columns(cursor: Cursor[Form], fields: Collection[str] | None = None) -> Iterator[Row | Skipped]:
+    """Of the columns that hold `fields`, or of all."""
     part = first = -1
-    for index, batch in _batches(cursor):
+    for index, batch in _batches(cursor, fields):
         if index != part:
             part, first = index, cursor.count + 1
-        for row in _rows(batch):
+        names = batch.schema.names
+        for values in zip(*map(_values, batch.columns), strict=True):
             cursor.count += 1
-            record: Record
-            try:
-                if isinstance(text := row.get(cursor.form.field or ""), bytes):
-                    raise MalformedRecord(encoding_fault(text, cursor.file, cursor.form))
-                record = document_of(row, cursor, f"{index}.{cursor.count - first}")
-            except MalformedRecord as error:
-                record = BadRecord.of(cursor.count, str(error), show(row, 500).encode())
-            if isinstance(record, Document):
-                check_size(len(record.text), cursor.count)
-            yield record
+            yield Row(cursor.count, f"{index}.{cursor.count - first}", dict(zip(names, values, strict=True)))

@@ -2,117 +2,160 @@
 
 import re
 from collections import Counter
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import islice, takewhile
 
-from pipeline.config.source import Source
-from preprocess.readers.fields import USUAL_NAMES, plain_name
-from preprocess.readers.form import DELIMITERS, Table
-from preprocess.readers.tables import Row, are_rows, split_rows
+from pipeline.errors import InputError
+from preprocess.readers.files import InputFile
+from preprocess.readers.form import DELIMITERS, NUMBER, Table
+from preprocess.readers.names import count_words, is_known
+from preprocess.readers.tables import Cells, are_rows, needs_quotes, split_rows
 
-_ROWS = 500
-_MOST_ROWS_ABOVE, _MOST_FULL_ROWS_ABOVE = 20, 2
-# A number, a date, an id or a URL.
-_VALUE = re.compile(r"^[-+]?[\d.,]*\d%?$|\d.*\d|://|^/")
-_NAME = re.compile(r"[^\W\d][\w.-]*|")
-_BARE_HEADER = re.compile(r'["\w.-]{0,40}+([,;|] ?["\w.-]{0,40}+)++$')
-
-
-class Guess(NamedTuple):
-    table: Table
-    sample: list[dict[str, str]]
-    fit: float  # The share of rows that have its number of cells.
-    is_named: bool  # Its header has the field's name, or a usual one.
+_ROWS, _MOST_ROWS_ABOVE, _MOST_FULL_ROWS_ABOVE = 500, 20, 3
+_MAY_BE_ROW = re.compile(r'\S\t|^["\w #.-]{0,40}+([,;|]["\w #.-]{0,40}+)++$')
+_IDENTIFIER = re.compile(r"[^\W\d][\w.-]*")
 
 
-def guess_table(source: Source, lines: list[str], usual: str) -> Guess:
-    """`usual` is the delimiter that the file's name suggests."""
-    names = dict.fromkeys([usual, *DELIMITERS] if source.delimiter == "auto" else [source.delimiter])
-    guesses = [_guess(source, lines, name) for name in names]
-
-    def merit(guess: Guess) -> tuple[bool, float]:
-        # With the wrong delimiter, any table is one column that all rows fit.
-        weight = 1 if guess.is_named or len(guess.table.columns) > 1 else 0.5 * (guess.table.delimiter == usual)
-        return guess.is_named, guess.fit * weight
-
-    return max(guesses, key=merit)
-
-
-def hidden_table(source: Source, lines: list[str]) -> Guess | None:
-    """The table in a file whose name does not promise one."""
-    first = [line for line in map(str.strip, lines[:50]) if line]
-    has_tabs = sum("\t" in line for line in first) > len(first) / 2
-    if not (has_tabs or any(_BARE_HEADER.match(line) for line in first[:5])):
-        return None
-    guess = guess_table(source, lines, "tab")
-    table = guess.table
-    has_names = table.header_line and all(map(_NAME.fullmatch, table.columns))
-    is_likely = guess.is_named or (len(guess.sample) >= 5 and (table.delimiter == "tab" or has_names))
-    return guess if is_likely and guess.fit >= 0.8 and len(table.columns) > 1 else None
+def find_table(file: InputFile, lines: list[str], usual: str, given: Collection[str]) -> Table:
+    """`usual` is the delimiter that the file's name suggests, and `given` are the columns that the user has named."""
+    source = file.source
+    name = find_delimiter(lines, usual, given) if source.delimiter == "auto" else source.delimiter
+    rows = _rows(lines, Table(name, source.quoted is not False))
+    header = None if source.header is False else _find_header(file, rows, given)
+    columns = [cell.strip() for cell in (header.cells or [])] if header else list(map(str, range(1, _width(rows) + 1)))
+    body = [row for row in rows if not header or (row.line > header.line and row.cells != header.cells)]
+    while len(columns) > 1 and not (header and columns[-1]) and all(row.fits(len(columns) - 1) for row in body):
+        columns.pop()  # Spreadsheets pad their rows.
+    sound = [row.cells for row in body if row.cells and row.fits(len(columns)) and "\n" not in row.raw[:-1]]
+    kinds = []
+    for index in range(len(columns) if sound else 0):
+        values = {cells[index].strip() for cells in sound}
+        if all(map(NUMBER.fullmatch, values)):
+            kinds.append((index, NUMBER))
+        elif len(values) <= min(50, len(sound) / 2) and max(map(len, values)) <= 40:
+            kinds.append((index, re.compile("|".join(map(re.escape, sorted(values))))))
+    table = Table(name, True, tuple(columns), header.line if header else 0, tuple(kinds))
+    return replace(table, quoted=_is_quoted(lines, table) if source.quoted == "auto" else source.quoted)
 
 
-def _guess(source: Source, lines: list[str], name: str) -> Guess:
-    delimiter = DELIMITERS[name]
-    quoted = is_quoted(lines, delimiter) if source.quoted == "auto" else source.quoted
-    rows = [row for row in islice(split_rows(lines, delimiter, quoted), _ROWS) if not row.is_open]
-    width = next((size for size, _ in Counter(len(row.cells) for row in rows[::-1] if row.cells).most_common(1)), 1)
-    wanted = {plain_name(source.field)} if source.field and not source.field.isdigit() else set(USUAL_NAMES)
-    top = [(row, list(map(str.strip, row.cells))) for row in rows[:_MOST_ROWS_ABOVE] if row.cells]
-    # A title fills one cell, and a spreadsheet pads it with empty ones.
-    full = [(row, cells) for row, cells in top if len(cells) == width and sum(map(bool, cells)) >= min(width, 2)]
-    # Only titles may lie above a header: lower down, `article` is just a value.
-    above = [(row, cells) for row, cells in top if _may_be_header(row, cells, full, bool(source.field))]
-    named = [(row, cells) for row, cells in above if wanted & set(map(plain_name, cells))]
-    named = [(row, cells) for row, cells in named if not _recurs(row, cells, rows)]
-    header_line, columns = 0, [str(number) for number in range(1, width + 1)]
-    if source.header is not False and (found := named or full):
-        row, cells = found[0]
-        if named or source.header is True or (_is_heading(cells) and not _recurs(row, cells, rows)):
-            header_line, columns = row.line, cells
-    body = [row for row in rows if row.line > header_line]
-    sample = [dict(zip(columns, row.cells or [], strict=False)) for row in body if row.fits(len(columns))]
-    table = Table(name, quoted, tuple(columns), header_line)
-    return Guess(table, sample, len(sample) / len(body) if body else 1, bool(named and header_line))
+def hidden_table(lines: list[str], given: Collection[str]) -> bool:
+    """Whether there is a table in a file whose name does not promise one."""
+    if not any(map(_MAY_BE_ROW.search, lines[:10])):
+        return False
+    rows = _rows(lines, Table(name := find_delimiter(lines, "tab", given), None))
+    if (width := _width(rows)) < 2 or sum(row.fits(width) and len(row.filled) > 1 for row in rows) < 0.8 * len(
+        rows
+    ) - 2:
+        return False
+    named = [row for row in rows[:5] if len(row.filled) > 1 and _count_names(row, given)]
+    is_bare = any(_are_identifiers(row) or _count_names(row, given) > 1 for row in named)
+    return is_bare or (name == "tab" and sum(len(row.filled) == width for row in rows) >= 5)
 
 
-def _may_be_header(row: Row, cells: list[str], full: list[tuple[Row, list[str]]], is_asked_for: bool) -> bool:
-    """The full rows above a header are passed over, so it takes much to believe that they are not data."""
-    passed_over = [earlier for place, earlier in full if place.line < row.line]
-    if not passed_over:
-        return True
-    are_names = _is_heading(cells) and (is_asked_for or all(map(_NAME.fullmatch, cells)))
-    return are_names and len(passed_over) <= _MOST_FULL_ROWS_ABOVE and not any(map(_is_prose_row, passed_over))
+def find_delimiter(lines: list[str], usual: str, given: Collection[str] = ()) -> str:
+    """The one that finds a header, or else gives the rows an equal width."""
 
+    def merit(name: str) -> tuple[int, bool, float]:
+        rows = _rows(lines, Table(name, None), 100) or [Cells(0, "", [])]
+        width = _width(rows)
+        fit = sum(len(row.cells or ()) == width > 1 for row in rows) / len(rows)
+        # Any delimiter finds a lone name, and below the first row, one name may be a value.
+        counts = [_count_names(row, given) for row in rows[:_MOST_ROWS_ABOVE]]
+        first = counts[0] if len(rows[0].cells or ()) > 1 or name == usual else 0
+        titled = (
+            count for count, row in zip(counts, rows, strict=False) if count > 1 or (fit > 0.5 and row.filled[1:])
+        )
+        # Sentences have commas too, so another delimiter must divide nearly every row, and in a TSV file, find a name.
+        divides = sum(len(row.cells or ()) > 1 for row in rows) >= 0.8 * len(rows)
+        return max([first, *titled]), name == usual or (divides and usual != "tab"), fit
 
-def _is_prose_row(cells: list[str]) -> bool:
-    return any(len(cell.split()) > 3 for cell in cells)
-
-
-def _is_heading(cells: list[str]) -> bool:
-    return not any(
-        len(cell) > 40 or _VALUE.search(cell) or len(cell.split()) > 3 or cell.endswith(tuple(".!。！"))
-        for cell in cells
+    return max(
+        (name for name in DELIMITERS if name == usual or any(DELIMITERS[name] in one for one in lines)), key=merit
     )
 
 
-def _recurs(row: Row, cells: list[str], rows: list[Row]) -> bool:
-    """Whether a cell is a value of its column, such as a label. A header that comes again whole does not count."""
-    others = [other.cells for other in rows if other.cells and other.cells != row.cells]
-    repeats = (sum(other[index : index + 1] == [cell] for other in others) for index, cell in enumerate(cells) if cell)
-    return any(count > 1 for count in repeats)
+def _rows(lines: list[str], table: Table, most: int = _ROWS) -> list[Cells]:
+    """The first that are not blank. Where quotation marks do not pair up, they are text."""
+    rows = (
+        row if row.cells is not None else row._replace(cells=row.raw.rstrip("\n").split(DELIMITERS[table.delimiter]))
+        for row in split_rows(lines, table)
+    )
+    return list(islice((row for row in rows if row.filled), most))
 
 
-def is_quoted(lines: list[str], delimiter: str) -> bool | None:
+def _width(rows: list[Cells]) -> int:
+    """The commonest, and among equals, that of the later rows."""
+    return next((width for width, _ in Counter(len(row.cells or ()) for row in rows[::-1]).most_common(1)), 1)
+
+
+def _is_heading(row: Cells) -> bool:
+    return not any(
+        count_words(cell) > 4 or len(cell) > 60 or (len(cell) > 4 and cell[-1] in ".!?。！？") for cell in row.filled
+    )
+
+
+def _are_identifiers(row: Cells) -> bool:
+    return all(map(_IDENTIFIER.fullmatch, row.filled))
+
+
+def _count_names(row: Cells, given: Collection[str]) -> int:
+    return sum(is_known(cell, given) for cell in row.filled) if _is_heading(row) else 0
+
+
+def _find_header(file: InputFile, rows: list[Cells], given: Collection[str]) -> Cells | None:
+    """Titles may lie above it. Most fill one cell, and it takes much to believe that a full row is not data."""
+    width, top = _width(rows), rows[:_MOST_ROWS_ABOVE]
+    full = [row for row in top if len(row.filled) >= min(width, 2) and not row.raw.startswith(("# ", "sep="))]
+
+    def recurs(row: Cells) -> bool:
+        """Whether a cell is a value of its column, such as a label. A header that comes again does not count."""
+        others = [other.cells or [] for other in rows if other.line > row.line and other.cells != row.cells]
+        cells = [(index, cell) for index, cell in enumerate(row.cells or ()) if cell.strip()]
+        return any(other[index : index + 1] == [cell] for index, cell in cells for other in others)
+
+    def evidence(row: Cells) -> int:
+        count, above = _count_names(row, given), [other for other in full if other.line < row.line]
+        if len(above) > _MOST_FULL_ROWS_ABOVE or len(row.cells or ()) < min(width, 2) <= len(rows[0].cells or ()):
+            return 0
+        is_credible = not above or (len(row.filled) > 1 and _are_identifiers(row) and all(map(_is_heading, above)))
+        is_data = recurs(row) or any(map(NUMBER.fullmatch, row.filled))
+        return count if count > 1 or (count and is_credible and (not is_data or count == len(row.filled) == 1)) else 0
+
+    if rows and evidence(best := max(top, key=evidence)):
+        return best
+    if not full or file.source.header is True:
+        return next(iter(full or rows), None) if file.source.header is True else None
+
+    def may_be_header(row: Cells) -> bool:
+        return _is_heading(row) and not recurs(row) and not any(map(NUMBER.fullmatch, row.filled))
+
+    if not may_be_header(full[0]):
+        return None
+    below = full[1:_MOST_FULL_ROWS_ABOVE]
+    candidates = [full[0], *takewhile(lambda row: may_be_header(row) and _are_identifiers(row), below)]
+    # A row of names stands out from numbers below it, or from sentences.
+    body = [row for row in rows if row.line > candidates[-1].line]
+    if body and sum(any(map(NUMBER.fullmatch, row.filled)) for row in body) > 0.9 * len(body):
+        return candidates[-1]
+    if not candidates[1:] and body and sum(not may_be_header(row) for row in body[:50]) >= 0.9 * len(body[:50]):
+        return candidates[0]
+    raise InputError(
+        f"{file.location}, line {candidates[0].line} may be a header, or a record or a title. "
+        f"Set {file.setting('header')}=true or {file.setting('header')}=false, or remove a title."
+    )
+
+
+def _is_quoted(lines: list[str], table: Table) -> bool | None:
     """Many TSV files quote nothing. In those, most rows that have a quotation mark break CSV's rules."""
-    if delimiter in ",;":
-        return True
-    marked = [row for row in islice(split_rows(lines, delimiter, True), 10 * _ROWS) if '"' in row.raw]
+    rows = list(islice(split_rows(lines, table), 10 * _ROWS))
+    marked = [row for row in rows if '"' in row.raw and not row.is_open]
+    delimiter = DELIMITERS[table.delimiter]
     cell = rf'(?:"(?:[^"]|"")*+"|[^"\n{delimiter}]*+)'
     proper = re.compile(rf"{cell}(?:[{delimiter}]{cell})*+\n?")
-    judged = [row for row in marked if not (row.is_open and row.line > 1)]
-    kept_rules = [row for row in judged if row.cells and proper.fullmatch(row.raw) and not are_rows(row, delimiter)]
-    if len(kept_rules) <= len(judged) / 2:
-        return False if judged else None
+    kept_rules = [row for row in marked if row.cells and proper.fullmatch(row.raw) and not are_rows(row, table)]
+    if len(kept_rules) <= len(marked) / 2:
+        return False if marked and table.delimiter in ("tab", "pipe") else None
     # A whole cell in quotation marks may still be a quotation, unless they were needed or the header has them.
-    is_sure = any(row.line == 1 or re.search(rf'["\n{delimiter}]', "".join(row.cells or [])) for row in kept_rules)
-    return True if is_sure or len(kept_rules) > len(lines) / 2 else None
+    is_sure = any(row.line == table.header_line or needs_quotes(row, table) for row in kept_rules)
+    return True if is_sure or len(kept_rules) > len(rows) / 2 else None

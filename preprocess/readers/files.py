@@ -1,33 +1,44 @@
-"""Finding a corpus's files, on a disk or in object storage. There may be millions, so names stay strings."""
+"""Finding files, on a disk or in object storage. There may be millions, so names stay strings."""
 
 import glob
-import json
 import os
+import re
 import stat
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.places import is_remote, place, store_of
+from pipeline.tokenizer.chat import ChatTemplate
 
-# What Spark and Hadoop leave beside their output.
-_BOOKKEEPING = frozenset({"_SUCCESS", "_metadata", "_common_metadata"})
+_SUFFIX = re.compile(r"(?:\.([^./]+?))?(?:\.(?:gz|gzip|zst|zstd|bz2|xz))?$")
 
 
 @dataclass(frozen=True, slots=True)
-class CorpusFile:
+class Context:
+    """What a corpus file's folder and the run's tokenizer say about how to read it."""
+
+    folder: Literal["data", "source tree", "small texts"] = "data"
+    markers: tuple[str, ...] = ("<|endoftext|>", "[EOD]")  # Each ends a document in plain text.
+    chat_template: ChatTemplate | None = None
+    control_tokens: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
     location: str  # A path or a URL.
     real: str  # The same, with links followed.
     name: str  # The path below its source's root, which stays the same when the corpus moves.
     size: int
     modified: int | str  # In ns, or an object's tag of its content.
-    source: Source
-    key: str  # The setting that named it.
+    source: Source  # The settings with which it is read.
+    key: str | None  # What precedes those settings' names, such as `corpus`. None for a side file, which has none.
+    context: Context = Context()
     content: bytes | None = field(default=None, compare=False, repr=False)  # If it was fetched ahead.
 
     @property
@@ -39,6 +50,16 @@ class CorpusFile:
         """Its name, in a form that any text file can hold."""
         return printable(self.name)
 
+    @property
+    def suffix(self) -> str:
+        """In lower case, without the dot or a compression's own."""
+        base = self.name.rpartition("/")[2].lower()
+        found = _SUFFIX.search(base)
+        return (found and found[1]) or ""
+
+    def setting(self, name: str) -> str:
+        return f"{self.key}.{name}" if self.key else name
+
 
 def printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
@@ -48,41 +69,43 @@ def real_name(path: Path) -> str:
     return str(path).rstrip("/") if is_remote(path) else os.path.realpath(path)
 
 
-def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = ()) -> list[CorpusFile]:
-    """Every file of `sources`, leaving out hidden ones in folders and all under `excluded`."""
-    files: dict[str, CorpusFile] = {}
-    ours = tuple(f"{real_name(path)}/" for path in excluded)
-    for source in sources:
-        try:
-            found = list((_list_objects if is_remote(place(source.path)) else _list_disk)(source, key, ours))
-        except OSError as error:
-            raise InputError(
-                f"{key}: {error.filename or source.path} cannot be listed ({error.strerror or error}). "
-                "Check the path, and your access to it."
-            ) from None
-        kept = _without_bookkeeping([file for file in found if not f"{file.real}/".startswith(ours)])
-        if not kept:
-            is_ours = f"{real_name(place(source.path))}/".startswith(ours)
-            where = " outside the run's own folders" if is_ours else ""
-            raise InputError(f"{key}: no files{where} match {source.path}. Check the path.")
-        for file in sorted(kept, key=lambda file: file.name.replace("/", "\0")):
-            if not file.size:
-                raise InputError(f"{file.location} is empty. Remove it, or narrow {key} so that it is left out.")
-            if files.setdefault(file.real, file) is not file:
-                raise InputError(f"{key} names {file.location} twice, which would double its text. Give it once.")
-    return list(files.values())
+def size_and_version(location: str) -> tuple[int, int | str]:
+    """As they are now. Raises OSError."""
+    if "://" in location:
+        system, name = store_of(place(location))
+        entry = system.info(name)
+        return entry["size"], _version(entry)
+    status = os.stat(location)
+    return status.st_size, status.st_mtime_ns
 
 
-def partner_of(file: CorpusFile) -> CorpusFile:
-    """The file that its source's `parallel` names."""
-    key = f"{file.key}.parallel"
-    partner, *others = list_files([Source(path=file.source.parallel or "", encoding=file.source.encoding)], key)
-    if others or partner.real == file.real:
-        raise InputError(f"{key}={file.source.parallel} must be one file, other than {file.location}. Name it.")
-    return replace(partner, key=file.key)
+def file_at(location: str, key: str | None = None, **settings: Any) -> InputFile:
+    """The one file that a setting names."""
+    path = place(location)
+    try:
+        if path.is_dir():
+            raise InputError(f"{location} is a folder. Name one file in it.")
+        size, version = size_and_version(str(path))
+    except OSError as error:
+        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error.strerror or error
+        raise InputError(f"{location} cannot be read: {cause}. Check the path, and your access to it.") from None
+    return InputFile(str(path), str(path), path.name, size, version, Source(path=location, **settings), key)
 
 
-def _list_disk(source: Source, key: str, ours: tuple[str, ...]) -> Iterator[CorpusFile]:
+def files_of(source: Source, key: str, excluded: tuple[str, ...] = ()) -> list[InputFile]:
+    """Those in its folder or glob, in order, but for hidden ones and those under the `excluded` real paths."""
+    try:
+        found = _list_objects(source, key) if is_remote(place(source.path)) else _list_disk(source, key, excluded)
+        kept = [file for file in found if not f"{file.real}/".startswith(excluded)]
+    except OSError as error:
+        raise InputError(
+            f"{key}: {error.filename or source.path} cannot be listed ({error.strerror or error}). "
+            "Check the path, and your access to it."
+        ) from None
+    return sorted(kept, key=lambda file: file.name.replace("/", "\0"))
+
+
+def _list_disk(source: Source, key: str, excluded: tuple[str, ...]) -> Iterator[InputFile]:
     root = pattern = Path(source.path)
     while not root.exists():
         root = root.parent
@@ -102,7 +125,7 @@ def _list_disk(source: Source, key: str, ours: tuple[str, ...]) -> Iterator[Corp
             status, real = os.stat(location), os.path.realpath(location)
             if f"{real_folder(folder)}/".startswith(f"{real}/"):
                 raise InputError(f"{location} is a link to a folder that holds it. Remove it from the corpus.")
-        if f"{real}/".startswith(ours):
+        if f"{real}/".startswith(excluded):
             continue
         if stat.S_ISDIR(status.st_mode):
             above = f"{name}/" if name else ""
@@ -110,12 +133,12 @@ def _list_disk(source: Source, key: str, ours: tuple[str, ...]) -> Iterator[Corp
             pending += (child for child in inside if child not in matched)
         elif stat.S_ISREG(status.st_mode):
             real = location if real == location else real
-            yield CorpusFile(location, real, name, status.st_size, status.st_mtime_ns, source, key)
+            yield InputFile(location, real, name, status.st_size, status.st_mtime_ns, source, key)
         else:
             raise InputError(f"{location} is a broken link or not a regular file. Remove it from the corpus.")
 
 
-def _list_objects(source: Source, key: str, _: tuple[str, ...]) -> Iterator[CorpusFile]:
+def _list_objects(source: Source, key: str) -> Iterator[InputFile]:
     """One listing of the folder in which the pattern starts."""
     scheme, _separator, pattern = source.path.rstrip("/").partition("://")
     parts = pattern.split("/")
@@ -134,7 +157,7 @@ def _list_objects(source: Source, key: str, _: tuple[str, ...]) -> Iterator[Corp
             continue
         if name == pattern or (name.startswith(f"{root}/") and _matches(below.split("/"), parts[fixed:])):
             url = f"{scheme}://{name}"
-            yield CorpusFile(url, url, below or parts[-1], entry["size"], _version(entry), source, key)
+            yield InputFile(url, url, below or parts[-1], entry["size"], _version(entry), source, key)
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
@@ -152,36 +175,3 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 def _version(entry: dict[str, Any]) -> str:
     tags = (entry.get(tag) for tag in ("ETag", "md5Hash", "generation", "LastModified", "updated"))
     return str(next(filter(None, tags), "")).strip('"')
-
-
-def _without_bookkeeping(files: list[CorpusFile]) -> list[CorpusFile]:
-    """A folder that `datasets` saved also holds descriptions, and caches that repeat its rows."""
-    saved: dict[str, set[str]] = {}
-    for file in files:
-        folder, _, base = file.location.rpartition("/")
-        if base == "state.json" and (listed := _entry_of(file, "_data_files")) is not None:
-            saved[folder] = {entry["filename"] for entry in listed}
-        elif base == "dataset_dict.json" and (splits := _entry_of(file, "splits")) is not None:
-            if len(splits) > 1:
-                raise InputError(
-                    f"{folder} holds the splits {', '.join(splits)}. "
-                    f"Name the one to read, as in {file.key}={folder}/{'train' if 'train' in splits else splits[0]}."
-                )
-            saved[folder] = set()
-    missing = {f"{folder}/{name}" for folder, names in saved.items() for name in names}
-    kept = []
-    for file in files:
-        folder, _, base = file.location.rpartition("/")
-        if base in saved[folder] if folder in saved else base not in _BOOKKEEPING:
-            kept.append(file)
-            missing.discard(file.location)
-    if missing:
-        raise InputError(f"{min(missing)} is missing, though the dataset's state.json lists it. Copy the folder again.")
-    return kept
-
-
-def _entry_of(file: CorpusFile, name: str) -> Any:
-    try:
-        return json.loads(file.path.read_bytes())[name] if file.size < 2**24 else None
-    except (ValueError, KeyError, TypeError):
-        return None

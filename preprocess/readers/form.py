@@ -1,68 +1,52 @@
-"""How a file holds its documents."""
+"""How a file holds its records."""
 
+import re
 from dataclasses import dataclass
 
-DELIMITERS = {"comma": ",", "tab": "\t", "semicolon": ";", "pipe": "|"}
-UTF8 = "utf-8"
-_NAMES = {
-    "jsonl": "JSONL",
-    "json": "JSON",
-    "parquet": "Parquet",
-    "arrow": "Arrow",
-    "wikiextractor": "wikiextractor's <doc> form",
-    "wet": "Common Crawl WET",
-    "parallel": "parallel text, a pair on each line",
-    "inference": "inference pairs",
-    "trees": "bracketed trees",
-}
+from preprocess.readers.streams import UTF8
+
+DELIMITERS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ","}  # From the least likely to occur by chance.
+NUMBER = re.compile(r"[-+−]?[\d.,]*\d\.?([eE][-+]?\d+)?")
+_NAMES = {"jsonl": "JSONL", "json": "JSON", "parquet": "Parquet", "arrow": "Arrow", "text": "plain text"}
 
 
 @dataclass(frozen=True)
 class Table:
     delimiter: str  # A key of DELIMITERS.
-    quoted: bool | None  # None: the first rows have no quotation mark, so each later one is judged by itself.
-    columns: tuple[str, ...]
-    header_line: int  # 0 if there is none.
+    quoted: bool | None  # None: the first rows do not tell, so each row is judged by itself.
+    columns: tuple[str, ...] = ()  # Numbers from 1, if there is no header.
+    header_line: int = 0
+    kinds: tuple[tuple[int, re.Pattern[str]], ...] = ()  # The columns of numbers or of few values, and what they hold.
 
     def __str__(self) -> str:
+        name = {"tab": "TSV", "comma": "CSV"}.get(self.delimiter, f"CSV with {self.delimiter}s")
         header = {0: " with no header", 1: ""}.get(self.header_line, f" with its header on line {self.header_line}")
-        return f"a {self.delimiter}-separated table{header}" + ", quotation marks as text" * (self.quoted is False)
+        return name + header + (", quotation marks as text" if self.quoted is False else "")
 
 
 @dataclass(frozen=True)
 class Form:
-    format: str  # As in `Source.format`. Both kinds of table are `csv`.
+    format: str  # As in `Source.format`, but both kinds of table are `csv`, and a file may be `empty`.
     compression: str | None = None
     encoding: str = UTF8
     lone_returns: bool = False  # Lines end in a carriage return alone.
-    field: str | None = None  # For the formats that have records.
-    annotations: tuple[tuple[str, str], ...] = ()  # Each kind, and its field.
-    search: tuple[str, str] | None = None  # For search pairs: the fields of the query and of the click.
-    escaped: bool = False  # The text has `&amp;` for `&`.
     table: Table | None = None
-    layout: str = "line"
-    wrapped: bool = False  # Single line ends are only where a line was full.
+    records: str | None = None  # The key under which a JSON object lists them.
 
     @property
-    def is_seekable(self) -> bool:
-        """Whether reading can start at any byte."""
-        is_verbatim = not (self.compression or self.lone_returns) and self.encoding == UTF8
-        return is_verbatim and self.format in ("jsonl", "text") and self.layout != "file"
+    def is_columnar(self) -> bool:
+        return self.format in ("parquet", "arrow")
 
     @property
     def unit(self) -> str:
         """What a place in the file is counted in."""
-        return "row" if self.format in ("parquet", "arrow") else "line"
+        return "row" if self.is_columnar else "line"
 
-    def __str__(self) -> str:
-        if self.format == "text":
-            unit = {"block": "block between blank lines"}.get(self.layout, self.layout)
-            parts = [f"plain text, a document per {unit}", *["hard-wrapped"] * self.wrapped]
-        else:
-            fields = (("text", self.field), *self.annotations) if self.field else ()
-            fields += tuple(zip(("query", "click"), self.search or (), strict=False))
-            parts = [str(self.table or _NAMES[self.format]), *(f"{kind} in `{name}`" for kind, name in fields)]
-            parts += ["from wikiextractor"] * self.escaped
-        if self.format == "inference":  # Its reader finds the rest.
-            return parts[0]
-        return f"{', '.join(parts)} ({', '.join(filter(None, (self.encoding.upper(), self.compression)))})"
+    @property
+    def name(self) -> str:
+        name = str(self.table or _NAMES.get(self.format, self.format))
+        return f"{name} with its records in `{self.records}`" if self.records else name
+
+    @property
+    def storage(self) -> str:
+        return ", ".join(filter(None, (self.encoding.upper(), self.compression)))

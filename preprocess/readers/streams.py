@@ -1,5 +1,6 @@
-"""Opening a file wherever it is, and however it is compressed."""
+"""Opening a file wherever it is, however it is compressed, and in its encoding."""
 
+import codecs
 import gzip
 import io
 import lzma
@@ -10,14 +11,16 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.errors import Crash, InputError
 from pipeline.places import read_range
-from preprocess.readers.files import CorpusFile
+from preprocess.readers.files import InputFile, size_and_version
 
+UTF8 = "utf-8"
 BLOCK_SIZE = 2**18
 _LARGEST_REQUEST = 2**23
 _SMALL_FILE = 2**20
@@ -26,6 +29,8 @@ _COMPRESSION = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
     rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
 )
+# What cannot be decoded stays a byte that is not UTF-8, so it costs only its own record.
+codecs.register_error("maskwright-keep", lambda error: ("\udcff", error.end))
 
 
 class _Blocks(io.RawIOBase):
@@ -42,14 +47,14 @@ class _Blocks(io.RawIOBase):
         return size
 
 
-def stream_of(blocks: Iterable[bytes]) -> io.BufferedReader:
+def _stream_of(blocks: Iterable[bytes]) -> io.BufferedReader:
     return io.BufferedReader(_Blocks(blocks), BLOCK_SIZE)
 
 
 class _Object(io.RawIOBase):
     """Its requests grow as reading goes on, so a look at the first bytes costs little."""
 
-    def __init__(self, file: CorpusFile) -> None:
+    def __init__(self, file: InputFile) -> None:
         self._file, self._position, self._start, self._held = file, 0, 0, b""
 
     def readable(self) -> bool:
@@ -75,7 +80,7 @@ class _Object(io.RawIOBase):
         return len(part)
 
 
-def _fetch(file: CorpusFile, start: int, size: int) -> bytes:
+def _fetch(file: InputFile, start: int, size: int) -> bytes:
     end = min(start + size, file.size)
     try:
         content = read_range(file.path, start, end)
@@ -84,17 +89,27 @@ def _fetch(file: CorpusFile, start: int, size: int) -> bytes:
     except OSError as error:
         raise Crash(f"{file.location} could not be fetched ({error}). Run the same command to continue.") from None
     if len(content) != end - start:
-        raise InputError(f"{file.location} changed while it was read. Run the command again.")
+        _check_unchanged(file)
+        raise Crash(f"{file.location} could not be fetched whole. Run the same command to continue.")
     return content
 
 
-def fetched_ahead(files: Iterable[CorpusFile]) -> Iterator[CorpusFile]:
+def _check_unchanged(file: InputFile) -> None:
+    """Since it was listed, when it was divided into pieces and its shards were named."""
+    if size_and_version(file.location) != (file.size, file.modified):
+        raise InputError(f"{file.location} changed while it was read. Run the command again, once it is complete.")
+
+
+def fetched_ahead(files: Iterable[InputFile]) -> Iterator[InputFile]:
     """Small objects come with their content. One at a time, each would wait for several requests."""
 
-    def fetch(file: CorpusFile) -> CorpusFile:
-        return replace(file, content=_fetch(file, 0, file.size)) if file.size <= _SMALL_FILE else file
+    def fetch(file: InputFile) -> InputFile:
+        if file.size > _SMALL_FILE:
+            return file
+        with open_raw(file):
+            return replace(file, content=_fetch(file, 0, file.size))
 
-    waiting: deque[Future[CorpusFile]] = deque()
+    waiting: deque[Future[InputFile]] = deque()
     with ThreadPoolExecutor(_FILES_AHEAD) as pool:
         for file in files:
             if "://" not in file.location and not waiting:
@@ -107,31 +122,39 @@ def fetched_ahead(files: Iterable[CorpusFile]) -> Iterator[CorpusFile]:
 
 
 @contextmanager
-def open_raw(file: CorpusFile) -> Iterator[io.BufferedReader]:
+def open_raw(file: InputFile) -> Iterator[io.BufferedReader]:
     try:
-        raw: Any
         if file.content is not None:
-            raw = io.BytesIO(file.content)
-        else:
-            raw = _Object(file) if "://" in file.location else io.FileIO(file.location)
-        with io.BufferedReader(raw, min(BLOCK_SIZE, file.size + 16)) as stream:
-            yield stream
+            yield io.BufferedReader(io.BytesIO(file.content))
+            return
+        raw: Any = _Object(file) if "://" in file.location else io.FileIO(file.location)
+        try:
+            with io.BufferedReader(raw, min(BLOCK_SIZE, file.size + 16)) as stream:
+                yield stream
+        finally:  # Also after an error, which the change would explain.
+            _check_unchanged(file)
     except OSError as error:
         raise InputError(f"{file.location} cannot be read: {error.strerror or error}.") from None
 
 
 @contextmanager
-def open_bytes(file: CorpusFile) -> Iterator[tuple[io.BufferedReader, str | None]]:
+def open_bytes(file: InputFile) -> Iterator[tuple[io.BufferedReader, str | None]]:
     """The file's bytes, unpacked, and the name of its compression."""
     with open_raw(file) as raw:
         found = _COMPRESSION.match(raw.peek(10))
         if found and (kind := found.lastgroup):
-            yield stream_of(_unpacked(raw, kind, file)), kind
+            yield _stream_of(_unpacked(raw, kind, file)), kind
         else:
             yield raw, None
 
 
-def _unpacked(raw: io.BufferedReader, kind: str, file: CorpusFile) -> Iterator[bytes]:
+def as_utf8(stream: io.BufferedReader, encoding: str) -> io.BufferedReader:
+    """With a line feed for each kind of line end."""
+    text = io.TextIOWrapper(stream, encoding, "maskwright-keep")
+    return _stream_of(block.encode(errors="surrogateescape") for block in iter(partial(text.read, BLOCK_SIZE), ""))
+
+
+def _unpacked(raw: io.BufferedReader, kind: str, file: InputFile) -> Iterator[bytes]:
     # Python's own bzip2 and xz files take damage in a later stream for the end of the file.
     try:
         if kind == "xz":

@@ -1,32 +1,41 @@
-"""CSV and TSV. A stray quotation mark costs its own row, and never swallows the next ones."""
+"""CSV and TSV. A stray quotation mark costs at most its own row, and never swallows the next ones."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from preprocess.readers import records
-from preprocess.readers.annotations import MalformedRecord
-from preprocess.readers.fields import document_of
-from preprocess.readers.form import DELIMITERS
-from preprocess.readers.pieces import Cursor
-from preprocess.readers.records import BadRecord, Record, check_size, encoding_fault, truncated
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.form import DELIMITERS, NUMBER, Form, Table
+from preprocess.readers.records import BLANK_ROW, TOTALS_ROW, Row, Skipped, check_size, trimmed, truncated
+
+_TOTALS = re.compile(
+    r"((Grand |Sub-?)?Totals?|Grand Total|Subtotal|Sum|Average|Mean|Count|TOTALS?|SUM|Summe|Gesamt\w*|Totale?|Totaal"
+    r"|Итого|Всего|合计|总计|合計|總計|합계) ?:?"
+)
 
 
-class Row(NamedTuple):
+class Cells(NamedTuple):
     line: int
     raw: str
     cells: list[str] | None  # None if its quotation marks make no sense.
     is_open: bool = False  # The text ended within its quotation marks.
 
+    @property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells or () if cell.strip()]
+
     def fits(self, width: int) -> bool:
+        """Spreadsheets pad their rows with empty cells."""
         return self.cells is not None and len(self.cells) >= width and not "".join(self.cells[width:]).strip()
 
 
-def split_rows(lines: Iterable[str], delimiter: str, quoted: bool | None) -> Iterator[Row]:
-    """Leaves out blank rows. `quoted` is as in a Table."""
+def split_rows(lines: Iterable[str], table: Table) -> Iterator[Cells]:
     csv.field_size_limit(2**31 - 1)  # Ours is checked below.
-    numbered = enumerate(lines, 1)
+    numbered, delimiter = enumerate(lines, 1), DELIMITERS[table.delimiter]
     returned: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
     ran_out = False
@@ -37,70 +46,100 @@ def split_rows(lines: Iterable[str], delimiter: str, quoted: bool | None) -> Ite
         yield taken[0][1]
         while following := returned.popleft() if returned else next(numbered, None):
             taken.append(following)
-            if (size := size + len(following[1])) > records.MAX_DOCUMENT_SIZE:
+            if (size := size + len(following[1])) > records.MAX_RECORD_SIZE:
                 return
             yield following[1]
         ran_out = True
 
     while first := returned.popleft() if returned else next(numbered, None):
         number, line = first
-        row = Row(number, line, line.rstrip("\r\n").split(delimiter))
-        if quoted is not False and '"' in line:
-            taken, ran_out = [first], False
-            try:
-                cells = next(csv.reader(record_lines(), delimiter=delimiter, strict=True, skipinitialspace=True))
-            except csv.Error:
-                cells = None
-            enclosed = Row(number, "".join(text for _, text in taken), cells, cells is None and ran_out)
-            if cells is not None and (quoted or _needs_quotes(enclosed, delimiter)):
-                row = enclosed
-            else:
-                returned.extendleft(reversed(taken[1:]))
-                if quoted:
-                    row = enclosed if len(enclosed.raw) > records.MAX_DOCUMENT_SIZE else enclosed._replace(raw=line)
-        if row.cells is None or "".join(row.cells).strip():
+        bare = Cells(number, line, line.rstrip("\r\n").split(delimiter))
+        if table.quoted is False or '"' not in line:
+            yield bare
+            continue
+        taken, ran_out = [first], False
+        try:
+            cells = next(csv.reader(record_lines(), delimiter=delimiter, strict=True, skipinitialspace=True))
+        except csv.Error:
+            cells = None
+        row = Cells(number, "".join(text for _, text in taken), cells, cells is None and ran_out)
+        if cells is not None and (table.quoted or _is_enclosed(row, table)):
             yield row
+            continue
+        returned.extendleft(reversed(taken[1:]))
+        is_cut = row.is_open and not line.endswith("\n") and delimiter in ",;"
+        if table.quoted or is_cut:
+            yield row if len(row.raw) > records.MAX_RECORD_SIZE else row._replace(raw=line)
+        else:
+            yield bare
 
 
-def are_rows(row: Row, delimiter: str) -> bool:
-    """Whether it has several lines, each with all its cells: then two stray quotation marks have joined them."""
-    lines = row.raw.removesuffix("\n").split("\n")
-    return len(lines) > 1 and all(line.count(delimiter) + 1 == len(row.cells or []) > 1 for line in lines)
+def _is_enclosed(row: Cells, table: Table) -> bool:
+    """Many TSV files quote nothing, so there the marks count only where they were needed."""
+    is_needed = table.delimiter in ("comma", "semicolon") or needs_quotes(row, table) or row.cells == [""]
+    return is_needed and not are_rows(row, table)
 
 
-def _needs_quotes(row: Row, delimiter: str) -> bool:
-    content = "".join(row.cells or [])
-    return any(special in content for special in ('"', "\n", delimiter)) and not are_rows(row, delimiter)
+def needs_quotes(row: Cells, table: Table) -> bool:
+    return bool(re.search(f'["\n{DELIMITERS[table.delimiter]}]', "".join(row.cells or ())))
 
 
-def read_table(cursor: Cursor) -> Iterator[Record]:
+def are_rows(row: Cells, table: Table) -> bool:
+    """Whether it has several lines, each like a whole row: then two stray quotation marks have joined them."""
+    lines = [line.split(DELIMITERS[table.delimiter]) for line in row.raw.removesuffix("\n").split("\n")]
+    if len(lines) == 1 or len(table.columns) < 2 or any(len(cells) != len(table.columns) for cells in lines):
+        return False
+    # A text has few tabs but many commas, so with those, the other columns must hold what they usually do.
+    others = [(index, kind) for index, kind in table.kinds if "\n" not in "".join((row.cells or [])[index : index + 1])]
+    are_usual = all(kind.fullmatch(cells[index].strip()) for index, kind in others for cells in lines)
+    return table.delimiter == "tab" or (bool(others) and are_usual)
+
+
+def is_totals(row: Cells) -> bool:
+    """Whether it is a word such as `Total`, and numbers."""
+    words = [cell for cell in row.filled if not NUMBER.fullmatch(cell)]
+    return len(words) == 1 and len(row.cells or ()) > 1 and bool(_TOTALS.fullmatch(words[0]))
+
+
+def read_table(cursor: Cursor[Form]) -> Iterator[Row | Skipped]:
     table = cursor.form.table
     assert table
     lines = (line.decode(errors="surrogateescape").replace("\r\n", "\n") for _, _, line in cursor.lines())
-    columns, key = list(table.columns), cursor.file.key
-    for row in split_rows(lines, DELIMITERS[table.delimiter], table.quoted):
-        if row.line <= table.header_line:
+    rows = (row for row in split_rows(lines, table) if row.line > table.header_line)
+    held: list[Cells] = []  # They are totals if only blank rows follow them, to the table's end.
+    for row in chain(rows, [None]):
+        if row and (is_totals(row) or (held and row.cells is not None and not row.filled)):
+            held.append(row)
             continue
-        check_size(len(row.raw), row.line)
-        if row.is_open:
-            raise truncated(row.line, f"a quotation mark is never closed (if it is text, set {key}.quoted=false)")
-        if not row.raw.endswith("\n") and row.cells and len(row.cells) < len(columns):
-            raise truncated(row.line, f"its last row has {len(row.cells)} of {len(columns)} cells")
-        raw = row.raw.encode(errors="surrogateescape")
-        try:
-            if fault := encoding_fault(raw, cursor.file, cursor.form):
-                raise MalformedRecord(fault)
-            if row.cells is None:
-                raise MalformedRecord(
-                    f'its quotation marks do not pair up. Write one within a cell as "", or set {key}.quoted=false.'
-                )
-            if not row.fits(len(columns)):
-                raise MalformedRecord(
-                    f"it has {len(row.cells)} cells, and the table {len(columns)} columns. "
-                    f"Quote any cell that holds a {table.delimiter} or a line end, or set {key}.delimiter."
-                )
-            cells = list(map(str.strip, row.cells[: len(columns)]))
-            if cells != columns or not table.header_line:  # Files joined with `cat` repeat their header.
-                yield document_of(dict(zip(columns, cells, strict=True)), cursor, row.line)
-        except MalformedRecord as error:
-            yield BadRecord.of(row.line, str(error), raw)
+        # Files joined with `cat` repeat their header.
+        is_end = row is None or (table.header_line and row.cells and row.filled == list(filter(None, table.columns)))
+        for one in held:
+            yield Skipped(one.line, "", reason=TOTALS_ROW) if is_end and one.filled else _checked(one, table, cursor)
+        held.clear()
+        if row and not is_end:
+            yield _checked(row, table, cursor)
+
+
+def _checked(row: Cells, table: Table, cursor: Cursor[Form]) -> Row | Skipped:
+    width, raw, setting = len(table.columns), row.raw.encode(errors="surrogateescape"), cursor.file.setting
+    check_size(len(raw), row.line)
+    if row.is_open:
+        raise truncated(row.line, f"a quotation mark is never closed (if it is text, set {setting('quoted')}=false)")
+    if row.cells is None:
+        cause = f'its quotation marks do not pair up. Write one within a cell as "", or set {setting("quoted")}=false.'
+    elif row.fits(width) and (cells := list(map(trimmed, row.cells[:width]))) and any(cells):
+        return (
+            Skipped.bad(row.line, fault, raw)
+            if (fault := cursor.fault_in(raw))
+            else Row(row.line, row.line, cells, raw)
+        )
+    elif not row.filled:
+        return Skipped(row.line, "", raw.strip(), BLANK_ROW)
+    elif len(row.cells) < width and not raw.endswith(b"\n"):
+        raise truncated(row.line, f"its last row has {len(row.cells)} of {width} cells")
+    else:
+        cause = (
+            f"it has {len(row.cells)} cells, and the table {width} columns. "
+            f"Quote any cell that holds a {table.delimiter} or a line end, or set {setting('delimiter')}."
+        )
+    return Skipped.bad(row.line, cause, raw)

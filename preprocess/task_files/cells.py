@@ -11,11 +11,15 @@ from decimal import Decimal
 from typing import Any
 
 from pipeline.tasks.records import Answer
-from preprocess.readers.annotations import show
-from preprocess.task_files.content import NUMBER
+from preprocess.readers.records import show, trimmed
 from preprocess.task_files.sheet import Fault
 
+INDEX = re.compile(r"\d{1,9}(\.0+)?")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def _filled(value: Any, what: str) -> Any:
@@ -41,12 +45,12 @@ def as_text(value: Any, what: str, strip: bool = True) -> str:
     if isinstance(value, str):
         if not value.isascii() and _HALF_CHARACTER.search(value):
             raise Fault(f"the {what} has half of a surrogate pair, as when an emoji is cut. Remove it.")
-        return value.strip() if strip else value
+        return trimmed(value) if strip else value
     if isinstance(value, list | tuple) and all(isinstance(part, str) for part in value):
         return " ".join(as_text(part, what) for part in value)
     if isinstance(_filled(value, what), int | float) and not isinstance(value, bool) and value == value:
         return str(value)
-    raise Fault(f"the {what} is {show(value)}, which is not text. Mend it, or choose another column.")
+    raise Fault(f"the {what} is {show(value)}, which is not text. Fix it, or choose another column.")
 
 
 def as_class(value: Any, what: str = "class") -> str:
@@ -67,7 +71,7 @@ def as_class(value: Any, what: str = "class") -> str:
 
 def as_number(value: Any, what: str) -> float:
     value = _filled(value, what)
-    if isinstance(value, int | float | Decimal) or (isinstance(value, str) and NUMBER.fullmatch(value)):
+    if isinstance(value, int | float | Decimal) or (isinstance(value, str) and INDEX.fullmatch(value)):
         with suppress(OverflowError):
             if math.isfinite(number := float(value)):
                 return number
@@ -82,7 +86,7 @@ def as_words(value: Any, what: str) -> Sequence[Any]:
             raise Fault(f"the {what} are not a valid list. Write them as JSON, or with spaces between them.")
         return value.split()
     if not isinstance(value, list | tuple):
-        raise Fault(f"the {what} are {show(value)}, which is not a list. Mend it, or choose another column.")
+        raise Fault(f"the {what} are {show(value)}, which is not a list. Fix it, or choose another column.")
     return value
 
 
@@ -106,12 +110,12 @@ def as_options(values: list[Any]) -> tuple[tuple[str, ...], list[str]]:
     return tuple(options), keys
 
 
-def as_index(value: Any, options: Sequence[str], keys: list[str]) -> int:
+def as_index(value: Any, options: Sequence[str], keys: list[str], first: int) -> int:
     name = as_class(value, "right option")
     letters = [chr(ord("A") + index) for index in range(min(len(options), 26))]
     if name in keys[: len(options)]:
         return keys.index(name)
-    if re.fullmatch(r"\d{1,9}(\.0+)?", name) and (index := int(float(name))) < len(options):
+    if INDEX.fullmatch(name) and 0 <= (index := int(float(name)) - first) < len(options):
         return index
     if name in letters:
         return letters.index(name)
@@ -120,8 +124,8 @@ def as_index(value: Any, options: Sequence[str], keys: list[str]) -> int:
     if name.upper() in letters:
         return letters.index(name.upper())
     raise Fault(
-        f"the right option is `{name[:40]}`, but there are {len(options)}. Give its number from 0 to "
-        f"{len(options) - 1}, its letter or its text. If the file counts from 1, subtract 1 in every row."
+        f"the right option is `{name[:40]}`, but there are {len(options)}. Give its number from {first} to "
+        f"{len(options) - 1 + first}, its letter or its text, or set first_option."
     )
 
 
@@ -163,6 +167,6 @@ def _located(value: Any, start: Any, passage: str) -> Answer:
         found = f"It first occurs at {passage.index(text)}" if text in passage else "It is nowhere in it"
         raise Fault(
             f"the answer {show(text)} is not at character {start} of the passage. {found}. "
-            "Mend `answer_start`, which counts characters from 0."
+            "Fix `answer_start`, which counts characters from 0."
         )
     return Answer(offset + text.index(bare), bare)

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from pipeline.config.tasks import Task
-from preprocess.task_files import names
+from preprocess.readers import names
+from preprocess.readers.names import plain
 from preprocess.task_files.content import is_categorical, is_counter, is_numeric, is_prose
-from preprocess.task_files.names import plain
 from preprocess.task_files.sheet import Sheet, quoted
 
 _WORDS = {

@@ -5,15 +5,34 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pipeline.errors import InputError
-from preprocess.task_files.content import ENTITY_TAG
-from preprocess.task_files.names import is_known
+from preprocess.readers.names import is_known
 from preprocess.task_files.sheet import Sheet, numbered
 
 _CONLLU = ["index", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_ENTITY_TAG = re.compile(r"O|[BIESLUM]([-_].+)?")
+_CONLLU_LINE = re.compile(r"\d+([-.]\d+)?(\t[^\t]+){9}\s*")
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+\t")  # Multiword ranges and empty nodes.
 _COMMENT = re.compile(r"# \S+ = |# newdoc|# newpar|#(begin|end) document")
 
 Sentence = list[tuple[int, list[str]]]  # Each word's line and cells.
+
+
+def conll_format(top: list[str], labelled: bool) -> str | None:
+    """`conllu` or `conll`, if a file's first lines have a word each, and not a sentence."""
+    lines = [line for line in top if line.strip() and not line.startswith("#")]
+    rows = [line.split() for line in lines]
+    if sum(bool(_CONLLU_LINE.fullmatch(line)) for line in lines) > len(lines) / 2:
+        return "conllu"
+    if sum("\t" in line for line in lines) > len(lines) / 2:
+        is_conll = sum(" " in line.strip() for line in lines) <= len(lines) / 3
+    elif labelled or not rows:
+        is_conll = sum(len(row) == len(rows[-1]) > 1 for row in rows) > len(rows) / 2
+    else:
+        has_gaps = "\n\n" in "\n".join(map(str.strip, top)).strip()
+        are_tags = len(rows[0]) > 1 and all(_ENTITY_TAG.fullmatch(row[-1]) for row in rows)
+        are_words = has_gaps and (len(rows[0]) == 1 or len({row[-1] for row in rows}) <= len(rows) / 2)
+        is_conll = len(set(map(len, rows))) == 1 and (are_tags or are_words)
+    return "conll" if is_conll else None
 
 
 def _blocks(lines: list[str]) -> Iterator[list[tuple[int, str]]]:
@@ -90,5 +109,5 @@ def _usual(sheet: Sheet) -> dict[str, str]:
     rows, width = sheet.rows[:200], len(sheet.names)
     counted = width > 1 and all(list(row[0]) == numbered(len(row[0])) for row in rows)
     usual = {"text": sheet.names[counted]}
-    are_entities = width > 2 and not counted and all(ENTITY_TAG.fullmatch(tag) for row in rows for tag in row[-1])
+    are_entities = width > 2 and not counted and all(_ENTITY_TAG.fullmatch(tag) for row in rows for tag in row[-1])
     return usual | ({"label": sheet.names[-1]} if width - counted == 2 or are_entities else {})

@@ -1,18 +1,12 @@
 """Telling from its values what a column holds."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-ENTITY_TAG = re.compile(r"O|[BIESLUM]([-_].+)?")
-# In scripts without spaces, two characters are about a word.
-_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]+")
+from preprocess.readers.form import NUMBER
+from preprocess.readers.names import count_words
+
 _SAMPLE = 500
-
-
-def count_words(text: str) -> int:
-    return len(_WORD.findall(text[:400]))
 
 
 def _sample(values: Sequence[Any]) -> list[str]:

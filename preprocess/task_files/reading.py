@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from pipeline.config.tasks import Columns, Task
 from pipeline.errors import InputError
 from pipeline.tasks.records import Record
+from preprocess.readers.cursor import Cursor, Piece
+from preprocess.readers.files import file_at
+from preprocess.readers.form import Form
+from preprocess.readers.head import Head
+from preprocess.readers.names import plain
+from preprocess.readers.rows import WITH_FIELDS
 from preprocess.task_files.building import build_records
 from preprocess.task_files.columns import Roles, find_roles, word_for
-from preprocess.task_files.conll import read_conll, read_conllu
-from preprocess.task_files.delimited import read_delimited
-from preprocess.task_files.formats import detect_format
-from preprocess.task_files.lines import read_aligned, read_fasttext, read_plain, read_trec
-from preprocess.task_files.opening import decode, lines_of, open_file
-from preprocess.task_files.sheet import Sheet, quoted
-from preprocess.task_files.structured import read_json, read_parquet
+from preprocess.task_files.conll import conll_format, read_conll, read_conllu
+from preprocess.task_files.fields import read_sheet
+from preprocess.task_files.lines import labelled_format, read_aligned, read_fasttext, read_plain, read_trec
+from preprocess.task_files.sheet import Sheet, quoted, within_limits
 
+_FOR_TABLES = ["delimiter", "quoted", "header"]
+_CONLL_SUFFIXES = {"conllu": "conllu"} | dict.fromkeys(("conll", "iob", "iob2", "bio", "bmes"), "conll")
 _COLUMNS = [f"columns.{role}" for role in Columns.model_fields]
 # For each format of lines: its reader, the tasks that it can hold, and the settings that it has no use for.
 _BY_LINE = {
@@ -30,11 +35,12 @@ _BY_LINE = {
 @dataclass(frozen=True)
 class TaskFile:
     records: list[Record]
-    description: str  # One sentence, for the user to check.
+    description: str  # How it was read, for the user to check.
+    unlabelled: int = 0  # Records that were left out.
 
 
 def read_task(files: Sequence[str], task: Task, labelled: bool = True) -> TaskFile:
-    """`files` are one, or two aligned ones. Unless `labelled`, labels are neither needed nor read."""
+    """`files` are one, or two aligned ones. Unless `labelled`, labels are not read, and an empty row is a record."""
     if len(files) not in (1, 2):
         raise InputError(f"{len(files)} files were given. Give one, or two aligned ones as [train.en, train.de].")
     if task.columns.options and task.task not in ("choice", "rank"):
@@ -45,46 +51,73 @@ def read_task(files: Sequence[str], task: Task, labelled: bool = True) -> TaskFi
     if not sheet.rows or not sheet.names:
         raise InputError(f"{sheet.file} has no records. Check the path.")
     roles = find_roles(sheet, task, labelled)
-    records = build_records(sheet, task, roles)
-    return TaskFile(records, _describe(sheet, storage, task, roles, len(records)))
+    records, unlabelled = build_records(sheet, task, roles)
+    return TaskFile(records, _describe(sheet, storage, task, roles, len(records) + unlabelled), unlabelled)
 
 
-def _one(file: str, task: Task, labelled: bool) -> tuple[Sheet, list[str | None]]:
-    opened = open_file(file, task.encoding)
-    if (opened.content.startswith(b"PAR1") and opened.content[4:5] < b" ") or task.format == "parquet":
-        if task.format not in ("auto", "parquet"):
-            raise InputError(f"{file} is Parquet, not {task.format}. Remove `format`.")
-        sheet = read_parquet(file, opened.content)
-        _refuse_unused(sheet, task, ["header", "encoding"], labelled)
-        return sheet, [opened.compression]
-    text, encoding = decode(opened)
-    if not text or text.isspace():
-        raise InputError(f"{file} is empty. Check the path.")
-    name = detect_format(file, text, task, labelled)
-    if name in ("tsv", "csv"):
-        sheet = read_delimited(file, text, "tab" if name == "tsv" else "comma", task)
-    elif name == "json":
-        sheet = read_json(file, text)
+def _head_of(location: str, task: Task) -> Head:
+    name = {"conll": "text", "conllu": "text", "squad": "json"}.get(task.format, task.format)
+    settings = {key: getattr(task, key) for key in ("encoding", "records", *_FOR_TABLES)}
+    return Head(file_at(location, "", format=name, **settings))
+
+
+def _form_of(head: Head, task: Task, labelled: bool) -> Form:
+    name, suffix = head.format(), head.file.suffix
+    if name in ("empty", "wikiextractor", "wet"):
+        raise InputError(f"{head.file.location} is {'empty' if name == 'empty' else 'a corpus'}. Check the path.")
+    by_line: str | None = task.format if task.format in ("conll", "conllu") else None
+    if name in ("text", "tsv", "csv") and task.format in ("auto", "text"):
+        top = [line.rstrip("\n") for line in head.lines[:300]]
+        if task.format == "auto":
+            by_line = conll_format(top, labelled) if task.task == "tag" and name != "csv" else None
+            by_line = by_line if by_line == "conllu" else _CONLL_SUFFIXES.get(suffix, by_line)
+        by_line = by_line or labelled_format(top, task.task == "classify")
+    columns = task.columns
+    given = (columns.text, columns.text_pair, columns.label, columns.id, *columns.options)
+    names = [plain(name) for name in given if name and not name.isdigit() and name != "none"]
+    if task.format == "auto" and name == "text" and (labelled or task.delimiter != "auto") and "\t" in head.lines[0]:
+        name = "tsv"  # Plain text has no labels, however few the rows that show it.
+    return head.form_as(by_line or name, names, may_hide_table=task.format == "auto")
+
+
+def _lines(head: Head, form: Form) -> list[str]:
+    """Up to the last that is not blank."""
+    by_word = form.format.startswith("conll")
+    weighed = (
+        (line, not line if by_word else 1, len(line.split()) if by_word else 1, len(line))
+        for _, line in Cursor(Piece(head.file), form).text_lines()
+    )
+    lines = list(within_limits(head.file.location, weighed))
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return lines
+
+
+def _one(file: str, task: Task, labelled: bool) -> tuple[Sheet, list[str]]:
+    form = _form_of(head := _head_of(file, task), task, labelled)
+    unused = [*(["encoding"] if form.is_columnar else []), *([] if form.table else _FOR_TABLES)]
+    unused += [] if form.format in ("json", "jsonl") else ["records"]
+    if form.format in WITH_FIELDS:
+        sheet = read_sheet(Cursor(Piece(head.file), form), keeps_blank_rows=not labelled)
         if task.format == "squad" and sheet.unit != "question":
             raise InputError(f"{file} is {sheet.form}, without SQuAD's `data` and `paragraphs`. Remove `format`.")
-        _refuse_unused(sheet, task, ["header"], labelled)
     else:
-        read, kinds, unused = _BY_LINE[name]
-        if name == "text" and (labelled or task.task not in kinds or task.pairs is True):
+        read, kinds, columns = _BY_LINE[form.format]
+        if form.format == "text" and (labelled or task.task not in kinds or task.pairs is True):
             lack = "has no labels" if labelled else "cannot hold a record's several texts"
+            aligned = " If a second file has a line for each of its lines, give both, as [train.en, train.de]."
             raise InputError(
                 f"{file} is plain text, which {lack}. If it is a table or CoNLL, set `format`."
-                + " If a second file has a line for each of its lines, give both, as [train.en, train.de]."
-                * (task.task in kinds)
+                + (aligned if task.task in kinds else "")
             )
-        sheet = read(file, lines_of(text))
+        sheet, unused = read(file, _lines(head, form)), unused + columns
         if task.task not in kinds:
             raise InputError(f"{file} is {sheet.form}, for task={kinds[0]} and not {task.task}. Check `task`.")
-        _refuse_unused(sheet, task, ["header", *unused], labelled)
-    return sheet, [encoding.upper(), opened.compression]
+    _refuse_unused(sheet, task, unused, labelled)
+    return sheet, [] if form.is_columnar else [form.storage]
 
 
-def _two(files: list[str], task: Task, labelled: bool) -> tuple[Sheet, list[str | None]]:
+def _two(files: list[str], task: Task, labelled: bool) -> tuple[Sheet, list[str]]:
     if task.task not in _BY_LINE["text"][1] or task.format not in ("auto", "text"):
         setting = f"format={task.format}" if task.task in _BY_LINE["text"][1] else f"task={task.task}"
         raise InputError(f"Two files are read as aligned text, which {setting} cannot use. Give one file.")
@@ -92,18 +125,16 @@ def _two(files: list[str], task: Task, labelled: bool) -> tuple[Sheet, list[str 
         raise InputError(f"{files[0]} is given twice. Give the texts, and then their targets.")
     lines, storage = [], []
     for file in files:
-        opened = open_file(file, task.encoding)
-        text, encoding = decode(opened)
-        # Two tables of equal length would pass for aligned.
-        if task.format == "auto" and (name := detect_format(file, text, task, False)) != "text":
+        form = _form_of(head := _head_of(file, task), task, False)
+        if task.format == "auto" and form.format != "text":  # Two tables of equal length would pass for aligned.
             raise InputError(
-                f"{file} looks like {name}, but two files are read as aligned text, with a record to a line. "
+                f"{file} looks like {form.name}, but two files are read as aligned text, with a record to a line. "
                 "Join the two into one file, or if they are aligned, set format=text."
             )
-        lines.append(lines_of(text))
-        storage += [encoding.upper(), opened.compression]
+        lines.append(_lines(head, form))
+        storage.append(form.storage)
     sheet = read_aligned(files, lines[0], lines[1], "text_pair" if task.pairs is True and not labelled else "label")
-    _refuse_unused(sheet, task, ["header", *_COLUMNS], labelled)
+    _refuse_unused(sheet, task, ["records", *_FOR_TABLES, *_COLUMNS], labelled)
     return sheet, storage
 
 
@@ -114,7 +145,7 @@ def _refuse_unused(sheet: Sheet, task: Task, keys: list[str], labelled: bool) ->
             raise InputError(f"`{key}` has no effect on {sheet.file}, which is {sheet.form}. Remove it.")
 
 
-def _describe(sheet: Sheet, storage: list[str | None], task: Task, roles: Roles, count: int) -> str:
+def _describe(sheet: Sheet, storage: list[str], task: Task, roles: Roles, count: int) -> str:
     def named(indices: list[int]) -> str:
         names = [sheet.names[index] for index in indices]
         if sheet.form == "aligned text":
@@ -132,7 +163,6 @@ def _describe(sheet: Sheet, storage: list[str | None], task: Task, roles: Roles,
     size = f"{len(sheet.rows):,} {unit}{'s' * (len(sheet.rows) > 1)}"
     if count != len(sheet.rows):
         size += f" of {count:,} {'queries' if count > 1 else 'query'}"
-    how = ", ".join(dict.fromkeys(filter(None, storage)))
-    form = sheet.form + f" ({how})" * bool(how)
+    form = f"{sheet.form} ({', '.join(dict.fromkeys(storage))})" if storage else sheet.form
     listed = " and ".join(filter(None, (", ".join(uses[:-1]), uses[-1])))
-    return f"{sheet.file}: {form}, {size}, with {listed}."
+    return " ".join([f"{sheet.file}: {form}, {size}, with {listed}.", *sheet.notes[:20]])

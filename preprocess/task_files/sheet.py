@@ -1,10 +1,15 @@
 """What every format is read into: rows of cells, whose meaning is not yet known."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.errors import InputError
+
+# A task's file is held in memory. Values are its cells, and the items of their lists, such as words and tags.
+MAX_RECORDS, MAX_VALUES, MAX_BYTES = 1_000_000, 10_000_000, 500_000_000
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -20,6 +25,7 @@ class Sheet:
     usual: dict[str, str] = field(default_factory=dict)  # For a role, the column that the format gives it.
     word_lines: Sequence[Sequence[int]] = ()  # In CoNLL, where a row spans a line for each word.
     classes: dict[str, list[str]] = field(default_factory=dict)  # What a column's numbers stand for.
+    notes: list[str] = field(default_factory=list)  # Sentences on what was left out or merged.
 
     def place(self, row: int, word: int | None = None) -> str:
         where = self.word_lines[row][word] if self.word_lines and word is not None else self.places[row]
@@ -43,9 +49,23 @@ class Fault(Exception):
         self.word = word
 
 
+def within_limits(file: str, weighed: Iterable[tuple[Item, int, int, int]]) -> Iterator[Item]:
+    """Each item comes with its records, its values and its bytes."""
+    records = values = size = 0
+    for item, own_records, own_values, own_size in weighed:
+        records, values, size = records + own_records, values + own_values, size + own_size
+        if records > MAX_RECORDS or values > MAX_VALUES or size > MAX_BYTES:
+            raise InputError(
+                f"{file} is too large. A task's file may have {MAX_RECORDS:,} records, {MAX_VALUES:,} cells, words "
+                f"and tags, and {MAX_BYTES // 10**6} MB unpacked. Take a sample, or remove unused columns."
+            )
+        yield item
+
+
 def numbered(width: int) -> list[str]:
     return [str(number) for number in range(1, width + 1)]
 
 
 def quoted(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(f"`{name}`" for name in names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"`{name}`" for name in names[:most]) + rest

@@ -21,8 +21,8 @@ from pipeline.samplers.example import NO_LABEL, NO_TARGET
 from pipeline.samplers.task_cuts import ORDERS
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from preprocess.corpus.document import Document
 from preprocess.encode import DocumentEncoder
-from preprocess.readers.records import Document
 from preprocess.store_stage import build_store
 from tests.pipeline.sampling import (
     any_prose,

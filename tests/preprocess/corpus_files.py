@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.config.source import Source
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_documents, read_records
-from preprocess.readers.files import list_files
-from preprocess.readers.pieces import Cursor, Piece
-from preprocess.readers.records import BadRecord
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.documents import read_documents, read_records
+from preprocess.corpus.folders import list_files
+from preprocess.readers.cursor import Cursor, Piece
+from preprocess.readers.records import BAD_RECORD, Skipped
 
 COMPRESSORS = {
     "gzip": gzip.compress,
@@ -99,4 +99,5 @@ def sift(path, content=None, **options):
     """Each document's text, and each bad record's line."""
     file = _only_file(path, content, options)
     records = read_records(Cursor(Piece(file), detect_form(file)))
-    return [record.line if isinstance(record, BadRecord) else record.text.decode() for record in records]
+    records = [record for record in records if getattr(record, "reason", BAD_RECORD) == BAD_RECORD]
+    return [record.line if isinstance(record, Skipped) else record.text.decode() for record in records]

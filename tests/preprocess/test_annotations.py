@@ -14,14 +14,14 @@ from pipeline.errors import InputError
 from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
 from pipeline.tokenizer.folder import save_tokenizer
 from preprocess.chinese import ChineseSegmenter
+from preprocess.corpus import probe
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.documents import read_documents
+from preprocess.corpus.folders import list_files
 from preprocess.encode import DocumentEncoder
 from preprocess.groups import Corpus
 from preprocess.job import Job
-from preprocess.readers import probe
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_documents
-from preprocess.readers.files import list_files
-from preprocess.readers.pieces import Piece
+from preprocess.readers.cursor import Piece
 from preprocess.store_stage import TOKENISE
 from preprocess.stored import StoredGroup, marker_paths
 from tests.support import tokens_and_marks
@@ -87,22 +87,23 @@ def test_spans_stay_apart_and_the_longest_wins(tokenizer, tmp_path):
         (["你好\r\n吗", " ", "who", "it is\n"], [False, False, True]),
         ([{"speaker": s, "text": t} for s, t in ((7, "你好\n吗"), (0, "who"), (2, "it is"))], [False, True, True]),
         (
-            [{"role": r, "content": c} for r, c in (("system", "你好吗"), ("a", None), ("b", "who"), ("a", "it is"))],
+            [{"role": r, "content": c} for r, c in (("system", "你好\n吗"), ("a", None), ("b", "who"), ("a", "it is"))],
             [False, False, True],
         ),
     ],
 )
 def test_turns(tokenizer, tmp_path, turns, responses):
     tokens, marks = encode(tokenizer, tmp_path, {"turns": turns})
-    for mark in (TURN, PARAGRAPH, SENTENCE):
-        assert split_tokens(tokenizer, tokens, marks & mark) == ["你好吗", "who", "itis"]
+    assert split_tokens(tokenizer, tokens, marks & TURN) == ["你好吗", "who", "itis"]
+    for mark in (PARAGRAPH, SENTENCE):
+        assert split_tokens(tokenizer, tokens, marks & mark) == ["你好", "吗", "who", "itis"]
     assert (marks[marks & TURN != 0] & RESPONSE != 0).tolist() == responses
     assert np.count_nonzero(marks & RESPONSE) == sum(responses)
 
 
 def test_spans_of_a_dialogue_count_in_its_turns_as_given(tokenizer, tmp_path):
     record = {"turns": [" 你好\r\n", "", "在北京吗"], "entities": [[8, 10]]}
-    assert read(tmp_path, [record])[0].text.decode() == "你好\n在北京吗"
+    assert read(tmp_path, [record])[0].text.decode() == " 你好\r\n\n在北京吗"
     assert units(tokenizer, *encode(tokenizer, tmp_path, record), IN_ENTITY) == ["北京"]
 
 
@@ -134,7 +135,7 @@ def test_marks_are_well_formed_on_any_text(tokenizers_by_kind, kind, tmp_path, t
         ({"phrases": [[0, 4]]}, "no span of a text of 3 characters"),
         ({"phrases": [[1, 1]]}, "no span"),
         ({"phrases": [[-1, 1]]}, "no span"),
-        ({"turns": ["a", {"value": "b"}]}, "turn 2 of `turns`"),
+        ({"turns": ["a", {"words": "b"}]}, "turn 2 of `turns`"),
         ({"turns": [{"role": "x", "text": "a"}, "b"]}, "turn 2 of `turns` has no `speaker`"),
         ({"turns": ["x", "y"], "entities": [[0, 1]]}, "which differ"),
         ({"text": None, "turns": None}, "`text` is null"),

@@ -121,7 +121,6 @@ def test_a_dictionary_holds_in_both_scripts(config_with, capsys):
         (b"\n", "has no Chinese word"),
         ("中文,3,n\n".encode(), "has no Chinese word. Line 1 is '中文,3,n'"),
         (b"ok\n" + "中文".encode("gbk"), "line 2: byte 0xd6 is not UTF-8"),
-        ("中文".encode("utf-16"), "line 1: byte 0xff is not UTF-8"),
     ],
 )
 def test_a_bad_dictionary_is_refused_before_any_work(config_with, tmp_path, content, message):

@@ -147,7 +147,7 @@ def test_a_run_goes_on_with_its_graph_unnamed_gone_or_moved_but_not_with_another
     [
         "b\tr\ta\r\n\r\na\tq\tc\r\nb\tr\ta\r\n".encode("utf-8-sig"),
         b"# A comment\na q c .\nb  r  a .\n",
-        b'Head,Tail,Relation\n"a",c,q\nb,a,r\n,,\n',
+        b'Export,March\nHead,Tail,Relation\n"a",c,q\nb,a,r\n,,\n',
         gzip.compress(b"subject;predicate;object\na;q;c\nb;r;a"),
     ],
 )

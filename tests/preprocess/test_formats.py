@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from pipeline.errors import InputError
-from preprocess.readers import json_records, records
-from preprocess.readers.detect import detect_form
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.folders import TRAIN, by_split
+from preprocess.readers import json_values, records
 from tests.preprocess.corpus_files import (
     COLUMNAR,
     COMPRESSORS,
@@ -37,19 +38,17 @@ SAVES = {
     "blank-ends": lambda text: f"\n \n{text}\n\n\n".encode(),
     "no-last-line-end": lambda text: text.rstrip().encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "cp1252": lambda text: text.encode("cp1252"),
 }
 
 
 @pytest.mark.parametrize("name", TEXT_FORMATS)
 def test_files_as_people_save_them(tmp_path, name):
     for how, save in SAVES.items():
-        if (name, how) != ("wet", "cp1252"):  # WET is UTF-8 by definition.
-            assert read(tmp_path / name, save(TEXT_FORMATS[name](FRENCH))) == FRENCH, how
-    if name != "wet":
-        assert read(tmp_path / name, TEXT_FORMATS[name](CHINESE).encode("gb18030")) == CHINESE
+        assert read(tmp_path / name, save(TEXT_FORMATS[name](FRENCH))) == FRENCH, how
+    for texts, encoding in ((FRENCH, "cp1252"), (FRENCH, "utf-16-be"), (CHINESE, "gb18030")):
+        assert read(tmp_path / name, TEXT_FORMATS[name](texts).encode(encoding), encoding=encoding) == texts
 
 
 @pytest.mark.parametrize("compress", COMPRESSORS.values(), ids=COMPRESSORS)
@@ -74,15 +73,13 @@ _awkward = strategies.lists(
 @settings(max_examples=40)
 @given(texts=strategies.lists(_awkward, min_size=1, max_size=5))
 def test_any_texts_come_back(tmp_path, name, texts):
-    if name == "wiki":  # Its lines are paragraphs.
-        texts = ["\n".join(filter(None, map(str.strip, text.split("\n")))) for text in texts]
     assert read(tmp_path / name, written(name, texts)) == texts
 
 
 @settings(max_examples=40)
 @given(texts=strategies.lists(_awkward, min_size=1, max_size=5), window=strategies.integers(1, 40))
 def test_json_is_the_same_through_any_window(tmp_path, monkeypatch, texts, window):
-    monkeypatch.setattr(json_records, "BLOCK_SIZE", window)
+    monkeypatch.setattr(json_values, "BLOCK_SIZE", window)
     content = json.dumps([*rows(texts), 1234567890.25, {"text": "end", "score": float("-inf")}], indent=0)
     assert sift(tmp_path / "a.json", content) == [*texts, 2 + 4 * len(texts), "end"]
 
@@ -186,39 +183,37 @@ def test_settings_overrule_detection(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "is_detected"),
+    ("text", "encoding"),
     [
-        ("Über die Straße läuft ein großer Bär.", "cp1252", True),
-        ("¿Qué pasó? La niña no está aquí.", "cp1252", True),
-        ("我們在臺北的大學裡學習中文，這是一個很有意思的地方。他說今天的天氣不好，所以大家都沒有出去。", "big5", True),
-        ("私は東京の大学で日本語を勉強しています。今日は天気が悪いので、だれも外に出ませんでした。", "shift_jis", True),
-        ("Zażółć gęślą jaźń, może będę później.", "cp1250", False),
-        ("Příliš žluťoučký kůň úpěl ďábelské ódy.", "cp1250", False),
-        ("Çocuklar dışarıda oynadığı için şimdi yorgun.", "cp1254", False),
-        ("Η γρήγορη καφέ αλεπού πηδάει πάνω από τον τεμπέλη σκύλο και φεύγει για το δάσος.", "cp1253", False),
-        ("Café déjà fermé, très tôt.", "mac_roman", False),
-        ("中文", "gbk", False),
+        ("Über die Straße läuft ein großer Bär.", "cp1252"),
+        ("¿Qué pasó? La niña no está aquí.", "cp1252"),
+        ("我們在臺北的大學裡學習中文，這是一個很有意思的地方。他說今天的天氣不好，所以大家都沒有出去。", "big5"),
+        ("私は東京の大学で日本語を勉強しています。今日は天気が悪いので、だれも外に出ませんでした。", "shift_jis"),
+        ("Zażółć gęślą jaźń, może będę później.", "cp1250"),
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy.", "cp1250"),
+        ("Çocuklar dışarıda oynadığı için şimdi yorgun.", "cp1254"),
+        ("Η γρήγορη καφέ αλεπού πηδάει πάνω από τον τεμπέλη σκύλο και φεύγει για το δάσος.", "cp1253"),
+        ("Café déjà fermé, très tôt.", "mac_roman"),
+        ("中文", "gbk"),
     ],
 )
-def test_an_encoding_is_detected_or_asked_for(tmp_path, text, encoding, is_detected):
+def test_a_legacy_encoding_is_asked_for(tmp_path, text, encoding):
     attempt = partial(read, tmp_path / "a.txt", text.encode(encoding))
     assert attempt(encoding=encoding) == [text]
-    if is_detected:
-        assert attempt() == [text]
-    else:
-        with pytest.raises(InputError, match=r"line 1: .*not UTF-8.*corpus\.encoding"):
-            attempt()
+    with pytest.raises(InputError, match=r"a\.txt, line 1: .*not UTF-8.*corpus\.encoding"):
+        attempt()
 
 
-def test_utf8_among_legacy_text_is_not_garbled(tmp_path):
+def test_utf8_is_never_garbled_by_a_setting_for_other_files(tmp_path):
     content = written("lines", FRENCH)
-    assert read(tmp_path / "a", content, encoding="latin-1") == FRENCH
-    assert read(tmp_path / "a", content.decode().encode("cp1252") * 2 + "déjà".encode()) == [*FRENCH * 2, "déjà"]
+    assert read(tmp_path / "a", codecs.BOM_UTF8 + content, encoding="latin-1") == FRENCH
+    with pytest.raises(InputError, match=r"is UTF-8, which corpus\.encoding=.* would garble"):
+        read(tmp_path / "a", content, encoding="latin-1")
 
 
 @pytest.mark.parametrize("name", [*TEXT_FORMATS, *COLUMNAR])
 def test_an_oversized_document_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(records, "MAX_DOCUMENT_SIZE", 500)
+    monkeypatch.setattr(records, "MAX_RECORD_SIZE", 500)
     with pytest.raises(InputError, match=r"(line|row) \d+: a document is over"):
         sift(tmp_path / name, written(name, [*['A "b".'] * 7, ("word " if name == "lines" else "word\n") * 200]))
 
@@ -246,8 +241,7 @@ def test_a_saved_dataset_gives_its_rows_once(tmp_path):
     assert read(tmp_path) == FRENCH
     save(tmp_path / "test")
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["test", "train"]}')
-    with pytest.raises(InputError, match=r"splits test, train.*corpus=.*/train"):
-        read(tmp_path)
+    assert [file.name for file in by_split(listed(tmp_path))[TRAIN]] == ["train/data-0.arrow"]
     (tmp_path / "train" / "data-0.arrow").unlink()
     with pytest.raises(InputError, match=r"data-0\.arrow is missing"):
         read(tmp_path / "train")
@@ -262,7 +256,7 @@ def test_the_newer_wikiextractors_json_is_unescaped(tmp_path):
 @pytest.mark.parametrize(
     ("name", "field", "count", "form", "phrase"),
     [
-        ("formats/chinese-legacy/vimtutor.gb2312.txt", None, 330, "GB18030", "梁昌泰"),
+        ("formats/chinese-legacy/vimtutor.gb2312.txt", None, 1, "GB18030", "梁昌泰"),
         ("formats/commoncrawl/cc_net-sample.warc.wet", None, 3, "WET", "Марка Твена"),
         ("formats/commoncrawl/whirlwind.warc.wet.gz", None, 1, "WET", "Menú principal"),
         ("formats/parquet/train-00000-of-00001.parquet", None, 495, "Parquet", "Nanae"),
@@ -276,9 +270,10 @@ def test_the_newer_wikiextractors_json_is_unescaped(tmp_path):
     ],
 )
 def test_real_files(real_data, name, field, count, form, phrase):
-    texts = read(real_data / name, field=field)
+    settings = {"field": field, "encoding": form if form in ("GB18030", "CP1252") else "auto"}
+    texts = read(real_data / name, **settings)
     assert len(texts) == count and any(phrase in text for text in texts)
-    assert form in str(detect_form(listed(real_data / name, field=field)[0]))
+    assert form in str(detect_form(listed(real_data / name, **settings)[0]))
 
 
 @pytest.mark.parametrize("settings", [{}, {"header": True}])

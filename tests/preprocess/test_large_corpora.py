@@ -151,7 +151,7 @@ def test_many_small_files_make_few_shards_and_get_a_hint(job_for, tmp_path, caps
     assert [len(group.shards) for _, group in stored_groups(job)] == [1, 1]
     assert len(pickle.dumps(job.groups)) < 30 * 100  # Every worker is sent them all.
     notices = capsys.readouterr().err
-    assert "0.txt and 99 more" in notices and "gave 200 documents" in notices and "corpus.layout=file" in notices
+    assert "0.txt and 99 more" in notices and "a document per file" in notices
 
 
 def test_a_corpus_in_object_storage_is_read_as_on_a_disk(job_for, tmp_path, bucket, monkeypatch):

@@ -9,10 +9,10 @@ from hypothesis import given, strategies
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.documents import read_documents
 from preprocess.groups import Corpus
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_documents
-from preprocess.readers.pieces import Piece
+from preprocess.readers.cursor import Piece
 from tests.preprocess.corpus_files import listed, read, wet_record, written
 from tests.support import jsonl, make_texts
 
@@ -23,7 +23,7 @@ def corpus_of(pattern, tmp_path, *overrides):
 
 @pytest.mark.parametrize(
     ("layout", "expected"),
-    [("auto", ["a\nb", "c"]), ("block", ["a\nb", "c"]), ("line", ["a", "b", "c"]), ("file", ["a\nb\nc"])],
+    [("auto", ["a\nb", "c"]), ("block", ["a\nb", "c"]), ("line", ["a", "b", "c"]), ("file", ["a\nb\n\n\nc\n"])],
 )
 def test_layouts(tmp_path, layout, expected):
     assert read(tmp_path / "a.txt", b"a\nb\n\n\nc\n", layout=layout) == expected
@@ -84,8 +84,6 @@ def test_pieces_give_each_document_once_wherever_they_are_cut(tmp_path, lines, c
     ("name", "content", "message"),
     [
         ("a.jsonl", b"", "is empty"),
-        ("a.txt", b"\n \n", "is empty"),
-        ("a.txt.gz", gzip.compress(b""), "is empty"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "line 3: not valid JSON"),
         ("a.jsonl", b'{"text": "a"}\n[1]\n', "line 2: not a JSON object"),
         ("a.jsonl", b'{"a": "b c d", "e": "f g h"}\n', "line 1: no field `text`, only a, e. Set corpus.field"),
@@ -95,7 +93,8 @@ def test_pieces_give_each_document_once_wherever_they_are_cut(tmp_path, lines, c
         ("a.txt", b"caf\xc3\xa9\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
         ("a.json", b'[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON"),
         ("a.json", b'[{"text": "a"}', "truncated"),
-        ("a.json", b'{"data": [{"text": "a"}]}', r"jq -c '\.data\[\]'"),
+        ("a.json", b'{"a": [{"text": "a"}, {"text": "b"}], "b": [{"text": "c"}, {"text": "d"}]}', "both list records"),
+        ("a.jsonl", b'{"data": [{"text": "a"}]}\n' * 2, r"set corpus\.records=data"),
         ("a.csv", b"q,a\nWho is it?,It is me.\n", "no column `text` among q, a. Set corpus.field"),
         ("a.csv", b"id\ndoc-1\ndoc-2\n", "no column `text` among id"),
         ("a.txt", b"A line that is fine.\nA stray zero.\0\n", "line 2: it holds a zero byte"),

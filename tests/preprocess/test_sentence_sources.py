@@ -14,11 +14,11 @@ from pipeline.ragged import Ragged
 from pipeline.run_folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import read_records
-from preprocess.readers.files import list_files
-from preprocess.readers.pieces import Cursor, Piece
-from preprocess.readers.records import BadRecord
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.documents import read_records
+from preprocess.corpus.folders import list_files
+from preprocess.readers.cursor import Cursor, Piece
+from preprocess.readers.records import Skipped
 from tests.pipeline.sampling import cut_all, random_marks, sampler_for, store_of
 from tests.support import prepare_here
 
@@ -58,7 +58,7 @@ def test_a_broken_tree_costs_only_itself(tmp_path, broken, cause):
     (tmp_path / "trees").write_text(f"{sound}{broken}\n{sound}")
     first, bad, last = records_of(tmp_path / "trees", format="trees")
     assert first.text == last.text == RAINS
-    assert isinstance(bad, BadRecord) and bad.line == 3 and cause in bad.cause
+    assert isinstance(bad, Skipped) and bad.line == 3 and cause in bad.cause
 
 
 @pytest.mark.parametrize("labels", [["entailment", "NEUTRAL", "contradiction", "-"], [0, 1, 2, -1]])

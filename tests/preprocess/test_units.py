@@ -103,14 +103,14 @@ def test_a_list_may_be_saved_in_the_usual_ways(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "cannot be read: No such file"),
+        (None, "cannot be read: there is no such file"),
         (b"\n \n", "is empty"),
         (b"a b\n\nNew York\tplace\n", "line 3: 'place' follows the tab"),
         (b"a b\tentity\t12\n", "line 1: 'entity\\t12' follows the tab"),
         (b"a b\n\tentity\n", "line 2: nothing stands before the tab"),
         (b"a b\nNew York,entity\n", "line 2: `entity` must follow a tab"),
-        ("a b\nSão Paulo\n".encode("latin-1"), "line 2: this is not UTF-8"),
-        ("a b\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a b\nSão Paulo\n".encode("latin-1"), "line 2: byte 0xe3 is not UTF-8"),
+        ("a b\n".encode("utf-16-le"), "is binary"),
     ],
 )
 def test_a_bad_list_is_refused_with_its_place(tmp_path, content, message):

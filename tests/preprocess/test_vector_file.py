@@ -64,7 +64,7 @@ def test_a_tab_lets_a_name_end_in_a_number(read):
         (b"3 2\na 1 2\nb 1 2\n", "promises 3 vectors, but 2 follow"),
         (b"1 3\na " + VECTORS[0].tobytes() + b"\n", "word2vec's binary form"),
         (b"a,1,2\n", "line 1: no numbers follow"),
-        (b"a 1 2\ncaf\xe9 1 2\n", "line 2: this is not UTF-8"),
+        (b"a 1 2\ncaf\xe9 1 2\n", "line 2: byte 0xe9 is not UTF-8"),
         (FORMS["gzip"][:-9], "truncated or damaged gzip"),
         (b"PK\3\4", "zip archive"),
         (b"", "holds no vectors"),

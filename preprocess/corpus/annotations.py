@@ -1,20 +1,17 @@
 """What a record may say about its text: words, entities, phrases and the turns of a dialogue."""
 
-import reprlib
 from dataclasses import dataclass, fields
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
-import orjson
 
-from pipeline.config.source import Source
 from pipeline.ragged import offsets_of
 from pipeline.shards.entity_table import entity_key
+from preprocess.readers.records import MalformedRecord, show
 
-
-class MalformedRecord(Exception):
-    """The problem and its remedy. The reader adds the place."""
+# The last of each is ShareGPT's.
+_SAID, _SPEAKER = ("text", "content", "value"), ("speaker", "role", "from")
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,7 @@ class Annotations:
     links: np.ndarray | None = None  # [mentions, 2]: start, in order, and the key of the entity's id
 
 
-def named_fields(source: Source) -> dict[str, str]:
-    """For each kind of annotation that `source` asks for, the field that holds it."""
-    return {kind.name: name for kind in fields(Annotations) if (name := getattr(source, f"{kind.name}_field"))}
+KINDS = tuple(kind.name for kind in fields(Annotations))
 
 
 def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[str, Annotations | None]:
@@ -38,11 +33,11 @@ def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[
     given = {kind: record[name] for kind, name in names.items() if record.get(name) is not None}
     for kind, value in given.items():
         if not isinstance(value, list):
-            raise MalformedRecord(f"`{names[kind]}` is {show(value)}, not a list. Mend or remove it.")
+            raise MalformedRecord(f"`{names[kind]}` is {show(value)}, not a list. Fix or remove it.")
     found: dict[str, np.ndarray] = {}
     counted_in = text
     if "turns" in given and (given["turns"] or not isinstance(text, str)):
-        turns = _read_turns(given["turns"], names["turns"])
+        turns = read_turns(given["turns"], names["turns"])
         counted_in = "\n".join(said for said, _ in turns)
         if text and text != counted_in and any(map(given.get, ("entities", "phrases", "links"))):
             raise MalformedRecord(
@@ -59,24 +54,17 @@ def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[
     return text, Annotations(**found) if found else None
 
 
-def show(value: Any, length: int = 40) -> str:
-    try:
-        return orjson.dumps(value, default=repr).decode()[:length]
-    except TypeError:  # It is nested deeply, or has a huge number or half a surrogate pair.
-        return reprlib.repr(value)[:length]
-
-
 def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
-def _read_turns(items: list[Any], name: str) -> list[tuple[str, Any]]:
+def read_turns(items: list[Any], name: str) -> list[tuple[str, Any]]:
     """Each turn's text and speaker. Where none is named, two take turns."""
     turns = []
     for number, item in enumerate(items, 1):
         said, speaker = item, None
         if isinstance(item, dict):
-            said, speaker = item.get("text", item.get("content", item)), item.get("speaker", item.get("role"))
+            said, speaker = _first_of(item, _SAID, item), _first_of(item, _SPEAKER, None)
         if not isinstance(said, str | None):
             raise MalformedRecord(
                 f"turn {number} of `{name}` is {show(item)}. "
@@ -91,8 +79,12 @@ def _read_turns(items: list[Any], name: str) -> list[tuple[str, Any]]:
     return turns
 
 
+def _first_of(item: dict[str, Any], keys: tuple[str, ...], default: Any) -> Any:
+    return next((item[key] for key in keys if key in item), default)
+
+
 def _join_turns(turns: list[tuple[str, Any]]) -> tuple[str, np.ndarray]:
-    spoken = [(" ".join(said.strip().splitlines()), speaker) for said, speaker in turns if said.strip()]
+    spoken = [(said, speaker) for said, speaker in turns if said.strip()]
     # A system prompt comes before the dialogue: were it the opening, every other turn would be a response.
     opening = next((speaker for _, speaker in spoken if speaker != "system"), None)
     starts = offsets_of([len(_without_spaces(said)) for said, _ in spoken])[:-1]

@@ -7,15 +7,15 @@ from pipeline import events
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.spread import spread_over
-from preprocess.readers.annotations import named_fields
-from preprocess.readers.detect import detect_form
-from preprocess.readers.documents import error_at, read_records
-from preprocess.readers.files import CorpusFile
-from preprocess.readers.form import Form
-from preprocess.readers.inference import read_pairs
-from preprocess.readers.parallel import check_parallel
-from preprocess.readers.pieces import Cursor, Piece
-from preprocess.readers.records import BadRecord, Document
+from preprocess.corpus.annotations import KINDS
+from preprocess.corpus.detect import detect_form
+from preprocess.corpus.document import CorpusForm, Document
+from preprocess.corpus.documents import read_records
+from preprocess.corpus.fields import named_fields
+from preprocess.corpus.pairs import check_parallel, read_pairs
+from preprocess.readers.cursor import Cursor, Piece
+from preprocess.readers.files import InputFile
+from preprocess.readers.records import BAD_RECORD, Skipped
 from preprocess.readers.streams import fetched_ahead
 
 _FILES_TO_PROBE = 64
@@ -25,31 +25,40 @@ _NESTED = ("jsonl", "json", "parquet", "arrow")
 # For each setting, the formats on which it has an effect, and a name for their files.
 _APPLIES_TO = {
     "field": ((*_NESTED, "csv", "inference"), "file with fields or columns"),
-    **dict.fromkeys(("layout", "wrapped"), (("text",), "plain-text file")),
-    **dict.fromkeys(("delimiter", "quoted"), (("csv",), "CSV or TSV file")),
-    "header": (("csv", "inference"), "CSV or TSV file"),
+    "layout": (("text", "code"), "plain-text file"),
+    "wrapped": (("text",), "plain-text file"),
+    **dict.fromkeys(("delimiter", "quoted", "header"), (("csv", "inference"), "CSV or TSV file")),
+    "records": (("json", "jsonl", "inference"), "JSON file"),
     **{f"{kind}_field": (_NESTED, "JSON, Parquet or Arrow file") for kind in ("words", "entities", "phrases", "turns")},
 }
 
 
-def probe_source(source: Source, files: list[CorpusFile]) -> None:
+def probe_source(source: Source, files: list[InputFile]) -> None:
+    if source.chat_template and not files[0].context.chat_template:
+        raise InputError(
+            f"{files[0].key}.chat_template needs a tokenizer.pretrained or model.init_from that has one. Remove it."
+        )
     if source.parallel:
         check_parallel(files)
     spread = spread_over(files, _FILES_TO_PROBE)
     forms = {file: detect_form(file) for file in fetched_ahead(spread)}
     is_whole = len(forms) == len(files)
+    if is_whole and all(form.format == "empty" for form in forms.values()):
+        raise InputError(f"{files[0].location} is empty. Check the path.")
     if source.format == "inference":  # Which columns were taken is for the user to check.
         events.notice(read_pairs(files[0]).description)
-    for has_fields in () if source.format == "inference" else (True, False):  # Plain text must not hide a wrong field.
-        _look_for_documents({file: form for file, form in forms.items() if bool(form.field) == has_fields})
+    else:
+        for has_fields in (True, False):  # Plain text must not hide a wrong field.
+            _look_for_documents({file: form for file, form in forms.items() if bool(form.field) == has_fields})
     for key, lack in _idle_settings(source, forms.values()).items():
         if is_whole:
             raise InputError(f"`{key}` has no effect on {source.path}, which has no {lack}. Remove it.")
         events.notice(f"Among {len(forms)} files probed in {source.path} is no {lack}. Check `{key}`.")
-    _look_for_annotations(source, {file: form for file, form in forms.items() if form.annotations}, is_whole)
+    if not source.chat_template:
+        _look_for_annotations(source, {file: form for file, form in forms.items() if form.other_fields}, is_whole)
 
 
-def _idle_settings(source: Source, forms: Collection[Form]) -> dict[str, str]:
+def _idle_settings(source: Source, forms: Collection[CorpusForm]) -> dict[str, str]:
     """Each with the kind of file that it needs."""
     formats = {form.format for form in forms}
     given = {key: _APPLIES_TO[key] for key in source.reading if key in _APPLIES_TO}
@@ -64,7 +73,7 @@ def _idle_settings(source: Source, forms: Collection[Form]) -> dict[str, str]:
     return idle
 
 
-def _look_for_documents(forms: dict[CorpusFile, Form]) -> None:
+def _look_for_documents(forms: dict[InputFile, CorpusForm]) -> None:
     """Where all records are bad, the fault is in a setting, and no share of them is worth waiting for."""
     faults, has_documents = [], False
     for file, form in forms.items():
@@ -73,21 +82,22 @@ def _look_for_documents(forms: dict[CorpusFile, Form]) -> None:
             if isinstance(record, Document):
                 has_documents = True
                 break
-            bad.append(record)
-        faults += [error_at(cursor, first.line, first.cause) for first in bad[:1]]
+            if record.reason == BAD_RECORD:
+                bad.append(record)
+        faults += [cursor.error(first.line, first.cause) for first in bad[:1]]
         if len(bad) == _HOPELESS_RUN:
             raise faults[-1]
     if faults and not has_documents:
         raise faults[0]
 
 
-def _look_for_annotations(source: Source, forms: dict[CorpusFile, Form], is_whole: bool) -> None:
+def _look_for_annotations(source: Source, forms: dict[InputFile, CorpusForm], is_whole: bool) -> None:
     """Any one record may lack a field, so only a source that was read to its end is refused."""
-    unseen, count = named_fields(source), 0
+    unseen, count = {kind: name for kind, name in named_fields(source).items() if kind in KINDS}, 0
     for file, form in forms.items():
         for index, record in enumerate(read_records(Cursor(Piece(file), form))):
-            if isinstance(record, BadRecord):
-                is_whole = False
+            if isinstance(record, Skipped):
+                is_whole &= record.reason != BAD_RECORD
             else:
                 given = record.annotations
                 unseen = {kind: name for kind, name in unseen.items() if getattr(given, kind, None) is None}

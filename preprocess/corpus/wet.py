@@ -7,8 +7,10 @@ where the next begins, and its length serves to find damage, and to pass over a 
 import re
 from collections.abc import Iterator
 
-from preprocess.readers.pieces import Cursor
-from preprocess.readers.records import BadRecord, Document, Record, Unreadable, check_size, encoding_fault, truncated
+from preprocess.corpus.document import CorpusForm, Document, Record
+from preprocess.corpus.plain import without_blank_ends
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.records import Skipped, Unreadable, check_size, truncated
 
 _VERSION = re.compile(rb"WARC/\d+\.\d+\s*")
 _MOST_HEADERS = 1000
@@ -16,11 +18,11 @@ _SLACK = 2  # bytes, for a last line end that is or is not counted
 _Lines = Iterator[tuple[int, int, bytes]]
 
 
-def read_wet(cursor: Cursor) -> Iterator[Record]:
+def read_wet(cursor: Cursor[CorpusForm]) -> Iterator[Record]:
     lines = cursor.lines()
     stray, following = _read_body(lines, 1, 0)
     if stray.strip():
-        yield BadRecord.of(1, "this text is in no WARC record. Remove it.", stray)
+        yield Skipped.bad(1, "this text is in no WARC record. Remove it.", stray)
     while line := following:
         headers = _read_headers(lines, line)
         kind, length = headers.get("warc-type"), headers.get("content-length", "")
@@ -33,13 +35,15 @@ def read_wet(cursor: Cursor) -> Iterator[Record]:
             _check_end(body, size, line)
         if kind in ("warcinfo", "metadata"):
             continue
-        text = body.replace(b"\r\n", b"\n").strip()
-        if len(text) > size + _SLACK and (b"WARC/" in text or len(text.decode(errors="replace")) > size + _SLACK):
-            yield BadRecord.of(line, "its Content-Length is not its length. Copy the file again.", text)
+        text = without_blank_ends(body.replace(b"\r\n", b"\n"))
+        if len(text.strip()) > size + _SLACK and (
+            b"WARC/" in text or len(text.decode(errors="replace")) > size + _SLACK
+        ):
+            yield Skipped.bad(line, "its Content-Length is not its length. Copy the file again.", text)
         elif not headers.get("content-type", "text/plain").startswith("text/plain"):
-            yield BadRecord.of(line, f"it holds {headers['content-type']}, not text/plain. Extract its text.", text)
-        elif fault := encoding_fault(text, cursor.file, cursor.form):
-            yield BadRecord.of(line, fault, text)
+            yield Skipped.bad(line, f"it holds {headers['content-type']}, not text/plain. Extract its text.", text)
+        elif fault := cursor.fault_in(text):
+            yield Skipped.bad(line, fault, text)
         else:
             yield Document(headers.get("warc-target-uri") or f"{cursor.label}@{line}", text)
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from preprocess.readers.annotations import MalformedRecord
-from preprocess.readers.pieces import Cursor
-from preprocess.readers.records import BadRecord, Document, Record, check_size, encoding_fault
+from preprocess.corpus.document import CorpusForm, Document, Record
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.records import MalformedRecord, Skipped, check_size
 
 _BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
 _ESCAPED = re.compile("|".join(_BRACKETS))
@@ -13,20 +13,20 @@ _ROOTS = ("", "ROOT", "TOP")
 _SHAPE = "Write a tree like (S (NP (PRP It)) (VP (VBZ rains))), and indent its further lines."
 
 
-def read_trees(cursor: Cursor) -> Iterator[Record]:
+def read_trees(cursor: Cursor[CorpusForm]) -> Iterator[Record]:
     for number, raw in _blocks(cursor):
         try:
-            if fault := encoding_fault(raw, cursor.file, cursor.form):
+            if fault := cursor.fault_in(raw):
                 raise MalformedRecord(fault)
             trees = _parse(raw.decode())
         except MalformedRecord as error:
-            yield BadRecord.of(number, str(error), raw)
+            yield Skipped.bad(number, str(error), raw)
             continue
         for index, (words, tree) in enumerate(trees):
             yield Document(f"{cursor.label}:{number}" + f".{index}" * bool(index), f"{words}\n{tree}".encode())
 
 
-def _blocks(cursor: Cursor) -> Iterator[tuple[int, bytes]]:
+def _blocks(cursor: Cursor[CorpusForm]) -> Iterator[tuple[int, bytes]]:
     """A bracket at the margin starts a block, so one that is never closed costs only its own tree."""
     first, block = 0, bytearray()
     for number, _, line in cursor.lines():

@@ -1,6 +1,7 @@
-"""What the well-known data sets call their columns, as `plain` spells them."""
+"""What the well-known data sets call their columns, as `plain` spells them. They show where a header is, too."""
 
 import re
+from collections.abc import Collection
 
 
 def plain(name: str) -> str:
@@ -16,6 +17,8 @@ def _pairs(pairs: str) -> list[tuple[str, str]]:
     return [(first, second) for first, _, second in (pair.partition("+") for pair in pairs.split())]
 
 
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
+DOCUMENTS = ("text", "content", "contents", "rawcontent", "body", "document", "article", "sentence")
 _SENTENCE = _tiers(
     "text sentence texta sentence1 text1 review reviewtext content commenttext comment tweet document question query "
     "utterance sms message body input premise"
@@ -69,9 +72,14 @@ OPTION_LISTS = ["options", "choices", "endings", "candidates"]
 OPTION = re.compile(r"(ending|option|choice|candidate|answer|sol|op|)(\d{1,2}|[a-h])")
 
 _KNOWN = {name for table in (TEXTS, SECOND_TEXTS, LABELS) for tiers in table.values() for t in tiers for name in t}
-_KNOWN |= {name for pairs in PAIRS.values() for pair in pairs for name in pair} | {*IDS, *OPTION_LISTS}
+_KNOWN |= {name for pairs in PAIRS.values() for pair in pairs for name in pair} | {*IDS, *OPTION_LISTS, *DOCUMENTS}
 
 
-def is_known(name: str) -> bool:
-    """A sentence such as "Review!" is no name."""
-    return plain(name) in _KNOWN and not name.rstrip().endswith(tuple(".!?"))
+def is_known(name: str, given: Collection[str] = ()) -> bool:
+    """Whether it is a usual name, or one that the user has `given`. A sentence such as "Review!" is no name."""
+    return (plain(name) in _KNOWN or plain(name) in given) and not name.rstrip().endswith(tuple(".!?"))
+
+
+def count_words(text: str) -> int:
+    """In its first 400 characters. In scripts without spaces, two characters are about a word."""
+    return len(re.findall(f"[{_UNSPACED}]{{1,2}}|[^\\s{_UNSPACED}]+", text[:400]))

@@ -1,0 +1,147 @@
+"""From a record with fields to a document, whether it came from JSON, a table or Parquet."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+from xml.sax.saxutils import unescape
+
+from pipeline.config.source import Source
+from preprocess.corpus.annotations import KINDS, annotate
+from preprocess.corpus.dialogues import render_chat, search_pair
+from preprocess.corpus.document import CorpusForm, Document, Record
+from preprocess.readers.columnar import schema_of
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.names import DOCUMENTS, count_words, plain
+from preprocess.readers.records import MalformedRecord, Row, Skipped, check_size, show
+from preprocess.readers.rows import read_rows
+
+
+def named_fields(source: Source) -> dict[str, str]:
+    """For each kind of annotation or part of a search pair that `source` asks for, the field that holds it."""
+    return {kind: name for kind in (*KINDS, "query", "clicked") if (name := getattr(source, f"{kind}_field"))}
+
+
+def fields_of(row: Row, form: CorpusForm) -> Any:
+    if form.table:
+        return dict(zip(form.table.columns, row.value, strict=True))
+    return {"text": row.value} if form.format == "json" and isinstance(row.value, str) else row.value
+
+
+def _match_name(wanted: str, names: Iterable[str]) -> str | None:
+    """The same name, or else the only one that differs in case or spacing alone."""
+    alike = [name for name in names if name.strip().lower() == wanted.strip().lower()]
+    return wanted if wanted in alike else alike[0] if len(alike) == 1 else None
+
+
+def choose_field(source: Source, sample: list[dict[str, Any]]) -> str:
+    """Where nothing is plainly the text this says `text`, and the first record's fault lists the choices."""
+    taken = [plain(name) for name in (source.query_field, source.clicked_field) if name]
+    names = dict.fromkeys(name for record in sample for name in record if plain(name) not in taken)
+    wanted = source.field or "text"
+    if (found := _match_name(wanted, names)) or source.field or source.turns_field:
+        return found or wanted
+    columns = {name: [record.get(name) for record in sample] for name in names}
+    sizes = Counter({name: sum(len(str(value)) for value in values) for name, values in columns.items()})
+    prose = Counter({name: sum(isinstance(v, str) and count_words(v) >= 3 for v in columns[name]) for name in names})
+    wordy = [name for name in names if prose[name] > len(sample) / 2]
+    strings = [name for name in names if any(isinstance(value, str) for value in columns[name])]
+    usual = [name for name in strings if plain(name) in DOCUMENTS]
+    if len(usual) == 1 and all(sizes[name] <= sizes[usual[0]] for name in wordy):
+        return usual[0]
+    if any(all(value in (None, "") for value in values) for values in columns.values()):
+        return wanted  # The text may be in the field that is empty so far.
+    if len(wordy) == 1 and sizes[wordy[0]] > sizes.total() / 3 and sizes[wordy[0]] == max(sizes.values()):
+        return wordy[0]
+    return strings[0] if len(strings) == len(names) == 1 and prose.total() else wanted
+
+
+def read_fields(cursor: Cursor[CorpusForm]) -> Iterator[Record]:
+    form = cursor.form
+    fields: list[str] | None = form.fields
+    if form.is_columnar and not _has_field(cursor):
+        fields = None  # All, so that a message can list them.
+    for row in read_rows(cursor, fields):
+        if isinstance(row, Skipped):
+            yield row
+            continue
+        try:
+            document = _document_of(fields_of(row, form), cursor, row.position)
+        except MalformedRecord as error:
+            yield Skipped.bad(row.line, error, row.raw or show(row.value, 500).encode())
+        else:
+            check_size(len(document.text), row.line)
+            yield document
+
+
+def _has_field(cursor: Cursor[CorpusForm]) -> bool:
+    names = set(map(plain, schema_of(cursor.file, cursor.form).names))
+    return any(plain(part) in names for name in cursor.form.fields[1:] for part in (name, name.partition(".")[0]))
+
+
+def _document_of(record: Any, cursor: Cursor[CorpusForm], position: int | str) -> Document:
+    form, annotations = cursor.form, None
+    field = form.field or "text"
+    if not isinstance(record, dict):
+        raise MalformedRecord(f'not a JSON object. Each record must be like {{"{field}": "…"}}.')
+    text: Any = record.get(field)
+    if not isinstance(text, str):
+        text = _find_text(record, field, cursor)
+    try:
+        if form.other_fields:
+            names = dict(form.other_fields)
+            if "query" in names:
+                query, clicked = (_needed(record, names[kind], f"{kind}_field") for kind in ("query", "clicked"))
+                text, annotations = search_pair(query, text, clicked, names)
+            elif cursor.file.source.chat_template and record.get(names["turns"]):
+                text = render_chat(record[names["turns"]], names["turns"], cursor.file)
+            else:
+                text, annotations = annotate(record, text, names)
+        elif form.escaped:
+            text = unescaped(text)
+        given = record.get("id")
+        name = str(given) if isinstance(given, (str, int)) and given != "" else f"{cursor.label}@{position}"
+        name.encode()
+        return Document(name, text.encode(), annotations)
+    except UnicodeEncodeError:
+        raise MalformedRecord("it holds half a surrogate pair, which is no character. Fix or remove it.") from None
+
+
+def unescaped(text: str) -> str:
+    return unescape(text, {"&quot;": '"'})
+
+
+def _look_up(record: dict[str, Any], field: str) -> Any:
+    """`meta.body` reaches into an object. Raises KeyError."""
+    if name := _match_name(field, record):
+        return record[name]
+    outer, dot, inner = field.partition(".")
+    if dot and isinstance(record.get(outer), dict):
+        return _look_up(record[outer], inner)
+    raise KeyError(field)
+
+
+def _needed(record: dict[str, Any], field: str, key: str) -> Any:
+    try:
+        return _look_up(record, field)
+    except KeyError:
+        only = ", ".join(list(record)[:20]) or "an empty object"
+        raise MalformedRecord(f"no field `{field}`, only {only}. Set {key} to the right one.") from None
+
+
+def _find_text(record: dict[str, Any], field: str, cursor: Cursor[CorpusForm]) -> str | None:
+    """None for a dialogue that has only its turns."""
+    names, key = dict(cursor.form.other_fields), cursor.file.key
+    try:
+        if isinstance(text := _needed(record, field, f"{key}.field"), str):
+            return text
+        fault = isinstance(text, bytes) and cursor.fault_in(text)
+        problem = fault or f"`{field}` is {show(text)}, not a string. Fix or remove the {cursor.form.unit}."
+    except MalformedRecord as error:
+        problem = str(error)
+    if record.get(names.get("turns", "")) is not None:
+        return None
+    if lists := [name for name, value in record.items() if isinstance(value, list) and name not in names.values()]:
+        problem += f" If `{lists[0]}` is a dialogue, set {key}.turns_field={lists[0]}."
+        if not cursor.form.is_columnar:
+            problem += f" If it lists the records, set {key}.records={lists[0]}."
+    raise MalformedRecord(problem)

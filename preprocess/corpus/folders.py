@@ -1,0 +1,112 @@
+"""What the names in a folder say: that it is a source tree, or a dataset with splits and a card."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline.config.source import Source
+from pipeline.errors import InputError
+from pipeline.places import place
+from preprocess.readers.files import Context, InputFile, files_of, real_name
+from preprocess.readers.head import BY_SUFFIX
+
+TRAIN, VALIDATION, TEST, CARD = "training split", "validation split", "test split", "description"
+MARKUP = frozenset("md markdown mdx rmd qmd rst adoc asciidoc org tex".split())  # noqa: SIM905
+_CODE = frozenset(
+    "asm bash bat bzl c cc cfg cjs clj cmake cpp css cu cuh cxx dart erl ex exs f90 go gradle groovy h hcl hh hpp hs "  # noqa: SIM905
+    "ini ipynb java jl js jsx kt kts lean less lisp lua m mjs mk mm nim nix php pm proto ps1 pxd py pyi pyx r rb rkt "
+    "rs s scala scm scss sh sol sql svelte swift tcl tf toml ts tsx v vb vhd vim vue yaml yml zig zsh".split()
+)
+# A large file with one of these is text in Czech, Greek, Malayalam, Polish or Swedish.
+_CODE_OR_LANGUAGE, _LARGEST_SUCH_CODE = ("cs", "el", "ml", "pl", "sv"), 200_000
+# So many plain-text files, this small on average, are a document each.
+_MANY_FILES, _SMALL_FILE = 50, 100_000
+# What Spark, Hadoop, Python and `datasets` leave beside the files that matter.
+_BOOKKEEPING = re.compile(r"(^|/)(_SUCCESS$|_(common_)?metadata$|__pycache__/|dataset_dict\.json$)")
+_DESCRIPTION = re.compile(r"(?i)(^|/)((readme|licen[cs]e|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json)$")
+_SPLITS = {TRAIN: "train|training", VALIDATION: "validation|valid|val|dev", TEST: "test|testing|eval|evaluation"}
+_ANY_SPLIT = "|".join(f"({words})" for words in _SPLITS.values())
+# A folder or file that is called after its split, and a name that has the split among its words, as the hub has it.
+_NAMED_AFTER = re.compile(rf"(?i)(?:^|/)(?:split=)?(?:{_ANY_SPLIT})(?:[-_]?\d+(?:-of-\d+)?[-_\w]*)?(?:/|\.|$)")
+_MENTIONING = re.compile(rf"(?i)(?:^|[-._ /\d])(?:{_ANY_SPLIT})(?:[-._ /\d]|$)")
+
+
+def is_code(file: InputFile) -> bool:
+    is_small = file.size <= _LARGEST_SUCH_CODE
+    is_script = file.name.rpartition("/")[2] in ("Makefile", "Dockerfile", "CMakeLists.txt")
+    return is_script or file.suffix in _CODE or (is_small and file.suffix in _CODE_OR_LANGUAGE)
+
+
+def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = ()) -> list[InputFile]:
+    """Every file of `sources`, leaving out hidden ones in folders and all under `excluded`."""
+    files: dict[str, InputFile] = {}
+    ours = tuple(f"{real_name(path)}/" for path in excluded)
+    for source in sources:
+        if not (found := _without_bookkeeping(files_of(source, key, ours))):
+            is_ours = f"{real_name(place(source.path))}/".startswith(ours)
+            where = " outside the run's own folders" if is_ours else ""
+            raise InputError(f"{key}: no files{where} match {source.path}. Check the path.")
+        if not any(file.size for file in found):
+            raise InputError(f"{found[0].location} is empty. Check the path.")
+        context = _context_of(found)
+        for file in found if context == Context() else (replace(file, context=context) for file in found):
+            if files.setdefault(file.real, file) is not file:
+                raise InputError(f"{key} names {file.location} twice, which would double its text. Give it once.")
+    return list(files.values())
+
+
+def _context_of(files: list[InputFile]) -> Context:
+    if not files[0].source.reading.keys() - {"encoding", "control_tokens"} <= {"format", "layout"}:
+        return Context()
+    code = [file.size for file in files if is_code(file)]
+    markup = [file.size for file in files if file.suffix in MARKUP]
+    # A few scripts beside their data are no source tree.
+    data = sum(file.size for file in files if file.suffix in (*BY_SUFFIX, "txt", ""))
+    if len(code) > (len(files) - len(markup)) / 2 and len(code) > 1 and sum(code) + sum(markup) > data:
+        return Context("source tree")
+    is_small = len(files) >= _MANY_FILES and sum(file.size for file in files) < _SMALL_FILE * len(files)
+    return Context("small texts" if is_small else "data")
+
+
+def _without_bookkeeping(files: list[InputFile]) -> list[InputFile]:
+    """A folder that `datasets` saved also holds descriptions, and caches that repeat its rows."""
+    saved: dict[str, set[str]] = {}
+    for file in files:
+        if file.location.endswith("/state.json") and file.size < 2**24:
+            folder = file.location.rpartition("/")[0]
+            with suppress(ValueError, KeyError, TypeError):
+                saved[folder] = {
+                    f"{folder}/{one['filename']}" for one in json.loads(file.path.read_bytes())["_data_files"]
+                }
+    listed = set().union(*saved.values())
+    if missing := listed and listed - {file.location for file in files}:
+        raise InputError(f"{min(missing)} is missing, though the dataset's state.json lists it. Copy the folder again.")
+    return [
+        file
+        for file in files
+        if file.location in listed or not (file.location.rpartition("/")[0] in saved or _BOOKKEEPING.search(file.name))
+    ]
+
+
+def by_split(files: list[InputFile]) -> dict[str, list[InputFile]]:
+    """One source's files, under TRAIN, VALIDATION, TEST or CARD. Those that name no split are for training."""
+    if files[0].context.folder == "source tree" or len(files) == 1:
+        return {TRAIN: files}
+    has_data = any(file.suffix in BY_SUFFIX and not _DESCRIPTION.search(file.name) for file in files)
+    cards = {file.name for file in files if _DESCRIPTION.search(file.name) or (has_data and file.suffix == "py")}
+    data = [file for file in files if file.name not in cards]
+    if not data or (not has_data and any(file.suffix in MARKUP for file in data)):  # There a README is one of them.
+        cards, data = set(), files
+    # Among articles, `test-drive.txt` is no split. So a mention counts in data files, or where most names have one.
+    is_usual = sum(bool(_MENTIONING.search(file.name)) for file in data) > len(data) / 2
+    splits = defaultdict(list, {CARD: [file for file in files if file.name in cards]} if cards else {})
+    for file in data:
+        found = _NAMED_AFTER.search(file.name)
+        if not found and (is_usual or file.suffix in BY_SUFFIX.keys() - {"json"}):
+            found = _MENTIONING.search(file.name)
+        splits[list(_SPLITS)[found.lastindex - 1] if found and found.lastindex else TRAIN].append(file)
+    return dict(splits)

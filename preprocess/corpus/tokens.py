@@ -1,0 +1,25 @@
+"""What a given tokenizer says about a corpus: which marker ends a document, and how a chat is written."""
+
+from dataclasses import replace
+
+from pipeline.config.schema import Config
+from pipeline.run_folder import RunFolder
+from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
+from pipeline.tokenizer.pretrained import load_pretrained
+from preprocess.readers.files import InputFile
+
+
+def with_tokenizer(files: list[InputFile], config: Config, is_copied: bool = True) -> list[InputFile]:
+    """`files` are of one source. Until the tokenizer `is_copied` into the run, only a chat template needs it."""
+    source, context, folder = files[0].source, files[0].context, RunFolder.of(config).tokenizer
+    if config.tokenizer.pretrained and (is_copied or source.chat_template):
+        if is_copied and (folder / MARKER_NAME).is_file():
+            tokenizer = load_tokenizer(folder)
+        else:
+            tokenizer = load_pretrained(config.tokenizer.pretrained, config.tokenizer.lowercase)
+        if tokenizer.end_of_text and tokenizer.end_of_text not in context.markers:
+            context = replace(context, markers=(*context.markers, tokenizer.end_of_text))
+        if source.chat_template:
+            spellings = tuple(map(tokenizer.piece, tokenizer.control_ids))
+            context = replace(context, chat_template=tokenizer.chat_template, control_tokens=spellings)
+    return files if context == files[0].context else [replace(file, context=context) for file in files]
