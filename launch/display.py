@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, Task, TaskID, TextColumn, TimeRemainingColumn
 
 from pipeline.errors import Failure
+from pipeline.messages import for_display, printable
 from pipeline.places import read_range
 from pipeline.storage import append_line
 
@@ -23,20 +25,15 @@ _SECONDS_BETWEEN_RECORDS = 2
 logs_of_jobs: list[Path] = []
 
 
-def printable(text: str) -> str:
-    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
-
-
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(for_display(message), file=sys.stderr, flush=True)
     for log in logs_of_jobs:
         write_to_log(log, message)
 
 
 def write_to_log(log: Path, message: str) -> None:
     with suppress(OSError, Failure):  # A full disk must not hide the message.
-        append_line(log, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}")
+        append_line(log, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {for_display(message)}")
 
 
 def last_lines(log: Path, start: int = 0, count: int = 6) -> str:
@@ -47,6 +44,12 @@ def last_lines(log: Path, start: int = 0, count: int = 6) -> str:
     return ""
 
 
+def without_assignments(output: str) -> str:
+    """What a job's shell printed, without the values in it: bash quotes a line that it cannot parse, or traces."""
+    lines = output.splitlines()
+    return "\n".join(one if one.startswith("Error: ") else re.sub(r"(?<![\w.-])(\w+=).*", r"\1…", one) for one in lines)
+
+
 def show_figures(figures: dict[str, Any], as_json: bool) -> None:
     plain = {name: value for name, value in figures.items() if isinstance(value, int | float)}
     width = max([15, *map(len, plain)]) + 1
@@ -54,7 +57,7 @@ def show_figures(figures: dict[str, Any], as_json: bool) -> None:
         f"{name:{width}}{value:,.4f}" if isinstance(value, float) else f"{name:{width}}{value}"
         for name, value in plain.items()
     ]
-    print(json.dumps(figures) if as_json else "\n".join(lines))
+    print(json.dumps(figures) if as_json else printable("\n".join(lines)))
 
 
 def show_filled(result: dict[str, Any]) -> None:
@@ -72,12 +75,13 @@ class ProgressDisplay:
         console = Console(stderr=True)
         self._live = console.is_terminal
         self._bars = Progress(
-            TextColumn("{task.description}"),
+            TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
             MofNCompleteColumn(),
             TimeRemainingColumn(elapsed_when_finished=True),
-            TextColumn("{task.fields[detail]}"),
+            TextColumn("{task.fields[detail]}", markup=False),
             console=console,
+            redirect_stdout=False,
             refresh_per_second=2,
             speed_estimate_period=600,
             disable=not self._live,
@@ -101,13 +105,14 @@ class ProgressDisplay:
             name = event["task"]
             if name in self._tasks:  # A new phase, or a rollback.
                 self._bars.remove_task(self._tasks[name])
-            self._tasks[name] = self._bars.add_task(name, total=event["total"], completed=event["completed"], detail="")
+            self._tasks[name] = self._bars.add_task(
+                printable(name), total=event["total"], completed=event["completed"], detail=""
+            )
             self._keep(self._bars.tasks[-1])
         elif event["kind"] == "advance" and event["task"] in self._tasks:  # Its beginning may have been lost.
             identifier = self._tasks[event["task"]]
-            self._bars.update(
-                identifier, advance=event.get("amount"), completed=event.get("completed"), detail=event["detail"]
-            )
+            detail = printable(event["detail"])
+            self._bars.update(identifier, advance=event.get("amount"), completed=event.get("completed"), detail=detail)
             task = next(task for task in self._bars.tasks if task.id == identifier)
             if time.monotonic() - self._recorded_at >= _SECONDS_BETWEEN_RECORDS:
                 self._keep(task)

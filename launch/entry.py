@@ -3,13 +3,15 @@
 import atexit
 import gc
 import io
+import re
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import STOP_SIGNALS, Failure, Stopped, as_failure
-from pipeline.start import collect_seldom
+from pipeline.messages import for_display, without_secrets
+from pipeline.start import clean_tracebacks, collect_seldom
 
 _received: list[int] = []
 
@@ -31,23 +33,35 @@ class _ErrorStream(io.FileIO):
             return len(data)
 
 
+class _Terminal(io.TextIOWrapper):
+    """Standard output where a person reads it. Results name users' files, labels and sources."""
+
+    def write(self, text: str) -> int:
+        super().write(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda code: f"\\x{ord(code[0]):02x}", text))
+        return len(text)
+
+
 def run_as_program(main: Callable[[], object]) -> None:
     stream = io.BufferedWriter(_ErrorStream(2, "w", closefd=False))
     sys.stderr = io.TextIOWrapper(stream, sys.stderr.encoding, "backslashreplace", line_buffering=True)
     collect_seldom()
+    clean_tracebacks()
     atexit.register(gc.freeze)  # Or exiting would walk them once more.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
+        if sys.stdout.isatty():
+            terminal = io.BufferedWriter(io.FileIO(1, "w", closefd=False))
+            sys.stdout = _Terminal(terminal, sys.stdout.encoding, "backslashreplace", line_buffering=True)
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup keeps its effect.
             signal.signal(number, _stop)
     try:
         main()
     except (Failure, Stopped) as failure:
-        print(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", file=sys.stderr)
+        print(for_display(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}"), file=sys.stderr)
         sys.exit(failure.exit_status)
     except Exception as error:
         if not (as_failure(error) or isinstance(error, OSError)):
             raise
-        print(f"Error: {as_failure(error) or error}", file=sys.stderr)
+        print(f"Error: {as_failure(error) or without_secrets(str(error))}", file=sys.stderr)
         sys.exit(1)

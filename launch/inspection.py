@@ -1,6 +1,7 @@
 """`maskwright inspect`: stored examples and documents, for people or as JSON."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -85,7 +86,8 @@ def show_step(root: str, step: int, before_rollback: int | None, limit: int | No
 
 def _show(examples: Iterable[tuple[Example, dict[str, int]]], view: ExampleView, as_json: bool) -> None:
     """Each example comes with further facts about it."""
-    console = Console(highlight=False)
+    # A terminal's own stream, as `sys.stdout` would spell out the colours too.
+    console = Console(highlight=False, file=sys.__stdout__ if sys.stdout.isatty() else None)
     if not as_json:
         console.print(Text.assemble("Targets: ", _styled(view.legend), ". Segments: first, ", _styled(SECOND), "."))
     for example, further in examples:

@@ -1,6 +1,7 @@
 """One command's work on a run folder, as its journal and Weights & Biases see it."""
 
 import math
+import os
 import socket
 import subprocess
 import threading
@@ -12,9 +13,11 @@ from typing import Any
 from launch.display import logs_of_jobs, say, write_to_log
 from launch.processes import Child, Process, end_processes
 from pipeline import journal
-from pipeline.errors import Failure, Stopped, as_failure
+from pipeline.errors import Failure, InputError, Stopped, as_failure
+from pipeline.messages import PRIVATE_VARIABLE, without_secrets
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder
+from pipeline.variables import expand, names_in
 from training.monitoring.mirror import SECONDS_TO_FINISH
 
 
@@ -42,7 +45,12 @@ class Job:
     def start_mirror(self) -> None:
         """In a process of its own, so that nothing that befalls Weights & Biases can reach training."""
         child = Child("The mirror", self._run.logs / "wandb.log", ["training.monitoring.mirror", str(self._run.root)])
-        process = child.start(self._environment, stdout=subprocess.PIPE)
+        private = [*os.environ.get(PRIVATE_VARIABLE, "").split(), *self._environment]
+        environment = {PRIVATE_VARIABLE: " ".join(private + names_in(*self._environment.values()))}
+        for name, value in self._environment.items():
+            with suppress(InputError):  # Only the nodes may have what it refers to.
+                environment[name] = expand(value, name, os.environ | environment)
+        process = child.start(environment, stdout=subprocess.PIPE)
 
         def relay() -> None:
             for line in process.stdout or ():
@@ -74,6 +82,8 @@ def working_on(run: RunFolder, deadline: float | None, environment: dict[str, st
     try:
         yield job
     except BaseException as error:
-        job.end("stopped" if isinstance(error, Stopped) else "failed", str(as_failure(error) or error))
+        cause = as_failure(error) or error
+        message = str(cause) if isinstance(cause, Failure | Stopped) else without_secrets(str(cause))
+        job.end("stopped" if isinstance(error, Stopped) else "failed", message)
         raise
     job.end("finished", "Finished preprocessing." if job.stage == "preprocess" else "Finished.")

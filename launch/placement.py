@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from launch.backends import ssh
 from launch.backends.base import call
-from launch.backends.shell import agent_script
+from launch.backends.shell import RUN_SCRIPT, SCRIPT_VARIABLE, agent_script
 from launch.backends.slurm_script import container_of
 from launch.display import say
 from launch.nodes.base import Nodes, ThisMachine
@@ -19,8 +19,10 @@ from launch.nodes.cluster import Cluster
 from launch.nodes.starter import Starter
 from pipeline.config.schema import Config
 from pipeline.config.section import Seconds
+from pipeline.config.withheld import refuse_if_missing
 from pipeline.errors import Failure, InputError, Stopped
 from pipeline.run_folder import RunFolder
+from pipeline.variables import expand_environment
 from training.layout import Machine
 
 _JOB = "srun"
@@ -36,6 +38,7 @@ class Placement:
 
 def place_command(config: Config, stages: Collection[str]) -> Placement:
     """For one that a person has typed, or put into a script of their own."""
+    refuse_if_missing(config)
     launch, is_allocated = config.launch, "SLURM_JOB_ID" in os.environ
     backend = ("slurm" if is_allocated else "local") if launch.backend == "auto" else launch.backend
     if backend == "kubernetes" or (backend == "slurm" and not is_allocated):
@@ -47,12 +50,15 @@ def place_command(config: Config, stages: Collection[str]) -> Placement:
             f"launch.nodes={launch.nodes} needs a cluster. Use `maskwright submit`, or add launch.backend=local."
         )
     say_idle_keys(config, "allocation" if backend == "slurm" else backend)
-    if (visible := launch.env.get("CUDA_VISIBLE_DEVICES")) is not None and backend != "ssh":
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible  # This machine's GPUs are counted in this process.
     if backend == "ssh":
         run = RunFolder.of(config)
-        return Placement(Cluster(run, launch, ssh.JOB, ssh.hosts_of(launch), ssh.ssh_starters(launch, run)))
-    return _in_allocation(config, stages) if backend == "slurm" else Placement()
+        return Placement(Cluster(run, launch, ssh.JOB, ssh.hosts_of(launch), ssh.ssh_starters(config, os.environ)))
+    placement = _in_allocation(config, stages) if backend == "slurm" else Placement()
+    if isinstance(placement.nodes, ThisMachine):
+        visible = expand_environment(launch.env).get("CUDA_VISIBLE_DEVICES")  # It also refuses a missing variable.
+        if visible is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible  # This machine's GPUs are counted in this process.
+    return placement
 
 
 def say_idle_keys(config: Config, backend: str) -> None:
@@ -77,11 +83,12 @@ def _in_allocation(config: Config, stages: Collection[str]) -> Placement:
     if count == 1 and "SLURMD_NODENAME" in os.environ and not (launch.image or launch.setup):
         return Placement(ends_at=ends_at)
     options, wrapper = container_of(config, "preprocess")
-    script = agent_script(launch, run, _JOB, "".join(f"{shlex.quote(word)} " for word in wrapper), bool(launch.image))
+    script = agent_script(config, _JOB, "".join(f"{shlex.quote(word)} " for word in wrapper), bool(launch.image))
     # One task a node, with all that the allocation has there, whatever tasks it was asked for.
     shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--overlap", "--cpu-bind=none"]
     srun = ["env", *(f"--unset=SLURM_{name}" for name in _SHAPES_OF_A_TASK), "srun", "--export=ALL"]
-    starter = Starter("the allocation", [*srun, *shape, "--kill-on-bad-exit=1", *options, "bash", "-c", script])
+    command = [*srun, *shape, "--kill-on-bad-exit=1", *options, *RUN_SCRIPT]
+    starter = Starter("the allocation", command, environment={SCRIPT_VARIABLE: script})
     return Placement(Cluster(run, launch, _JOB, numbered_seats(count), [starter]), ends_at)
 
 

@@ -14,6 +14,9 @@ from typing import Any, Protocol
 
 from pipeline.events import EVENTS_VARIABLE, TITLE_VARIABLE
 
+# A container's image outranks the environment that it is started in. So a script also exports `launch.env` with this.
+COPY_PREFIX = "MASKWRIGHT_ENV_"
+
 Event = dict[str, Any]
 Process = subprocess.Popen[bytes]
 
@@ -32,13 +35,15 @@ class Child:
     is_service: bool = False  # It runs until the others are done.
 
     def start(self, environment: dict[str, str], stdout: int | None = None) -> Process:
+        inherited = dict(os.environ)
+        inherited |= {name[len(COPY_PREFIX) :]: one for name, one in inherited.items() if name.startswith(COPY_PREFIX)}
         with self.log.open("ab") as log:
             return subprocess.Popen(
                 [sys.executable, *PYTHON_FLAGS, "pipeline.start", *self.arguments],
                 stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
                 stdout=stdout or log,
                 stderr=log,
-                env={**self.defaults, **os.environ, **self.environment, **environment, TITLE_VARIABLE: self.title},
+                env={**self.defaults, **inherited, **self.environment, **environment, TITLE_VARIABLE: self.title},
                 start_new_session=True,  # A group of its own, so that its children end with it.
             )
 

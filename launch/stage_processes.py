@@ -14,7 +14,9 @@ from launch.processes import Child
 from launch.supervisor import supervise
 from launch.watchers import HangWatch, StopRelay
 from pipeline.config.schema import Config
+from pipeline.config.withheld import private_variables
 from pipeline.run_folder import RunFolder
+from pipeline.variables import expand_environment
 from training.layout import Layout, Machine
 
 # glibc would hand each large array back to the kernel and fault it in again, which can double a CPU step's time.
@@ -25,11 +27,17 @@ def _on(node: Node) -> str:
     return node.name and f" on {node.name}"
 
 
+def _environment(config: Config, node: Node) -> dict[str, str]:
+    """A node of a cluster has `launch.env` from its own script, so no value crosses the agents' links."""
+    return {} if node.name else expand_environment(config.launch.env) | private_variables(config)
+
+
 def preprocess_on(nodes: Nodes, config: Config) -> None:
     run, found = RunFolder.of(config), nodes.gather()
     nodes.check([str(run.config)])
     arguments, defaults = ["preprocess.prepare", str(run.root)], ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}
-    driver = Child(f"Preprocessing{_on(found[0])}", run.logs / "preprocess.log", arguments, config.launch.env, defaults)
+    environment = _environment(config, found[0])
+    driver = Child(f"Preprocessing{_on(found[0])}", run.logs / "preprocess.log", arguments, environment, defaults)
     wanted = config.launch.preprocess.nodes
     found = found if wanted == "auto" else found[:wanted]
     is_spread = len(found) > 1 and config.preprocess.runner == "local"
@@ -77,7 +85,8 @@ def train_on(
         children = []
         for rank, (index, local) in enumerate(places):
             node, device = found[index], layouts[0].device
-            environment = config.launch.env | rank_environment(device, rank, len(places), local, counts[index], node)
+            environment = _environment(config, node)
+            environment |= rank_environment(device, rank, len(places), local, counts[index], node)
             defaults = {"OMP_NUM_THREADS": str(max(1, node.cores // counts[index]))}
             defaults |= ALLOCATOR_SETTINGS if device == "cpu" else {}
             # Left to itself, gloo goes by the host's name, which often stands for a loopback address.

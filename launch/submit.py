@@ -15,6 +15,7 @@ from launch.stages import check_inputs, copy_inputs, reconcile
 from pipeline import journal
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
+from pipeline.config.withheld import refuse_if_missing
 from pipeline.errors import InputError
 from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
@@ -23,6 +24,7 @@ from pipeline.storage import write_text
 
 def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) -> str:
     """Returns what a dry run would submit, or else the jobs' ids. `edited` holds the text to submit in its place."""
+    refuse_if_missing(config)
     config, run = with_backend(config), RunFolder.of(config)
     say_idle_keys(config, config.launch.backend)
     if not is_dry:
@@ -48,7 +50,10 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
         refuse_if_submitted(run, is_certain=True)
         write_text(run.config, as_yaml(config))
         copy_inputs(config)
-        write_text(run.published().logs / "submitted.txt", text)
+        heading = "# An edited copy of this was submitted, by --from.\n" if edited else ""
+        write_text(run.published().logs / "submitted.txt", heading + backend.record(config))
+        if config.launch.setup and not output.exists():
+            output.touch(0o600)  # The set-up lines print there.
         submission.address["output_start"] = str(output.stat().st_size if output.is_file() else 0)
         submission.save(Submission.path(run))
         ids = backend.submit(text)

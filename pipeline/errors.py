@@ -5,6 +5,8 @@ import os
 import re
 import signal
 
+from pipeline.messages import for_display, without_secrets
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _STORAGE_LIBRARIES = ("botocore", "aiobotocore", "aiohttp", "s3fs", "gcsfs")
 
@@ -13,6 +15,10 @@ class Failure(Exception):
     """A failure whose message says all that the user needs."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        """It quotes users' files, and is shown by the command, a log or a caller's traceback."""
+        return for_display(super().__str__())
 
 
 class InputError(Failure):
@@ -54,9 +60,8 @@ def as_full_disk(error: BaseException, path: object = None) -> Failure | None:
 def as_failure(error: BaseException) -> Failure | None:
     """For what is no fault of ours, so that a traceback would not help."""
     if _comes_from_storage(error) or _comes_from_storage(error.__cause__):
-        return Crash(
-            f"Object storage failed: {str(error) or type(error).__name__}. Check the bucket, credentials and network."
-        )
+        cause = without_secrets(str(error)) or type(error).__name__
+        return Crash(f"Object storage failed: {cause}. Check the bucket, credentials and network.")
     return as_full_disk(error)
 
 

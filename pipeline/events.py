@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from pipeline.errors import Crash, Failure, Stopped, as_failure
+from pipeline.messages import for_display, without_secrets
 
 EVENTS_VARIABLE = "MASKWRIGHT_EVENTS"
 TITLE_VARIABLE = "MASKWRIGHT_TITLE"  # What the launcher calls this process.
@@ -24,7 +25,7 @@ def _emit(kind: str, **fields: Any) -> None:
         with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
             pipe.write(line.encode())
     elif "message" in fields:
-        print(fields["message"], file=sys.stderr)
+        print(for_display(fields["message"]), file=sys.stderr)
 
 
 def notice(message: str) -> None:
@@ -54,8 +55,13 @@ def fail(error: BaseException, who: str) -> None:
             "failure", message=str(error), exit_status=None if isinstance(error, Crash) else error.exit_status, who=who
         )
     else:
-        cause = "".join(traceback.format_exception_only(error)).strip()
+        cause = without_secrets("".join(traceback.format_exception_only(error))).strip()
         _emit("failure", message=f"{who} failed: {cause[:2000]}", exit_status=None, who=who)
+
+
+def print_traceback(error: BaseException) -> None:
+    """A library's exception may quote a user's text, or a value from the environment."""
+    print(without_secrets("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 @contextmanager
@@ -65,7 +71,7 @@ def reporting_failure(who: str) -> Iterator[None]:
         yield
     except Exception as error:
         with suppress(OSError):  # The log may be on a full disk.
-            traceback.print_exc()
+            print_traceback(error)
         fail(error, who)
         raise
 

@@ -24,6 +24,7 @@ SCRATCH = os.environ.get("MASKWRIGHT_TEST_SCRATCH")
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _numba_cache = tempfile.TemporaryDirectory()
     os.environ.update(NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=SCRATCH or _numba_cache.name)
+    os.environ["XDG_STATE_HOME"] = SCRATCH or _numba_cache.name  # The settings that runs withhold stay out of the home.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
 # Only tests marked `gpu` get the GPUs. xdist's workers inherit this.
 os.environ.setdefault("MASKWRIGHT_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))

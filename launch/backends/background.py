@@ -1,5 +1,6 @@
 """With no scheduler, a job is a launcher that runs on this machine and outlives its terminal."""
 
+import os
 import shlex
 import signal
 import socket
@@ -10,12 +11,13 @@ from contextlib import suppress
 import psutil
 
 from launch.backends.base import Backend, LiveJob, call
-from launch.backends.shell import preparation, python_command
+from launch.backends.shell import RUN_SCRIPT, SCRIPT_VARIABLE, preparation, python_command
 from launch.backends.ssh import hosts_of, ssh_command, ssh_starters
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.schema import Config
 from pipeline.errors import Failure, InputError
 from pipeline.run_folder import RunFolder
+from pipeline.variables import expand_environment
 from training.layout import Machine
 
 _MOST_AT_ONCE = 32
@@ -27,12 +29,14 @@ class Background(Backend):
 
     def render(self, config: Config) -> str:
         run, lines = RunFolder.of(config), ["#!/bin/bash", "# The launcher, which runs here in the background."]
-        for starter in ssh_starters(config.launch, run) if self.submission.backend == "ssh" else ():
-            shown = f"{shlex.join(starter.command)} <<'END'\n{starter.script}END"
-            lines += [f"# It starts {starter.where} by:", *(f"#   {line}" for line in shown.split("\n"))]
-        here = LaunchConfig(env=config.launch.env if self.submission.backend == "local" else {})
-        command = python_command(here, "launch.node", ",".join(self.submission.stages), str(run.root))
-        return "\n".join([*lines, *preparation(here), f"exec {shlex.join(command)}", ""])
+        if self.submission.backend == "ssh":
+            for starter in ssh_starters(config, {}):
+                shown = f"{shlex.join(starter.command)} <<'END'\n{starter.script}END"
+                lines += [f"# It starts {starter.where} by:", *(f"#   {line}" for line in shown.split("\n"))]
+        else:
+            lines += preparation(config.updated("launch", setup=[], image=None))
+        command = python_command(LaunchConfig(), "launch.node", ",".join(self.submission.stages), str(run.root))
+        return "\n".join([*lines, f"exec {shlex.join(command)}", ""])
 
     def check(self, config: Config, text: str) -> None:
         def log_in(host: Machine) -> None:
@@ -41,13 +45,20 @@ class Background(Backend):
             except Failure as error:
                 raise InputError(f"Cannot log in to {host.name}: {error}\nssh must work without a prompt.") from None
 
+        if self.submission.backend == "local":
+            expand_environment(config.launch.env)  # The job's environment is this one.
         with ThreadPoolExecutor(_MOST_AT_ONCE) as threads:
             list(threads.map(log_in, self.expected_machines(config.launch)))
 
     def submit(self, text: str) -> list[str]:
         with open(self.submission.output, "ab") as output:
             process = psutil.Popen(
-                ["bash", "-c", text], stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+                RUN_SCRIPT,
+                env=os.environ | {SCRIPT_VARIABLE: text},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
             )
         self.submission.address |= {"host": socket.gethostname(), "process": _identity(process)}
         return [str(process.pid)]

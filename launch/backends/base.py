@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from launch.display import last_lines
+from launch.display import last_lines, without_assignments
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.schema import Config
+from pipeline.config.withheld import masked
 from pipeline.errors import Failure, InputError
 from pipeline.places import is_remote
 from pipeline.run_folder import RunFolder
@@ -69,6 +70,10 @@ class Backend(ABC):
     def render(self, config: Config) -> str:
         """The text that is submitted. It changes nothing, and asks no cluster."""
 
+    def record(self, config: Config) -> str:
+        """The same text as the run folder keeps it, without the values that may be secret."""
+        return self.render(masked(config))
+
     @abstractmethod
     def check(self, config: Config, text: str) -> None:
         """Asks the cluster whether it would take `text`."""
@@ -87,7 +92,7 @@ class Backend(ABC):
     def last_words(self) -> str:
         """Of a job that ended before it could write to the journal. Nothing, if it was only stopped."""
         tail = last_lines(Path(self.submission.output), int(self.submission.address.get("output_start", 0)), count=200)
-        lines = [line for line in tail.splitlines() if not re.match(_CHATTER, line)]
+        lines = [line for line in without_assignments(tail).splitlines() if not re.match(_CHATTER, line)]
         stops = [number for number, line in enumerate(lines, 1) if line.startswith("Stopped ")]
         lines = lines[max(stops, default=0) :]
         return next((line for line in lines if line.startswith("Error: ")), "\n".join(lines[-6:]))

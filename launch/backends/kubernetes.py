@@ -11,9 +11,11 @@ import yaml
 
 from launch.backends.base import Backend, LiveJob, call
 from launch.backends.manifests import NEXT_JOB_VARIABLE, RUN_LABEL, Object, manifests
-from launch.display import say
+from launch.display import say, without_assignments
 from pipeline.config.schema import Config
+from pipeline.config.withheld import masked
 from pipeline.errors import Failure, InputError
+from pipeline.nested import TooLarge, check_yaml
 
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _ATTEMPTS = 5
@@ -23,7 +25,15 @@ class Kubernetes(Backend):
     def render(self, config: Config) -> str:
         return manifests(config, self.submission.name, self.submission.stages)
 
+    def record(self, config: Config) -> str:
+        """The volumes may come from `launch.pod_patch`, which is left out."""
+        return manifests(masked(config), self.submission.name, self.submission.stages, checks_mounts=False)
+
     def check(self, config: Config, text: str) -> None:
+        try:
+            check_yaml(text)  # It may be the user's own, by --from.
+        except (TooLarge, yaml.YAMLError) as error:
+            raise InputError(f"The manifests cannot be read: {getattr(error, 'problem', error)}. Mend them.") from None
         launch, address = config.launch, self.submission.address
         # They are recorded, so that `status` and `cancel` still find the jobs once kubectl points elsewhere.
         view = json.loads(call(["kubectl", "config", "view", "--output=json"]))
@@ -80,7 +90,7 @@ class Kubernetes(Backend):
         endings = [state["terminated"] for pod in self._list("pods") for state in _states(pod) if "terminated" in state]
         errors = [ending for ending in endings if ending["exitCode"] not in (0, 75)]
         first: Object = min(errors, key=lambda ending: ending.get("finishedAt") or "", default={})
-        return str(first.get("message") or first.get("reason") or "").strip()
+        return without_assignments(str(first.get("message") or first.get("reason") or "").strip())
 
     @property
     def _selector(self) -> str:

@@ -9,13 +9,14 @@ from typing import Any
 import yaml
 
 from launch.backends.base import count_nodes, settings_for
-from launch.backends.shell import local_paths, preparation, python_command
+from launch.backends.shell import export_lines, handed_over, local_paths, python_command, setup_lines
 from launch.nodes.meeting import ADDRESS_VARIABLE
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import CORES_VARIABLE
 from pipeline.run_folder import RunFolder
+from pipeline.variables import expand, names_in
 
 RUN_LABEL = "maskwright/run"
 NODES_VARIABLE = "MASKWRIGHT_NODES"
@@ -25,7 +26,7 @@ _CONTAINER = "maskwright"
 Object = dict[str, Any]
 
 
-def manifests(config: Config, name: str, stages: list[str]) -> str:
+def manifests(config: Config, name: str, stages: list[str], checks_mounts: bool = True) -> str:
     """Kubernetes has no dependencies between Jobs. So the second is suspended, and the first may wake it."""
     launch = config.launch
     if not launch.image:
@@ -49,17 +50,22 @@ def manifests(config: Config, name: str, stages: list[str]) -> str:
         objects.append(named("Role", f"{group}/v1", name, rules=[rule]))
         objects.append(named("RoleBinding", f"{group}/v1", name, subjects=subjects, roleRef=role))
     # The one that waits is made first, so that it is there to be woken.
-    objects += [named("Job", "batch/v1", f"{name}-{one}", spec=_job(config, name, one, stages)) for one in stages[::-1]]
+    for stage in reversed(stages):
+        objects.append(
+            named("Job", "batch/v1", f"{name}-{stage}", spec=_job(config, name, stage, stages, checks_mounts))
+        )
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=120)
 
 
-def _job(config: Config, name: str, stage: str, stages: list[str]) -> Object:
+def _job(config: Config, name: str, stage: str, stages: list[str], checks_mounts: bool) -> Object:
     launch = settings_for(config, stage)
     pods = count_nodes(launch)
     variables = {ADDRESS_VARIABLE: f"{name}-{stage}-0.{name}", NODES_VARIABLE: pods, CORES_VARIABLE: launch.cores}
     variables |= {NEXT_JOB_VARIABLE: f"{name}-train"} if stage != stages[-1] else {}
+    variables |= handed_over(config)
     pod = _patched(_pod(launch, name, stage, str(RunFolder.of(config).root), _given(variables)), launch.pod_patch)
-    _check_mounts(pod, local_paths(config, stage))
+    if checks_mounts:
+        _check_mounts(pod, local_paths(config, stage))
 
     def on_exit(action: str, *statuses: int) -> Object:
         return {"action": action, "onExitCodes": {"containerName": _CONTAINER, "operator": "In", "values": [*statuses]}}
@@ -80,11 +86,12 @@ def _job(config: Config, name: str, stage: str, stages: list[str]) -> Object:
 
 def _pod(launch: LaunchConfig, name: str, stage: str, root: str, variables: Object) -> Object:
     command = python_command(launch, "launch.node", stage, root, in_image=True)
-    if launch.setup:
-        command = ["bash", "-c", "\n".join([*preparation(launch, exports=False), f"exec {shlex.join(command)}"])]
-    env: list[Object] = [
-        {"name": key, "value": _literal(str(value))} for key, value in (variables | launch.env).items()
-    ]
+    # The kubelet knows neither the image's variables nor those of `launch.setup`, so bash fills them in.
+    referring = {key: value for key, value in launch.env.items() if names_in(value)}
+    plain = {key: expand(value, key) for key, value in launch.env.items() if key not in referring}
+    if lines := setup_lines(launch) + export_lines(referring):
+        command = ["bash", "-c", "\n".join([*lines, f"exec {shlex.join(command)}"])]
+    env: list[Object] = [{"name": key, "value": _literal(str(value))} for key, value in (variables | plain).items()]
     for secret in (secret for secret in launch.secrets if "=" in secret):
         if not (parts := re.fullmatch(r"(\w+)=([^/]+)/([^/]+)", secret)):
             raise InputError("launch.secrets takes names, as `NAME` or `VARIABLE=NAME/KEY`, and never a value.")

@@ -43,7 +43,7 @@ def batch_script(config: Config, stage: str, name: str, output: str, stages: lis
     lines = [f"#SBATCH {directive}" for directive in _directives(launch, f"{name}-{stage}", output)]
     if stage != stages[0]:
         lines.append("# sbatch is also given --dependency=afterok:JOB, for the preprocessing job.")
-    lines += ["", *preparation(launch), "trap : TERM USR1 # The tasks get these too, and need time to save."]
+    lines += ["", *preparation(config), "trap : TERM USR1 # The tasks get these too, and need time to save."]
     lines.append(
         shlex.join(
             ["srun", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=60", *options, *wrapper, *node]

@@ -2,15 +2,18 @@
 
 import math
 import re
+import shlex
 import socket
+from collections.abc import Mapping
 from pathlib import Path
 
 from launch.backends.shell import agent_script
 from launch.nodes.agent import INDEX_VARIABLE
 from launch.nodes.starter import Starter
 from pipeline.config.launch import LaunchConfig
+from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.run_folder import RunFolder
+from pipeline.variables import names_in
 from training.layout import Machine
 
 JOB = "ssh"
@@ -61,8 +64,12 @@ def ssh_command(launch: LaunchConfig, host: Machine) -> list[str]:
     return ["ssh", *launch.ssh_options, "-T", *(f"-o{option}" for option in ours), host.name, "bash", "-s"]
 
 
-def ssh_starters(launch: LaunchConfig, run: RunFolder) -> list[Starter]:
-    script = agent_script(launch, run, JOB)
+def ssh_starters(config: Config, environment: Mapping[str, str]) -> list[Starter]:
+    """A `${NAME}` that a host does not have itself is sent to it from `environment`, through ssh alone."""
+    launch = config.launch
+    lent = [name for name in names_in(*launch.env.values(), *config.preprocess.options) if name in environment]
+    script = "".join(f'[ -n "${{{name}+set}}" ] || export {name}={shlex.quote(environment[name])}\n' for name in lent)
+    script += agent_script(config, JOB)
     return [
         Starter(host.name, ssh_command(launch, host), f"export {INDEX_VARIABLE}={index}\n{script}")
         for index, host in enumerate(hosts_of(launch))

@@ -1,11 +1,12 @@
 """A command by which the launcher starts the agents of some nodes: ssh, srun, or a shell on its own machine."""
 
+import os
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launch.display import last_lines
+from launch.display import last_lines, without_assignments
 from launch.processes import Process, end_processes
 from pipeline.errors import Failure, InputError
 
@@ -15,16 +16,23 @@ class Starter:
     where: str
     command: list[str]
     script: str = ""  # for its standard input
+    environment: dict[str, str] = field(default_factory=dict)
     _process: Process | None = field(default=None, init=False)
     _log: Path = field(default=Path(), init=False)
     _log_start: int = field(default=0, init=False)
 
     def start(self, log: Path) -> None:
+        log.touch(0o600)  # The set-up lines print there.
         with log.open("ab") as file:
             self._log, self._log_start = log, file.tell()
             try:
                 process = subprocess.Popen(
-                    self.command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
+                    self.command,
+                    env=os.environ | self.environment,
+                    stdin=subprocess.PIPE,
+                    stdout=file,
+                    stderr=file,
+                    start_new_session=True,
                 )
             except FileNotFoundError:
                 raise InputError(f"`{self.command[0]}` is not on the PATH. Install it.") from None
@@ -35,7 +43,8 @@ class Starter:
 
     def raise_if_ended(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
-            words = last_lines(self._log, self._log_start) or f"`{self.command[0]}` exited with status {status}."
+            words = without_assignments(last_lines(self._log, self._log_start))
+            words = words or f"`{self.command[0]}` exited with status {status}."
             kind = InputError if status == InputError.exit_status else Failure
             raise kind(f"Could not start on {self.where}: {words.removeprefix('Error: ')}")
 

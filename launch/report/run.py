@@ -12,7 +12,7 @@ from launch.report import charts
 from launch.report.templates import FIRST_LINE, render
 from launch.status import describe_status, status_of
 from pipeline import journal
-from pipeline.config.render import as_yaml
+from pipeline.config.render import as_shared_yaml
 from pipeline.errors import DamagedError, InputError
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import RunFolder, open_run
@@ -45,7 +45,7 @@ def write_report(root: str, path: Path) -> Path:
         "run.html",
         name=run.root.name,
         config=config,
-        settings=as_yaml(config),
+        settings=as_shared_yaml(config),
         status=describe_status(status_of(root)),
         charts=list(filter(None, _charts(read_metrics(run.metrics), events))),
         events=events[-_MOST_EVENTS:],

@@ -5,8 +5,8 @@ from typing import Any
 
 import jinja2
 
-from launch.display import printable
 from launch.report import charts
+from pipeline.messages import printable
 
 FIRST_LINE = "<!doctype html><!-- maskwright report -->"
 

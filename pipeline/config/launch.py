@@ -6,7 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSerializer, model_validator
 
 from pipeline.config.runner import SECRET_NAME, as_words
-from pipeline.config.section import Auto, Count, Seconds, Section, Text
+from pipeline.config.section import Auto, Count, Seconds, SiteSection, Text
+from pipeline.variables import names_in
+
+PRIVATE_NAME = "^[0-9a-f]{32}$"  # of a file that keeps a withheld value
 
 _LONGEST_GRACE = 300
 _SCHEDULERS = ("slurm", "kubernetes")
@@ -39,7 +42,7 @@ def _check_line(text: str) -> str:
 
 def _check_directive(directive: str) -> str:
     if not directive.startswith("-"):
-        raise ValueError(f"write `{directive}` as an option of sbatch, such as --reservation=NAME.")
+        raise ValueError("write each as an option of sbatch, such as --reservation=NAME.")
     if ours := re.match(_DIRECTIVES_OF_OURS, directive):
         raise ValueError(f"{ours[0]} is set by Maskwright, which relies on it. Remove it.")
     return directive
@@ -49,10 +52,11 @@ def _check_environment(variables: dict[str, str]) -> dict[str, str]:
     for name, value in variables.items():
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
             raise ValueError(f"`{name}` cannot be an environment variable. Use letters, digits and underscores.")
-        if re.search(SECRET_NAME, name.lower()) and not name.upper().endswith(("_FILE", "_PATH")):
+        is_a_place = name.upper().endswith(("_FILE", "_PATH"))
+        if re.search(SECRET_NAME, name.lower()) and not (is_a_place or names_in(value)):
             raise ValueError(
-                f"{name} seems to hold a secret, which would be saved in config.yaml. "
-                "Read it from a file in launch.setup, or on Kubernetes use launch.secrets."
+                f"{name} seems to hold a secret, which would stand in the job's script. Write '${{{name}}}' as its "
+                "value, and the job takes it from its environment. On Kubernetes, use launch.secrets."
             )
     return variables
 
@@ -61,6 +65,8 @@ def _as_strings(value: Any) -> Any:
     """YAML reads `true` as a boolean, which here is only text."""
     if not isinstance(value, dict):
         return value or {}
+    if any("=" in str(name) for name in value):
+        raise ValueError("write each entry as `NAME: value`.")
     return {name: str(one).lower() if isinstance(one, bool) else one for name, one in value.items() if one is not None}
 
 
@@ -77,7 +83,7 @@ Directives = Annotated[list[Annotated[Line, AfterValidator(_check_directive)]], 
 Strings = Annotated[dict[str, str], BeforeValidator(_as_strings)]
 
 
-class PreprocessingJob(Section):
+class PreprocessingJob(SiteSection):
     nodes: Count | Auto = "auto"
     """Nodes or pods to preprocess on, with `auto` as for `launch.nodes`. On several, Dask is started for the job."""
     cpus: Count | None = None
@@ -102,7 +108,7 @@ class PreprocessingJob(Section):
     """Its patch, if not `launch.pod_patch`."""
 
 
-class LaunchConfig(Section):
+class LaunchConfig(SiteSection):
     backend: Literal["auto", "local", "ssh", "slurm", "kubernetes"] = "auto"
     """Where the run goes. `auto` is Slurm for `submit` and inside an allocation, and otherwise this machine."""
     profile: Text | None = None
@@ -120,7 +126,8 @@ class LaunchConfig(Section):
     start_timeout: Seconds = 1800
     """How long the first node waits for the others to start."""
     env: Annotated[Strings, AfterValidator(_check_environment)] = Field(default_factory=dict)
-    """Environment variables for every process, such as `{NCCL_DEBUG: WARN}`."""
+    """Environment variables for every process, such as `{NCCL_DEBUG: WARN}`. In a value, `${NAME}` stands for a
+    variable of the job's own environment."""
     setup: Annotated[list[Text], BeforeValidator(_as_lines)] = Field(default_factory=list)
     """Lines of bash that run before Maskwright does, such as `module load cuda`."""
     python: Text | None = None
@@ -171,6 +178,11 @@ class LaunchConfig(Section):
     """ssh: a file with a line such as `node1 slots=8` for each machine."""
     ssh_options: Annotated[list[str], BeforeValidator(as_words)] = Field(default_factory=list)
     """ssh: further arguments for the client, such as `-p 2222`."""
+    withheld: Annotated[dict[str, Annotated[str, Field(pattern=PRIVATE_NAME)]], BeforeValidator(_as_strings)] = Field(
+        default_factory=dict
+    )
+    """In a run's config.yaml: the settings that may hold a secret, each with the name of your private file that keeps
+    its value. `null` goes without those that are not found."""
     preprocess: PreprocessingJob = PreprocessingJob()
 
     @model_validator(mode="after")

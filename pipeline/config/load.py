@@ -1,10 +1,8 @@
 """From a recipe or YAML file and `key=value` arguments to a checked config."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -29,10 +27,13 @@ from pipeline.config.tree import (
     sections_in,
     settings_of,
 )
+from pipeline.config.withheld import PRIVATE_KEYS, recall, refuse_passwords
 from pipeline.errors import InputError
 from pipeline.model_files import is_hub_name
-from pipeline.places import place
+from pipeline.nested import MOST_CHARACTERS, TooLarge, parse_yaml
+from pipeline.places import is_remote, place, read_range
 from pipeline.storage import check_format_version
+from pipeline.suggestions import did_you_mean
 
 FORMAT_VERSION = 1
 _LOCAL_KEYS = (*SIDE_FILE_KEYS, "objective.expansion", "launch.hostfile")
@@ -40,6 +41,7 @@ PATH_KEYS = ("output", "fork_from", "data.dir", *_LOCAL_KEYS)
 
 _KEYS_OF_TEXT = r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.)?(labels|name|columns)"
 _SAMPLE_SIZE = "64MB"
+_LONGEST_SHOWN = 200
 _ADAM_KEYS = {f"train.optimizer.{name}" for name in ("betas", "eps", "bias_correction")}
 _SITE_KEYS = ("launch.", "preprocess.", "wandb.", "data.dir")
 
@@ -67,7 +69,9 @@ def load_config(name: str | None, overrides: Sequence[str] = ()) -> Config:
     is_resolved = written.pop("format_version", None) is not None
     if name and is_resolved and place(name).name == "config.yaml" and place(name).with_name("logs").is_dir():
         written["output"] = str(place(name).parent)  # A run's own config means that run, wherever it is now.
-    chosen = gather_tasks(_override(_with_profile(written), _with_profile(given)), _absolute)
+    layers = _with_withheld(_with_profile(written), _with_profile(given))
+    refuse_passwords(layers)
+    chosen = gather_tasks(layers, _absolute)
     if chosen.get("model.init_from") and (not is_resolved or "model.init_from" in given):
         defaults, chosen = _from_origin(chosen)
     else:
@@ -139,6 +143,15 @@ def _with_profile(layer: Settings) -> Settings:
     return _override(profile, layer) | {"launch.profile": None}
 
 
+def _with_withheld(written: Settings, given: Settings) -> Settings:
+    """Both layers, over the values that a run's config withholds. One that is given again is no longer missing."""
+    beneath = recall(written)
+    references = {key: name for key, name in beneath.pop("launch.withheld", {}).items() if key not in written | given}
+    if isinstance(written.get("launch.withheld"), dict):
+        written = written | {"launch.withheld": references}
+    return _override(_override(beneath, written) if beneath else written, given)
+
+
 def _override(base: Settings, changes: Settings) -> Settings:
     settings = dict(base)
     both = [key for key in MAPPING_KEYS if isinstance(base.get(key), dict) and isinstance(changes.get(key), dict)]
@@ -204,22 +217,38 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _TextLoader(yaml.SafeLoader):
+    """Leaves each scalar as it is written, and still merges at `<<`."""
+
+    yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # noqa: RUF012
+
+
 def _read_yaml(source: str | bytes, key: str = "") -> Any:
     def as_written(key: str, value: Any, text: Any) -> Any:
         """To YAML the account `0123` is 83, the label `12.10` is 12.1, and `OFF` is false."""
-        if isinstance(value, dict) and isinstance(text, dict) and len(value) == len(text) and "<<" not in text:
+        if isinstance(value, dict) and isinstance(text, dict) and len(value) == len(text):
             both = zip(value.values(), text.items(), strict=True)
             return {word: as_written(f"{key}.{word}".lstrip("."), one, own) for one, (word, own) in both}
         if isinstance(value, list) and isinstance(text, list):
             return [as_written(key, *both) for both in zip(value, text, strict=True)]
         return text if value is not None and isinstance(text, str) and re.match(_KEYS_OF_TEXT, key) else value
 
-    return as_written(key, yaml.load(source, _UniqueKeyLoader), yaml.load(source, yaml.BaseLoader))
+    return as_written(key, parse_yaml(source, _UniqueKeyLoader), yaml.load(source, _TextLoader))
+
+
+def _first_bytes(path: Path) -> bytes:
+    """Enough to tell that it is too large, as when a corpus is given in a config's place."""
+    if is_remote(path):  # Its size and its bytes may be of two versions, so a small one is fetched whole.
+        return path.read_bytes() if path.stat().st_size <= MOST_CHARACTERS else read_range(path, 0, MOST_CHARACTERS + 1)
+    with path.open("rb") as file:
+        return file.read(MOST_CHARACTERS + 1)
 
 
 def read_yaml_file(path: Path) -> dict[str, Any]:
     try:
-        tree = _read_yaml(path.read_bytes())
+        tree = _read_yaml(_first_bytes(path))
+    except TooLarge as error:
+        raise InputError(f"{path} is beyond the limits of a config: {error}. Make it smaller.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{path}, line {line}: {error.problem}. Mend the YAML there.") from None
@@ -261,8 +290,12 @@ def _parse_override(argument: str) -> tuple[str, Any]:
         raise InputError(f"Expected key=value, but got `{argument}`. Quote a glob, so that the shell leaves it whole.")
     # Scalars stay text for the schema to convert, so that YAML cannot mistake a path for a date or an alias.
     if text.startswith(("[", "{")):
-        with suppress(yaml.YAMLError, ValueError):
+        try:
             return key, _read_yaml(text, key)
+        except TooLarge as error:
+            raise InputError(f"{key} is beyond the limits of a setting: {error}. Make it smaller.") from None
+        except (yaml.YAMLError, ValueError):
+            pass  # A glob, say.
     return key, None if text == "null" else text
 
 
@@ -273,9 +306,10 @@ def check_keys(keys: Iterable[str], where: str) -> None:
             continue
         if inside := [name for name in known if name.startswith(f"{key}.")]:
             raise InputError(f"`{key}`{where} is a section. Set one of its keys: {', '.join(inside)}.")
-        same_name = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-        nearest = difflib.get_close_matches(key, same_name or known, n=1, cutoff=0)[0]
-        raise InputError(f"Unknown key `{key}`{where}. Did you mean `{nearest}`?")
+        # A source's keys are the same in all three places, and `corpus` is the likely one.
+        likely = [name for name in known if not name.startswith(SOURCE_KEYS[1:]) or name in SOURCE_KEYS]
+        advice = did_you_mean(key, known if key.startswith(SOURCE_KEYS[1:]) else likely)
+        raise InputError(f"Unknown key `{key}`{where}. {advice or '`maskwright recipes RECIPE` lists the keys.'}")
 
 
 def _absolute(key: str, path: Any) -> Any:
@@ -319,7 +353,7 @@ def _validate(settings: Settings) -> Config:
         raise InputError(f"`{first['loc'][-1]}` is not a setting of {where}. Remove it.")
     # A union reports once for each of its members.
     wanted = [problem["msg"] for problem in problems if _key_of(problem["loc"]) == key]
-    shown = "" if isinstance(first["input"], dict) else f"={first['input']}"
+    shown = "" if isinstance(first["input"], dict) or key in PRIVATE_KEYS else f"={first['input']}"[:_LONGEST_SHOWN]
     raise InputError(f"{key}{shown} is not valid. {', or '.join(wanted).replace('or Input should be', 'or')}.")
 
 

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import yaml
+
+from pipeline.nested import MOST_LEVELS, TooLarge, parse_yaml
 
 # With the ZeRO stage that each needs. Others may move the curve, or lay the weights out so that a checkpoint gets the
 # wrong ones without any error, as `round_robin_gradients` does.
@@ -46,10 +47,16 @@ def least_stage(key: str) -> int | None:
 
 
 def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    if prefix.count(".") > MOST_LEVELS:  # Each text may hold more YAML.
+        raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep. Make it smaller.")
     for name, value in tree.items():
         if isinstance(value, str):  # As the command line gives all values. YAML takes 5e8 for text.
-            with suppress(ValueError, yaml.YAMLError):
-                value = float(value) if re.fullmatch(r"[\d.]+e\d+", value) else yaml.safe_load(value)
+            try:
+                value = float(value) if re.fullmatch(r"[\d.]+e\d+", value) else parse_yaml(value)
+            except TooLarge as error:
+                raise ValueError(f"{error}. Make it smaller.") from None
+            except (ValueError, yaml.YAMLError):
+                pass
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{name}.")
         else:

@@ -12,10 +12,27 @@ from pipeline import recipes
 from pipeline.config.load import DISPLACED_KEYS, FORMAT_VERSION, load_config
 from pipeline.config.schema import Config
 from pipeline.config.tree import nest, schema_fields, settings_of
+from pipeline.config.withheld import withhold
+from pipeline.errors import InputError
+from pipeline.nested import TooLarge, check_yaml
 
 
 def as_yaml(config: Config) -> str:
-    tree = {"format_version": FORMAT_VERSION, **config.model_dump(mode="json")}
+    """A run's config.yaml, which loads as the same config. It only refers to the values that may be secret."""
+    text = _dump({"format_version": FORMAT_VERSION, **withhold(config)})
+    try:
+        check_yaml(text.encode())
+    except TooLarge as error:
+        raise InputError(f"The run's config could not be read back: {error}. List fewer sources, by globs.") from None
+    return text
+
+
+def as_shared_yaml(config: Config) -> str:
+    """The settings for others to read, with none of the text under `launch` and `preprocess`."""
+    return _dump(config.model_dump(mode="json"))
+
+
+def _dump(tree: dict[str, Any]) -> str:
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
@@ -63,7 +80,8 @@ _INTRODUCTION = """\
 
 `CONFIG` is a recipe's name, or a YAML file that begins `recipe: NAME`. Later layers win: the recipe, its
 `model.size`, the file, then `key=value` arguments. `null` unsets a key, and lists are written `[a, b]`. Relative paths
-start from the working folder. An unknown key, or one that cannot take effect, is an error.
+start from the working folder. An unknown key, or one that cannot take effect, is an error. A file or a value may have
+16 MB, 1,000,000 values and 64 levels of nesting, counting all that its YAML aliases stand for.
 
 ```yaml
 recipe: bert

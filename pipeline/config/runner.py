@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from pipeline.config.section import Auto, Count, Seconds, Section, Text
+from pipeline.config.section import Auto, Count, Seconds, SiteSection, Text
+from pipeline.variables import VARIABLE
 
-# In an option's value, it stands for an environment variable, which is read as the job is submitted.
-VARIABLE = r"\$\{(\w+)\}"
-
+# Nothing that we store depends on these. They catch the plainest cases before a scheduler or a runner gets them.
 SECRET_NAME = r"secret(?!s?_?manager)|passw|token(?!i)|(?:access|account|api|private).?key|connection.?string"
 _NAMED_VALUE = r"""([\w.-]+)["']?\s*[=:]\s*["']?(?=([^\s"',]+))"""
 _LOGIN_IN_URL = r"(?:^|//)[^/@\s:]+:([^/@\s]+)@"
@@ -35,7 +34,7 @@ def _check_option(option: str) -> str:
     values = [value for name, value in re.findall(_NAMED_VALUE, option) if re.search(SECRET_NAME, name.lower())]
     if not all(re.match(VARIABLE, value) for value in values + re.findall(_LOGIN_IN_URL, option)):
         raise ValueError(
-            f"{option.partition('=')[0]} seems to hold a secret, which would be saved in config.yaml. "
+            f"{option.partition('=')[0]} seems to hold a secret, which the runner would show with the job. "
             "Put it into an environment variable, and write ${NAME} in its place, within single quotes."
         )
     return option
@@ -47,7 +46,7 @@ def _check_address(address: str) -> str:
     return address
 
 
-class PreprocessConfig(Section):
+class PreprocessConfig(SiteSection):
     runner: Literal["local", "dask", "dataflow", "flink", "spark"] = "local"
     """Where Beam runs: `local`, `dask`, `dataflow`, `flink` or `spark`."""
     workers: Count | Auto = "auto"
@@ -60,8 +59,8 @@ class PreprocessConfig(Section):
     image: Text | None = None
     """For Dataflow, Flink and Spark: a Beam SDK image that has Maskwright. Without one, workers are sent a wheel."""
     options: Annotated[list[Annotated[str, AfterValidator(_check_option)]], BeforeValidator(as_words)] = []  # noqa: RUF012
-    """Further Beam options for Dataflow, Flink and Spark, such as `--region=us-east1`. `${NAME}` stands for an
-    environment variable, which keeps a secret out of config.yaml."""
+    """Further Beam options for Dataflow, Flink and Spark, such as `--region=us-east1`. `${NAME}` stands for a
+    variable of the job's environment."""
 
     @model_validator(mode="after")
     def _refuse_what_would_be_ignored(self) -> Self:

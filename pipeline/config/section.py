@@ -1,9 +1,10 @@
 """What all sections of the config share. A field's docstring is its entry in the reference and in `recipes`."""
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializationInfo, model_serializer
 
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -40,3 +41,22 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         validate_default=True,
     )
+
+
+WITH_TEXT = {"with_text": True}
+
+
+class SiteSection(Section):
+    """A section that says where the work is done. Any text in it may hold a secret, whatever it is called.
+
+    As JSON, and so in every checkpoint, manifest and report, it has only its numbers and its fixed choices. A dump
+    with `context=WITH_TEXT` has all of it.
+    """
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _without_text(self, dump: Callable[[Any], dict[str, Any]], info: SerializationInfo) -> dict[str, Any]:
+        return {name: value for name, value in dump(self).items() if info.context == WITH_TEXT or self._is_plain(name)}
+
+    def _is_plain(self, name: str) -> bool:
+        is_choice = get_origin(type(self).model_fields[name].annotation) is Literal
+        return is_choice or isinstance(getattr(self, name), int | float | SiteSection)

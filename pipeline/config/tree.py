@@ -6,7 +6,7 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from pipeline.config.schema import Config
-from pipeline.config.section import Section
+from pipeline.config.section import WITH_TEXT, Section
 
 Settings = dict[str, Any]
 
@@ -14,7 +14,8 @@ Settings = dict[str, Any]
 SOURCE_KEYS = ("corpus", "data.valid", "curate.exclude")
 # Their names are the user's own. A later layer adds to them, and does not replace them.
 MAPPING_KEYS: tuple[str, ...] = ("launch.env", "launch.volumes", "launch.pod_patch", "launch.node_selector")
-MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector", "train.deepspeed")
+MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector", "launch.withheld")
+MAPPING_KEYS += ("train.deepspeed",)
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
@@ -40,7 +41,7 @@ def nest(settings: Settings) -> dict[str, Any]:
 
 
 def settings_of(config: Config) -> Settings:
-    return flatten(config.model_dump(mode="json"))
+    return flatten(config.model_dump(mode="json", context=WITH_TEXT))
 
 
 def sections_in(annotation: Any) -> list[type[Section]]:

@@ -6,10 +6,11 @@ import re
 import shutil
 
 from pipeline.config.kinds import SIDE_FILE_KEYS
-from pipeline.config.runner import VARIABLE, PreprocessConfig
+from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config
 from pipeline.config.tree import settings_of
 from pipeline.errors import InputError
+from pipeline.variables import names_in, not_set
 
 _EXTRA_MODULES = {"dask": "distributed", "dataflow": "google.cloud.dataflow"}
 _ADDRESS_EXAMPLES = {"dask": "tcp://HOST:8786", "flink": "HOST:8081", "spark": "spark://HOST:7077"}
@@ -33,6 +34,7 @@ def check_runner(config: Config) -> None:
     _check_address(settings)
     if settings.runner != "dask":
         _check_options(settings)
+        _check_variables(config)
         if uses_containers(settings):
             _check_places(config)
         _check_java(settings)
@@ -72,13 +74,17 @@ def _check_options(settings: PreprocessConfig) -> None:
     for name, remedy in _SET_ELSEWHERE.items():
         if settings.option(name) is not None:
             raise InputError(f"preprocess.options cannot hold --{name}. {remedy}")
-    for variable in re.findall(VARIABLE, " ".join(settings.options)):
-        if variable not in os.environ:
-            raise InputError(f"preprocess.options uses ${{{variable}}}, which is not set. Export it.")
     if settings.image and (not uses_containers(settings) or settings.option("environment_config")):
         raise InputError("preprocess.image has no effect, as preprocess.options sets the environment. Remove one.")
     if settings.runner == "dataflow" and not (settings.option("project") and settings.option("region")):
         raise InputError("Dataflow needs a project and a region. Add preprocess.options='--project=ID --region=NAME'.")
+
+
+def _check_variables(config: Config) -> None:
+    """A job on a cluster has an environment of its own, and says there what it lacks."""
+    for name in names_in(*config.preprocess.options):
+        if config.launch.backend in ("auto", "local") and name not in os.environ | config.launch.env:
+            raise InputError(not_set("preprocess.options", name))
 
 
 def _check_places(config: Config) -> None:

@@ -21,7 +21,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,9 @@ from typing import Any
 from apache_beam.internal import pickler
 
 from pipeline import events
+from pipeline.config.withheld import masked
 from pipeline.errors import DamagedError, Failure, InputError
+from pipeline.messages import without_secrets
 from pipeline.places import place
 from pipeline.storage import staged, write_text
 from preprocess.job import Job, Stage
@@ -54,6 +56,7 @@ class Mailbox:
         return place(self.folder) / name
 
     def post(self, job: Job, stages: Sequence[Stage]) -> None:
+        job = replace(job, config=masked(job.config))  # It lies in the run folder, and no task needs those values.
         self._seal("job", (job, pickler.dumps(list(stages))))  # Beam's pickler is slow, but takes lambdas.
 
     def check(self) -> None:
@@ -121,7 +124,10 @@ class Mailbox:
         except Exception:
             with suppress(Exception):  # The runner still has the exception itself.
                 (failure,) = (event for event in captured if event["kind"] == "failure")
-                write_text(self.path(f"{name}.failed"), json.dumps(failure | {"traceback": traceback.format_exc()}))
+                write_text(
+                    self.path(f"{name}.failed"),
+                    json.dumps(failure | {"traceback": without_secrets(traceback.format_exc())}),
+                )
             raise
         notices += [event["message"] for event in captured if event["kind"] == "notice"]
 

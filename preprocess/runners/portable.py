@@ -1,9 +1,6 @@
 """Dataflow, Flink and Spark: their options, and how the workers get our package."""
 
 import argparse
-import difflib
-import os
-import re
 import sys
 import tempfile
 import traceback
@@ -16,8 +13,11 @@ from apache_beam.options import pipeline_options
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline import events
-from pipeline.config.runner import VARIABLE, PreprocessConfig
+from pipeline.config.runner import PreprocessConfig
 from pipeline.errors import Failure, InputError
+from pipeline.messages import SHORTEST_SECRET, without_secrets
+from pipeline.suggestions import did_you_mean
+from pipeline.variables import expand, names_in
 from preprocess.graph import add_stages
 from preprocess.job import Job, Stage
 from preprocess.runners.checks import uses_containers
@@ -56,7 +56,7 @@ def run_portably(job: Job, stages: Sequence[Stage]) -> None:
 def new_pipeline(job: Job, folder: Path) -> beam.Pipeline:
     """`folder` holds what is staged, until the job is submitted."""
     settings = job.config.preprocess
-    given = [re.sub(VARIABLE, lambda found: os.environ[found[1]], option) for option in settings.options]
+    given = [expand(option, "preprocess.options") for option in settings.options]
     _check_options(given, settings)
     chosen = {"runner": _RUNNERS[settings.runner], "job_name": _job_name(job), **_cluster_options(job)}
     if not settings.image and uses_containers(settings):
@@ -115,8 +115,8 @@ def _check_options(given: list[str], settings: PreprocessConfig) -> None:
         raise InputError(f"preprocess.options: {_without_secrets(str(error), settings)}. Mend it.") from None
     for name in unknown:
         if settings.runner == "dataflow":
-            (nearest,) = difflib.get_close_matches(name, parser._option_string_actions, n=1, cutoff=0)
-            raise InputError(f"preprocess.options: Dataflow has no option {name}. Did you mean {nearest}?")
+            advice = did_you_mean(name, parser._option_string_actions) or "Remove it."
+            raise InputError(f"preprocess.options: Dataflow has no option {name}. {advice}")
         if any(name in _names(section) for section in _HEEDED_BY):
             raise InputError(f"preprocess.options: {name} is for another runner than {settings.runner}. Remove it.")
         events.notice(f"Beam's Python SDK has no option {name}. It takes effect only if the job server knows it.")
@@ -129,7 +129,8 @@ def _names(section: type) -> list[str]:
 
 
 def _without_secrets(text: str, settings: PreprocessConfig) -> str:
-    for variable in re.findall(VARIABLE, " ".join(settings.options)):
-        if value := os.environ[variable]:
-            text = text.replace(value, f"${{{variable}}}")
-    return text
+    """A runner quotes an option as it was given, or by its value alone."""
+    for name, _, value in (option.partition("=") for option in settings.options):
+        if len(value) >= SHORTEST_SECRET:
+            text = text.replace(value, f"<the value of {name}>")
+    return without_secrets(text, names_in(*settings.options))

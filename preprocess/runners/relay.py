@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -67,8 +66,8 @@ class _Relay:
                 try:
                     self._show_life()
                     self.catch_up()
-                except Exception:  # The storage may answer the next time, and the work goes on meanwhile.
-                    traceback.print_exc()
+                except Exception as error:  # The storage may answer the next time, and the work goes on meanwhile.
+                    events.print_traceback(error)
                 pause = min(max(shortest, 5 * (time.monotonic() - began)), 30)  # A long listing is made less often.
 
         self._show_life()

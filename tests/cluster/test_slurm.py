@@ -31,7 +31,9 @@ def test_a_preempted_run_ends_as_an_undisturbed_one(user, slurm, corpus, undistu
     script = user("submit", *words, "--dry-run")
     assert not run.exists()
     user("submit", *words)
-    assert (run / "logs/submitted.txt").read_text() in script
+    recorded = (run / "logs/submitted.txt").read_text().splitlines()
+    assert all(line in script for line in recorded if "<withheld>" not in line)
+    assert "FROM_SETUP=yes" in script and "FROM_SETUP=yes" not in "".join(recorded)
     jobs = user.status(run)["jobs"]
     assert [job["stage"] for job in jobs] == ["preprocess", "train"] and jobs[1]["state"] == "queued"
     assert "already submitted" in user("submit", *words, status=2)

@@ -10,6 +10,7 @@ import torch
 
 from pipeline.hardware import count_cores
 from pipeline.metrics import read_metrics
+from pipeline.run_folder import open_run
 from tests.support import maskwright, maskwright_here, settings, start, wait_until
 from tests.tasks import task_of
 from tests.training import oracle
@@ -135,8 +136,8 @@ def test_flops_give_a_larger_model_fewer_steps_and_jobs_run_in_the_background(co
     for one in (shallow, deep):  # The usual estimate leaves out attention, and counts some weights that cost nothing.
         assert one["flops"] == pytest.approx(6 * one["parameters"] * one["tokens"], rel=0.5)
     assert deep["steps"] < shallow["steps"] / 1.5
-    half = f"export MASKWRIGHT_CORES={max(1, count_cores() // 2)}\n"
-    assert [half in script.read_text() for script in tmp_path.rglob("submitted.txt")] == [True, True]
+    half = {"MASKWRIGHT_CORES": str(max(1, count_cores() // 2))}
+    assert [open_run(script.parents[1])[0].launch.env for script in tmp_path.rglob("submitted.txt")] == [half, half]
 
 
 def test_minutes_follow_a_trial_and_a_task_is_fine_tuned(corpus, tmp_path):

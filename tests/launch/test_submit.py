@@ -23,7 +23,7 @@ from launch.submit import submit
 from pipeline import journal
 from pipeline.config.load import load_config
 from pipeline.errors import Failure, InputError
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run_folder import open_run
 from tests.support import settings
 from training.devices import choose_layout
 from training.layout import Machine
@@ -63,7 +63,7 @@ def test_each_guides_config_is_bert_large_on_64_gpus(backend, tmp_path, monkeypa
         assert "rdma/ib" not in preprocess["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
         assert limits == {"memory": "524288Mi", "nvidia.com/gpu": 8, "rdma/ib": 1}
     else:
-        assert len(ssh_starters(config.launch, RunFolder.of(config))) == 8
+        assert len(ssh_starters(config, {})) == 8
     layout = choose_layout(config.in_phases[1], None, [Machine(gpus=8, precision="bf16")] * 8)
     assert (layout.processes, layout.micro_batch_size, layout.precision) == (64, 4, "bf16")
 

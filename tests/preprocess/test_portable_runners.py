@@ -156,7 +156,7 @@ def test_what_cannot_work_is_refused_before_any_work(monkeypatch, preprocess, ch
 @pytest.mark.parametrize(
     ("preprocess", "message"),
     [
-        (DATAFLOW | {"options": f"{GOOGLE} --max_workers=3"}, "Did you mean --max_num_workers"),
+        (DATAFLOW | {"options": f"{GOOGLE} --max_workers=3"}, "Did you mean `--max_num_workers`"),
         (DATAFLOW | {"options": f"{GOOGLE} --max_num_workers=many"}, "invalid int value"),
         (DATAFLOW | {"options": f"{GOOGLE} --max_num_workers=3", "workers": 4}, "cannot exceed max_num_workers"),
         (SPARK | {"options": "--flink_submit_uber_jar"}, "is for another runner"),

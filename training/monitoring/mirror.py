@@ -14,6 +14,7 @@ from pipeline.run_folder import open_run
 SECONDS_TO_FINISH = 20
 _SECONDS_BETWEEN_POLLS = 1
 _SECONDS_BETWEEN_ATTEMPTS = 60
+_HARMLESS_OF_SLURM = ("SLURM_JOB_ID", "SLURM_JOB_NAME", "SLURM_JOB_NODELIST", "SLURM_JOB_PARTITION")
 
 
 def mirror_job(root: str, job_is_over: threading.Event, tell: Callable[[str], object]) -> bool:
@@ -45,6 +46,9 @@ def mirror_job(root: str, job_is_over: threading.Event, tell: Callable[[str], ob
 def main(root: str) -> None:
     for number in STOP_SIGNALS:  # A scheduler signals every process, and the last rows are yet to come.
         signal.signal(number, lambda *_: None)
+    for name in list(os.environ):  # The client sends all of Slurm's, with its token and the values of `--export`.
+        if name.startswith("SLURM_") and name not in _HARMLESS_OF_SLURM:
+            del os.environ[name]
     job_is_over = threading.Event()
 
     def watch_launcher() -> None:

@@ -15,6 +15,7 @@ import wandb
 from pipeline import journal
 from pipeline.config.schema import Config, WandbConfig
 from pipeline.errors import DamagedError, InputError
+from pipeline.messages import without_secrets
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import Marker, digest
@@ -58,8 +59,7 @@ def _is_reachable(url: str) -> bool:
 
 
 def describe_error(error: Exception) -> str:
-    text = " ".join(str(error).split())[:300] or type(error).__name__
-    return text.replace(key, "…") if (key := os.environ.get("WANDB_API_KEY")) else text
+    return " ".join(without_secrets(str(error), ["WANDB_API_KEY"]).split())[:300] or type(error).__name__
 
 
 class _Written(Marker):
@@ -90,7 +90,7 @@ class Feed:
                 with suppress(Exception):  # A table goes by another way, whose failure must not hold up the rows.
                     self._log(entry, {"step": entry["step"], "samples": table})
             elif title := _ALERTS.get(entry["kind"]):
-                self._client.alert(title, entry["message"][:4000], "WARN", wait_duration=0)
+                self._client.alert(title, without_secrets(entry["message"])[:4000], "WARN", wait_duration=0)
                 self._log(entry, {})
             self.last_entry = entry
 

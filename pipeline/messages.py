@@ -1,0 +1,36 @@
+"""Making a message fit to be shown, logged or sent: it drives no terminal, and quotes no secret."""
+
+import os
+import re
+from collections.abc import Iterable
+
+# The names of the environment variables that a job's settings set or read, between spaces.
+PRIVATE_VARIABLE = "MASKWRIGHT_PRIVATE"
+
+# A password may hold a slash. An image's digest also follows an @.
+PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]{0,256}:\S{0,2048}@(?!sha256:)")
+_USER_IN_URL = re.compile(r"(?<=://)[^/\s:@]{1,2048}@(?!sha256:)")
+_QUERY_IN_URL = re.compile(r"(https?://[^\s?]{1,2048}\?)[^\s'\"`]*[^\s'\"`.,)]")
+SHORTEST_SECRET = 8  # Shorter values, such as `1` and `WARN`, are in any text by chance.
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
+
+
+def for_display(message: str) -> str:
+    """The message as anyone may see it: printable, and without the login or the signature of any URL."""
+    for login in (PASSWORD_IN_URL, _USER_IN_URL):
+        message = login.sub("…@", message)
+    return printable(_QUERY_IN_URL.sub(r"\1…", message))
+
+
+def without_secrets(text: str, variables: Iterable[str] = ()) -> str:
+    """Another program's words, with `${NAME}` for the value of each private variable, and of each of `variables`."""
+    private = os.environ.get(PRIVATE_VARIABLE, "").split()
+    names = {os.environ[name]: name for name in private if len(os.environ.get(name, "")) >= SHORTEST_SECRET}
+    names |= {os.environ[name]: name for name in variables if os.environ.get(name)}
+    for value in sorted(names, key=len, reverse=True):
+        text = text.replace(value, f"${{{names[value]}}}")
+    return for_display(text)
