@@ -8,7 +8,7 @@ from numba import njit
 from preprocess.curation.words import read_words, runs_of
 
 # Part of a shard's key: raise it with any change to what a signature is.
-SIGNATURE_VERSION = 1
+SIGNATURE_VERSION = 2
 RUN_LENGTH = 5
 # A byte of each of 256 minima. That estimates a similarity of 0.85 to within 0.02, and a band of 8 is one 64-bit key.
 HASHES, BANDS = 256, 32

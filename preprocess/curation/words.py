@@ -1,33 +1,64 @@
 """Text as hashes of its words and of their runs, whatever its case, spacing, punctuation and tokenizer."""
 
+import re
 import unicodedata
 from functools import cache
 
 import numpy as np
 from numba import njit
 
-SPACE, SYMBOL, LETTER, WORD_BY_ITSELF = range(4)
+# A combining mark is counted under the kind of the character that it is on.
+SPACE, SYMBOL, LETTER, UNSPACED_LETTER, INVISIBLE, _MARK = range(6)
 
 _TABLE_SIZE = 0x1FB00  # Beyond it lie ideographs, and a few tags and selectors.
-# Thai and Lao, Myanmar, Khmer, kana and Han. They have no spaces, so a character stands for a word.
-_UNSPACED = ((0x0E00, 0x0F00), (0x1000, 0x10A0), (0x1780, 0x1800), (0x3040, 0xA000), (0xF900, 0xFB00))
+# Thai and Lao, Myanmar, Khmer, kana and Han. They write no spaces, so ICU's dictionaries find their words.
+_UNSPACED = (
+    (0x0E00, 0x0EFF),
+    (0x1000, 0x109F),
+    (0x1780, 0x17FF),
+    (0x3040, 0x9FFF),
+    (0xF900, 0xFAFF),
+    (0xFF66, 0xFF9F),
+    (0x20000, 0x3FFFF),
+)
+# A run is bounded, as ICU's memory grows with it.
+_UNSPACED_RUN = re.compile(f"[{''.join(f'{chr(first)}-{chr(last)}' for first, last in _UNSPACED)}]{{1,10000}}")
+# These stand where other scripts have a space: the zero-width space, Tibetan's tshegs and Ethiopic's word space.
+_WORD_DIVIDERS = "\u200b\u0f0b\u0f0c\u1361"
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _kind_of(character: str) -> int:
+    if character.isspace() or character in _WORD_DIVIDERS:
+        return SPACE
+    if (category := unicodedata.category(character)) == "Cf":  # Such as the joiners of Persian and Indic spelling.
+        return INVISIBLE
+    return {"L": LETTER, "N": LETTER, "M": _MARK}.get(category[0], SYMBOL)
 
 
 @cache
 def _characters() -> tuple[np.ndarray, np.ndarray]:
     """By code point: its kind, and its small form."""
     characters = list(map(chr, range(_TABLE_SIZE)))
-    kinds = [SPACE if c.isspace() else LETTER if unicodedata.category(c)[0] in "LMN" else SYMBOL for c in characters]
-    table = np.array(kinds, np.uint8)
-    for start, end in _UNSPACED:
-        table[start:end][table[start:end] == LETTER] = WORD_BY_ITSELF
+    table = np.array(list(map(_kind_of, characters)), np.uint8)
+    for first, last in _UNSPACED:
+        part = table[first : last + 1]
+        part[part == LETTER] = UNSPACED_LETTER
     return table, np.array([ord(c.lower()[0]) for c in characters], np.uint32)
 
 
-def read_words(text: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """A hash for each word, and [4] counts of the characters by kind."""
-    return _read_words(np.frombuffer(text, np.uint8), *_characters())
+def read_words(text: bytes, by_dictionary: bool = True) -> tuple[np.ndarray, np.ndarray]:
+    """A hash for each word, and [5] counts of the characters by kind, which need none of the slow dictionaries."""
+    words, counts = _read_words(np.frombuffer(text, np.uint8), *_characters())
+    if by_dictionary and counts[UNSPACED_LETTER]:
+        words, _ = _read_words(np.frombuffer(_with_spaces(text.decode()).encode(), np.uint8), *_characters())
+    return words, counts
+
+
+def _with_spaces(text: str) -> str:
+    from icu4py.breakers import WordBreaker  # Its dictionaries take 30 MB, which other text need not load.
+
+    return _UNSPACED_RUN.sub(lambda run: f" {' '.join(WordBreaker(run[0], 'en'))} ", text)
 
 
 @njit(cache=True, nogil=True)
@@ -39,8 +70,8 @@ def mix(value: np.uint64) -> np.uint64:
 
 @njit(cache=True, nogil=True)
 def _read_words(text: np.ndarray, kinds: np.ndarray, small: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    words, counts = np.empty(len(text) // 2 + 1, np.uint64), np.zeros(4, np.int64)
-    count, place, word, in_word = 0, 0, np.uint64(0), False
+    words, counts = np.empty(len(text) // 2 + 1, np.uint64), np.zeros(_MARK, np.int64)
+    count, place, word, in_word, base = 0, 0, np.uint64(0), False, LETTER
     while place < len(text):
         code = np.int64(text[place])
         size = 1 if code < 0x80 else 2 if code < 0xE0 else 3 if code < 0xF0 else 4
@@ -49,14 +80,17 @@ def _read_words(text: np.ndarray, kinds: np.ndarray, small: np.ndarray) -> tuple
             for following in text[place + 1 : place + size]:
                 code = code << 6 | following & 0x3F
         place += size
-        kind = kinds[code] if code < len(kinds) else WORD_BY_ITSELF
+        kind = kinds[code] if code < len(kinds) else UNSPACED_LETTER if code < 0x40000 else INVISIBLE
+        if kind == _MARK:
+            kind = base
         counts[kind] += 1
-        if in_word and kind != LETTER:
+        if kind == INVISIBLE:
+            continue
+        base = LETTER if kind == SPACE else kind
+        if kind in (LETTER, UNSPACED_LETTER):
+            word, in_word = (word + np.uint64(small[code] if code < len(small) else code)) * _ODD, True
+        elif in_word:
             words[count], count, word, in_word = mix(word), count + 1, np.uint64(0), False
-        if kind == LETTER:
-            word, in_word = (word + np.uint64(small[code])) * _ODD, True
-        elif kind == WORD_BY_ITSELF:
-            words[count], count = mix(np.uint64(code)), count + 1
     if in_word:
         words[count], count = mix(word), count + 1
     return words[:count], counts

@@ -48,12 +48,10 @@ def edited(text, share, draw):
     )
 
 
-@given(
-    strategies.lists(strategies.sampled_from(["Ab", "ab", "é1", "Éé", " ", "\n", ",", "—", "中", "文"]), max_size=30)
-)
+@given(strategies.lists(strategies.sampled_from(["Ab", "ab", "é1", "Éé", " ", "\n", ",", "—", "中文 "]), max_size=30))
 def test_words_and_their_runs_are_equal_exactly_where_the_texts_are(parts):
     text = "".join(parts)
-    expected = re.findall(r"[中文]|[abé1]+", text.lower())
+    expected = re.findall(r"中文|[abé1]+", text.lower())
     words, counts = read_words(text.encode())
     pairs = list(pairwise(expected))
     for ours, theirs in ((words.tolist(), expected), (runs_of(words, 2).tolist(), pairs)):
