@@ -1,7 +1,7 @@
 """Cutting and corrupting each store shard into examples, ahead of training."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,16 +20,14 @@ from pipeline.shards.manifest import ExampleSet
 from pipeline.shards.store import Store
 from pipeline.storage import Marker, digest
 from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
-from preprocess.curation.dedup import Removed, removals
+from preprocess.curation.dedup import Removed
+from preprocess.curation.held_out import SplitShard, split_shards, valid_fraction
 from preprocess.entities import link_files
 from preprocess.job import Job, Stage
 from preprocess.stored import StoredShard, stored_groups
 from preprocess.units import unit_files
 
-_ALL_HASHES = 2**64
 _COUNTS_VERSION = 1  # Part of the counts' key: raise it with any change to what is counted.
-# Below this many documents, none is held out unless its hash says so.
-_FEWEST_TO_FORCE_A_SPLIT = 8
 
 
 class StoredExamples(Marker):
@@ -68,46 +66,50 @@ def _sampler(job: Job, dataset: Dataset) -> Sampler:
 
 def all_tasks(job: Job) -> list[ExampleTask]:
     """One for each store shard. Here the whole corpus is known, so the split and the passes are settled."""
-    config = job.config
-    sources = {source: index for index, source in enumerate(config.sources)}
-    shards = [(shard, sources[group.source]) for group, stored in stored_groups(job) for shard in stored.shards]
-    training = [shard for shard, source in shards if source < len(config.corpus)]
-    documents = sum(shard.file.rows[0] for shard in training)
-    if not documents:
-        dropped = sum((Counter(stored.dropped) for _, stored in stored_groups(job)), Counter())
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
-        raise InputError(f"The corpus has no text (dropped: {reasons}). Check its files, corpus.field and curate.*.")
-    if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.sentences for shard in training)):
-        raise InputError(problem)
-    copies = removals(job, len(shards))
-    passes, thresholds = count_passes(job, training), _thresholds(job, shards, copies)
+    config, shards = job.config, split_shards(job)
+    _check_training_text(job, shards)
+    passes = count_passes(job, [shard.stored for shard in shards if not shard.group.held_out])
     in_side_files = {"units", "expansion", *GRAPH_SETTINGS}
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     settings += [config.data.valid_fraction] * isinstance(config.objective, CooccurrenceObjective)
-    side_files, counted = unit_files(job), _count_markers(job, shards, copies, thresholds)
+    side_files, counted = unit_files(job), _count_markers(job, shards)
     tasks: list[ExampleTask] = []
-    served = config.objective.source_tasks(config)
-    for (shard, source), removed, links in zip(shards, copies, link_files(job, len(shards)), strict=True):
-        units, below = side_files.get(shard.file.content), thresholds[source]
-        files = shard.file, units, removed.file, *filter(None, [links])
-        counts, serves = counted[len(tasks)], served[source : source + 1]
+    served, sources = config.objective.source_tasks(config), {one: index for index, one in enumerate(config.sources)}
+    for shard, links, counts in zip(shards, link_files(job, len(shards)), counted, strict=True):
+        store, removed, below = shard.stored.file, shard.removed, shard.held_out_below
+        units, source = side_files.get(store.content), sources[shard.group.source]
+        files, serves = (store, units, removed.file, *filter(None, [links])), served[source : source + 1]
         key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts), *serves)
         marker = job.run.shards / "examples" / f"{key}.json"
-        tasks.append(ExampleTask(shard.file, units, removed, source, below, passes, marker, links, sum(serves), counts))
+        tasks.append(ExampleTask(store, units, removed, source, below, passes, marker, links, sum(serves), counts))
     return tasks
 
 
-def _count_markers(
-    job: Job, shards: list[tuple[StoredShard, int]], copies: list[Removed], thresholds: dict[int, int]
-) -> list[tuple[Path, ...]]:
+def _check_training_text(job: Job, shards: list[SplitShard]) -> None:
+    training = [shard for shard in shards if not shard.group.held_out]
+    if not training:
+        dropped = sum((Counter(stored.dropped) for _, stored in stored_groups(job)), Counter())
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
+        raise InputError(f"The corpus has no text (dropped: {reasons}). Check its files, corpus.field and curate.*.")
+    documents = sum(shard.stored.file.rows[0] for shard in training)
+    if not any(shard.kept for shard in training):
+        raise InputError(
+            f"The text of all {documents:,} training documents is also in the validation corpus, so nothing is left "
+            "to train on. Validate on other text."
+        )
+    if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.stored.sentences for shard in training)):
+        raise InputError(problem)
+
+
+def _count_markers(job: Job, shards: list[SplitShard]) -> list[tuple[Path, ...]]:
     """For each shard: that of the word counts, which all share, and then that of its cells."""
     objective, folder = job.config.objective, job.run.shards / "counts"
     if not isinstance(objective, CountedObjective):
         return [()] * len(shards)
     texts = [
-        [shard.file.content, removed.file and removed.file.content, thresholds[source]]
-        for (shard, source), removed in zip(shards, copies, strict=True)
+        [shard.stored.file.content, shard.removed.file and shard.removed.file.content, shard.held_out_below]
+        for shard in shards
     ]
     words = folder / f"{digest(FORMAT_VERSION, _COUNTS_VERSION, tokenizer_digest(job.run.tokenizer), texts)}.json"
     if not isinstance(objective, CooccurrenceObjective):
@@ -116,32 +118,15 @@ def _count_markers(
     return [(words, folder / f"{cells}-{index:04d}.json") for index in range(len(shards))]
 
 
-def _thresholds(job: Job, shards: list[tuple[StoredShard, int]], copies: list[Removed]) -> dict[int, int]:
-    """For each source, the hash below which a document is held out. Each is to have a validation loss."""
-    if isinstance(job.config.objective, CooccurrenceObjective):  # It holds out cells.
-        return {source: 0 for _, source in shards}
-    by_source = defaultdict(list)
-    for (shard, source), removed in zip(shards, copies, strict=True):
-        kept = shard.file.rows[0] - sum(removed.documents.values())
-        by_source[source].append((kept, removed.lowest_kept_hash or shard.lowest_hash))
-    thresholds = dict.fromkeys(by_source, int(job.config.data.valid_fraction * _ALL_HASHES))
-    for source, own in by_source.items():
-        if source >= len(job.config.corpus):
-            thresholds[source] = _ALL_HASHES
-        elif thresholds[source] and sum(kept for kept, _ in own) >= _FEWEST_TO_FORCE_A_SPLIT:
-            thresholds[source] = max(thresholds[source], min(lowest for _, lowest in own) + 1)
-    return thresholds
-
-
 def count_passes(job: Job, shards: list[StoredShard]) -> int:
     """As many as the phase that reads most needs."""
     config, data = job.config, job.config.data
     if data.passes != "auto":
         return data.passes
     tokens, sentences = sum(shard.tokens for shard in shards), sum(shard.sentences for shard in shards)
-    needed = []
+    needed, held_out = [], valid_fraction(job)
     for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True)):
-        examples = _sampler(job, Dataset("train", index)).fewest_examples(tokens, sentences) * (1 - data.valid_fraction)
+        examples = _sampler(job, Dataset("train", index)).fewest_examples(tokens, sentences) * (1 - held_out)
         needed.append(config.train.epochs or share * (config.train.steps or 0) * phase.train.batch_size / examples)
     return min(data.max_passes, max(1, math.ceil(max(needed))))
 

@@ -2,7 +2,10 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer
 from preprocess.chinese import ChineseSegmenter
 from preprocess.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
 from preprocess.curation.curator import REPAIRED
+from preprocess.curation.dropped_sample import DroppedSample
 from preprocess.curation.minhash import signatures_of
 from preprocess.encode import DocumentEncoder
 from preprocess.group_reader import GroupReader
@@ -60,7 +64,8 @@ def _tokenise(job: Job, group: Group) -> None:
     encoder = _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
     reader, curator, root = GroupReader(job, group), curator_of(job), job.run.shards
     dropped: Counter[str] = Counter()
-    documents = (document for piece in reader.pieces() for document in curator.curate(piece, dropped, group.held_out))
+    sample = DroppedSample()
+    documents = curator.curate(chain.from_iterable(reader.pieces()), dropped, group.held_out, sample)
     shards: list[StoredShard] = []
     by_piece: Counter[int] = Counter()
     for batch in runs_of(documents, job.config.data.shard_size):
@@ -73,14 +78,15 @@ def _tokenise(job: Job, group: Group) -> None:
             if curator.signs:
                 signatures = signatures_of([document.text for document in kept])
                 shard.signatures = ArrowFile.write(root, f"{name}-minhash.arrow", [{"signature": signatures}])
+            if group.held_out or group.source.parallel:
+                hashes = _hashes(text for document in kept for text in _variants(document.text, group))
+                shard.variants = ArrowFile.write(
+                    root, f"{name}-variants.arrow", [{"hashes": hashes.reshape(len(kept), -1)}]
+                )
             shards.append(shard)
             by_piece.update(document.piece for document in kept)
-    bad_records = None
     if reader.bad:
-        dropped[BAD_RECORD], name = reader.counts["bad"], f"store/{marker.stem}-bad.jsonl"
-        with staged(root / name) as temporary:
-            temporary.write_bytes(reader.bad)
-            bad_records = StoredFile.describe(temporary, name)
+        dropped[BAD_RECORD] = reader.counts["bad"]
     StoredGroup(
         shards=shards,
         repaired=dropped.pop(REPAIRED, 0),
@@ -89,8 +95,28 @@ def _tokenise(job: Job, group: Group) -> None:
         forms=reader.forms,
         records=reader.counts["records"],
         lines=reader.lines,
-        bad_records=bad_records,
+        bad_records=_write_listing(root, f"store/{marker.stem}-bad.jsonl", bytes(reader.bad)),
+        dropped_sample=_write_listing(root, f"store/{marker.stem}-dropped.jsonl", sample.as_jsonl()),
     ).save(marker)
+
+
+def _write_listing(root: Path, name: str, lines: bytes) -> StoredFile | None:
+    if not lines:
+        return None
+    with staged(root / name) as temporary:
+        temporary.write_bytes(lines)
+        return StoredFile.describe(temporary, name)
+
+
+def _variants(text: bytes, group: Group) -> list[bytes]:
+    """A translation pair the other way round. Other text bare, and as a whole file has it."""
+    if group.source.parallel:
+        return [b"\n".join(reversed(text.split(b"\n")))]
+    return [text.strip(), text.strip() + b"\n"]
+
+
+def _hashes(texts: Iterable[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
 
 
 def build_store(
@@ -118,7 +144,7 @@ def build_store(
     store = Store(
         id=Strings.of_bytes([document.id.encode() for document in kept]),
         bytes=np.array([len(document.text) for document in kept], np.uint32),
-        text_hash=np.frombuffer(b"".join(hashlib.sha256(document.text).digest()[:8] for document in kept), "<u8"),
+        text_hash=_hashes(document.text for document in kept),
         **columns,
     )
     return store, kept

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -21,6 +22,8 @@ from preprocess.unspaced import library_version
 
 _MARKERS_AT_ONCE = 16
 
+AnyMarker = TypeVar("AnyMarker", bound=Marker)
+
 
 class StoredShard(BaseModel):
     file: ArrowFile
@@ -31,16 +34,18 @@ class StoredShard(BaseModel):
     dialogues: int = 0
     supplied_units: int = 0  # tokens that continue a supplied entity or phrase
     signatures: ArrowFile | None = None  # for finding near-duplicates
+    variants: ArrowFile | None = None  # the hashes of other ways to write each text, for finding it in training
 
 
 class StoredGroup(Marker, Reading):
     shards: list[StoredShard]
     repaired: int = 0
+    dropped_sample: StoredFile | None = None  # a `DroppedSample`
     stored_by_piece: list[int]  # documents, whose rows follow one another through the shards
 
     def files(self) -> list[StoredFile]:
-        files = [file for shard in self.shards for file in (shard.file, shard.signatures)]
-        return [file for file in (*files, self.bad_records) if file]
+        files = [file for shard in self.shards for file in (shard.file, shard.signatures, shard.variants)]
+        return [file for file in (*files, self.bad_records, self.dropped_sample) if file]
 
 
 def curator_of(job: Job) -> Curator:
@@ -50,13 +55,13 @@ def curator_of(job: Job) -> Curator:
 def stored_groups(job: Job) -> list[tuple[Group, StoredGroup]]:
     """Once all are tokenised. Every later stage starts from this."""
     groups = all_groups(job)
-    return list(zip(groups, _load(marker_paths(job, groups)), strict=True))
+    return list(zip(groups, load_markers(StoredGroup, marker_paths(job, groups)), strict=True))
 
 
-def _load(markers: list[Path]) -> list[StoredGroup]:
+def load_markers(kind: type[AnyMarker], markers: list[Path]) -> list[AnyMarker]:
     """In object storage, each is a request to wait for."""
     with ThreadPoolExecutor(_MARKERS_AT_ONCE) as pool:
-        return list(pool.map(StoredGroup.load, markers))
+        return list(pool.map(kind.load, markers))
 
 
 def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
@@ -71,8 +76,8 @@ def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
     if segmenter := ChineseSegmenter.of(job.config.data):
         settings.append(segmenter.identity)
     folder = job.run.shards / "store"
-    is_exempt = bool(job.config.curate.exclude)  # A held-out group then keeps what a training one would drop.
-    return [folder / f"{digest(settings, group.identity, is_exempt and group.held_out)}.json" for group in groups]
+    # A held-out group has its variants, and keeps what `curate.exclude` would drop from a training one.
+    return [folder / f"{digest(settings, group.identity, group.held_out)}.json" for group in groups]
 
 
 def unfinished_groups(job: Job, groups: list[Group]) -> list[Group]:
@@ -80,7 +85,7 @@ def unfinished_groups(job: Job, groups: list[Group]) -> list[Group]:
     written = [marker for marker in markers if marker.name in present]
     finished = {
         marker.name
-        for marker, stored in zip(written, _load(written), strict=True)
+        for marker, stored in zip(written, load_markers(StoredGroup, written), strict=True)
         if all(file.is_among(present) for file in stored.files())
     }
     return [group for group, marker in zip(groups, markers, strict=True) if marker.name not in finished]

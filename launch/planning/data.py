@@ -96,7 +96,7 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
         for shard in stored.shards
         if not group.held_out
     ]
-    config = config.updated("data", passes=count_passes(Job(config, []), training))
+    config = config.updated("data", passes=count_passes(Job(config, job.groups), training))
     shards = [_scaled(shard, scales[config.sources[shard.source]], config) for shard in manifest.shards]
     sampled = sum(len(document.text) for sample in samples for document in sample.documents)
     scale = sum(sample.text for sample in samples) / sampled

@@ -68,10 +68,10 @@ class DataConfig(Section):
     dictionary: Text | None = None
     """A file of further Chinese words for the segmenter, one to a line."""
     valid_fraction: Share = 0.01
-    """Share of documents held out, by a hash of their text; 0 for none."""
+    """Share of documents held out, by a hash of their text; 0 for none. A validation corpus takes its place."""
     valid: Sources = Field(default_factory=list)
     """A validation corpus of its own, in place of `data.valid_fraction`. Written like `corpus`, with keys of its
-    own such as `data.valid.field`."""
+    own such as `data.valid.field`. Its copies in `corpus` are dropped."""
 
     @model_validator(mode="after")
     def _one_validation_set(self) -> Self:

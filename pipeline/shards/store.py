@@ -13,7 +13,9 @@ from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile, Strings
 from pipeline.shards.word_counts import WordCounts
 
-REMOVALS = ("duplicate", "near_duplicate")
+REMOVALS = ("duplicate", "near_duplicate", "in_validation")
+DUPLICATE, NEAR_DUPLICATE, IN_VALIDATION = 1, 2, 3  # as in `Store.removed`
+ALL_HASHES = 2**64  # The `held_out_below` of a validation corpus's shards.
 _FROM_SIDE_FILES = ("removed", "links", "word_counts", "cells", "cell_counts")
 
 

@@ -60,7 +60,7 @@ def blocks_of(job: Job) -> list[Block]:
 
 
 def _ranked_shards(job: Job) -> tuple[list[StoredShard], list[list[tuple[int, int]]]]:
-    """`data.valid` ranks first, so that its copies leave the training text. Then: source, file name, place in file."""
+    """A validation corpus ranks first, so that its copies leave training. Then: source, file name, place in file."""
     groups = stored_groups(job)
     sources = {source: index for index, source in enumerate(job.config.sources)}
     pieces = sorted(

@@ -13,19 +13,23 @@ import numpy as np
 
 from pipeline.config.curation import CurateConfig
 from pipeline.errors import InputError
+from preprocess.curation.dropped_sample import DroppedSample
 from preprocess.curation.minhash import RUN_LENGTH, SIGNATURE_VERSION
 from preprocess.curation.overlap import Excluded, describe_excluded
-from preprocess.curation.words import SPACE, SYMBOL, read_words, runs_of
+from preprocess.curation.words import INVISIBLE, SPACE, SYMBOL, read_words, runs_of
 from preprocess.readers.documents import Document
 from preprocess.readers.files import list_files
 from preprocess.readers.probe import probe_source
 
+# The reasons for dropping a document, in the order in which they are tried.
+FILTERS = ("too_short", "too_long", "symbols", "repetition", "overlap", "language")
 # Counted beside the reasons for dropping a document, but not one of them.
 REPAIRED = "repaired"
 # Part of a shard's key: raise it with any change to what is kept.
-_RULES_VERSION = 1
-_CONTROLS = re.compile("[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufeff]")
-_MAY_NEED_REPAIR = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f\x7f-\xff]")
+_RULES_VERSION = 2
+# A terminal's colour codes go whole. The controls that are whitespace stay, or their neighbours would join.
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*[mK]|[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ufeff]")
+_MAY_NEED_REPAIR = re.compile(rb"[\x00-\x08\x0e-\x1b\x7f-\xff]")
 _LANGUAGE_SAMPLE = 400  # characters, from each of three places
 
 
@@ -63,8 +67,10 @@ class Curator:
                 probe_source(source, list_files([source], "curate.exclude"))
             self._excluded.report()
 
-    def curate(self, documents: Iterable[Document], counts: Counter[str], held_out: bool) -> Iterator[Document]:
-        """Counts each document that it drops, by reason. `data.valid` may well be one of the excluded sets."""
+    def curate(
+        self, documents: Iterable[Document], counts: Counter[str], held_out: bool, sample: DroppedSample | None = None
+    ) -> Iterator[Document]:
+        """The documents that pass. It counts the others by reason. Held-out text may well be an excluded set."""
         for document in documents:
             if self._config.repair_unicode and not document.annotations:  # Repair would move their spans.
                 text = _repaired(document.text)
@@ -72,6 +78,8 @@ class Curator:
                 document = document._replace(text=text)
             if document.text.strip() and (reason := self._fault_of(document.text, held_out)):
                 counts[reason] += 1
+                if sample is not None:
+                    sample.add(reason, document.id, document.text.decode())
             else:
                 yield document
 
@@ -83,11 +91,13 @@ class Curator:
         config = self._config
         limits = config.min_chars, config.max_chars, config.max_repetition, config.max_symbols
         if limits != (None,) * len(limits) or config.exclude:
-            words, characters = read_words(text)
+            words, characters = read_words(
+                text, by_dictionary=config.max_repetition is not None or bool(config.exclude)
+            )
             length = int(characters.sum())
             if not (config.min_chars or 0) <= length <= (config.max_chars or length):
                 return "too_short" if length < (config.min_chars or 0) else "too_long"
-            visible = length - characters[SPACE]
+            visible = length - characters[SPACE] - characters[INVISIBLE]
             if config.max_symbols is not None and characters[SYMBOL] > config.max_symbols * visible:
                 return "symbols"
             if config.max_repetition is not None:

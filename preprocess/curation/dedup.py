@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from pipeline.config.schema import Config
 from pipeline.places import files_under
 from pipeline.shards.arrow_file import ArrowFile
-from pipeline.shards.store import REMOVALS, Store
+from pipeline.shards.store import ALL_HASHES, DUPLICATE, NEAR_DUPLICATE, REMOVALS, Store
 from pipeline.storage import Marker
 from pipeline.tokenizer.folder import current_tokenizer
 from preprocess.curation import minhash
@@ -26,7 +26,6 @@ from preprocess.shuffle import Partition, Shuffle, as_records
 _KEYS_IN_A_PARTITION = 500_000
 _SIGNATURES_IN_A_FILE = 200_000  # A much-copied document is sent to each of its copies.
 _USUAL_THRESHOLD = 0.8
-_EXACT, _NEAR = 1, 2  # as in `Store.removed`
 
 
 class Removed(BaseModel):
@@ -134,17 +133,18 @@ def _remove(job: Job, block: Block) -> None:
     if curate.dedup == "near":
         sent = _received(block, "signatures")
         similarity = minhash.similarity(sent["signature"], _signatures(job, block)[sent["copy"] - first])
-        reasons[sent["copy"][similarity >= (curate.near_threshold or _USUAL_THRESHOLD)] - first] = _NEAR
-    reasons[_received(block, "equal")["copy"] - first] = _EXACT
+        are_alike = similarity >= (curate.near_threshold or _USUAL_THRESHOLD)
+        reasons[sent["copy"][are_alike] - first] = NEAR_DUPLICATE
+    reasons[_received(block, "equal")["copy"] - first] = DUPLICATE
     by_shard = np.split(reasons, np.cumsum([shard.file.rows[0] for shard in block.shards])[:-1])
     shards = [
-        _write_side_file(job, shard.file, found, f"removed/{block.marker.stem}-{index:02d}.arrow")
+        write_side_file(job, shard.file, found, f"removed/{block.marker.stem}-{index:02d}.arrow")
         for index, (shard, found) in enumerate(zip(block.shards, by_shard, strict=True))
     ]
     RemovedFromBlock(shards=shards).save(block.marker)
 
 
-def _write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str) -> Removed:
+def write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str) -> Removed:
     if not reasons.any():
         return Removed()
     store = Store.open(job.run.shards, shard)
@@ -154,7 +154,7 @@ def _write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str)
         file=ArrowFile.write(job.run.shards, path, [{"removed": reasons}]),
         documents=Counter(REMOVALS[reason - 1] for reason in reasons[reasons > 0].tolist()),
         tokens=len(gone),
-        lowest_kept_hash=min(store.text_hash[reasons == 0].tolist(), default=2**64),
+        lowest_kept_hash=min(store.text_hash[reasons == 0].tolist(), default=ALL_HASHES),
         unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(gone == unknown_id)),
     )
 
