@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from pipeline.audit.balance import balance_figures
 from pipeline.audit.count_figures import count_figures, kept_figure
 from pipeline.audit.cut_figures import cut_figures
+from pipeline.audit.figures import Figure
 from pipeline.audit.integrity import REBUILD, audit
 from pipeline.audit.link_figures import link_figures
 from pipeline.audit.sample import Sample, sample_passes
@@ -17,7 +19,7 @@ from pipeline.errors import Failure
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.samplers.windows import WindowSampler
-from pipeline.shards.dataset import Dataset
+from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from training.checkpoints.folder import Checkpoint, saved_folders
 
@@ -32,38 +34,53 @@ def verify_run(root: str) -> dict[str, Any]:
         for file in manifest.files():
             file.read(run.shards)
         return manifest.statistics() | checkpoints | {"audit": [], "problems": []}
-    report = audit(manifest, run.shards, manifest.load_tokenizer(run).vocab_size) | checkpoints
-    report["audit"] = list(_figures(manifest, run))
-    return report | {"problems": list(_problems(report))}
+    report: dict[str, Any] = audit(manifest, run.shards, manifest.load_tokenizer(run).vocab_size) | checkpoints
+    entries = list(_figures(manifest, run))
+    problems = list(_problems(entries, report["overlap"]))
+    for dataset in _datasets(manifest):
+        for figure, fault in balance_figures(manifest, run.shards, dataset):
+            entries.append(_entry(dataset, figure))
+            if not figure.is_ok:
+                problems.append(f"In `{dataset}`, {fault}")
+    order = list(map(str, _datasets(manifest)))
+    return report | {"audit": sorted(entries, key=lambda entry: order.index(entry["dataset"])), "problems": problems}
+
+
+def _datasets(manifest: Manifest) -> list[Dataset]:
+    phases = range(len(manifest.config.phase_shares))
+    return [dataset for phase in phases for dataset in (Dataset("train", phase), Dataset("valid", phase))]
+
+
+def _entry(dataset: Dataset, figure: Figure) -> dict[str, Any]:
+    return {"dataset": str(dataset), **asdict(figure), "ok": figure.is_ok}
 
 
 def _figures(manifest: Manifest, run: RunFolder) -> Iterator[dict[str, Any]]:
     objective = manifest.config.objective
     if isinstance(objective, CountedObjective):
         for figure in count_figures(manifest, run.shards, manifest.load_tokenizer(run)):
-            yield {"dataset": "train", **asdict(figure), "ok": figure.is_ok}
-    for phase in () if isinstance(objective, CooccurrenceObjective) else range(len(manifest.config.phase_shares)):
-        for dataset in (Dataset("train", phase), Dataset("valid", phase)):
-            if passes := sample_passes(manifest, run.shards, dataset):
-                sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
-                figures = *target_figures(Sample.of(passes, sampler), sampler), *cut_figures(passes, sampler)
-                figures += (kept_figure(passes, sampler),) if isinstance(sampler, WindowSampler) else ()
-                for figure in (*figures, *link_figures(passes, sampler)):
-                    yield {"dataset": str(dataset), **asdict(figure), "ok": figure.is_ok}
+            yield _entry(TRAIN, figure)
+    if isinstance(objective, CooccurrenceObjective):
+        return
+    for dataset in _datasets(manifest):
+        if passes := sample_passes(manifest, run.shards, dataset):
+            sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
+            figures = *target_figures(Sample.of(passes, sampler), sampler), *cut_figures(passes, sampler)
+            figures += (kept_figure(passes, sampler),) if isinstance(sampler, WindowSampler) else ()
+            yield from (_entry(dataset, figure) for figure in (*figures, *link_figures(passes, sampler)))
 
 
-def _problems(report: dict[str, Any]) -> Iterator[str]:
-    if wrong := [figure for figure in report["audit"] if not figure["ok"]]:
+def _problems(entries: list[dict[str, Any]], overlap: dict[str, Any]) -> Iterator[str]:
+    if wrong := [figure for figure in entries if not figure["ok"]]:
         faults = (
             f"in `{one['dataset']}`, {one['name']} is {_number(one['measured'])} and not {_allowed(one)}"
             for one in wrong
         )
         yield f"The examples do not follow the recipe: {'; '.join(faults)}. {REBUILD}"
-    if leaked := report["overlap"]["documents"]:
+    if leaked := overlap["documents"]:
         yield (
             f"Training has the text of {leaked:,} of the validation documents, such as "
-            f"{', '.join(map(repr, report['overlap']['ids']))}, so valid_loss will be too low. Take them out of one "
-            "side, or set curate.dedup=exact, and preprocess with a new output."
+            f"{', '.join(map(repr, overlap['ids']))}, so valid_loss will be too low. {REBUILD}"
         )
 
 

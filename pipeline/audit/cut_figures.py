@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pipeline.audit.figures import Figure
+from pipeline.audit.figures import Figure, room_for_coins
 from pipeline.audit.sample import StoredPass
 from pipeline.audit.sentence_figures import sentence_figures
 from pipeline.audit.task_figures import task_figures
 from pipeline.config.objectives import (
+    KnowledgeObjective,
     PairedObjective,
     PairObjective,
     PermutationObjective,
+    UnifiedObjective,
     random_pair_label,
 )
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
+from pipeline.marks import PARAGRAPH
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.continual import ContinualSampler
@@ -34,7 +37,11 @@ def cut_figures(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figu
     if not isinstance(sampler.objective, PairedObjective | PermutationObjective):
         yield _reads(passes, sampler)
         return
-    yield from _balance(passes, sampler)
+    yield from _random_pairs(passes, sampler)
+    if isinstance(sampler.objective, KnowledgeObjective):
+        yield from _dialogues(passes)
+    if isinstance(sampler.objective, UnifiedObjective):
+        yield from _modes(passes, sampler.objective)
     if isinstance(sampler.objective, PairObjective):
         yield from _openings(passes, sampler)
     if isinstance(sampler.objective, PairedObjective):
@@ -47,32 +54,51 @@ def _reads(passes: Sequence[StoredPass], sampler: Sampler) -> Figure:
     read = sum(int(one.columns["ranges"].values[:, 2].sum()) for one in passes)
     stored = due = sum(int(one.store.tokens.lengths[one.documents].sum()) for one in passes)
     if isinstance(sampler.objective, TranslationObjective):
-        due -= sum(sampler.cut(one.store, one.documents, one.fresh_number, one.shard).cut_off for one in passes)
+        due = sum(_fitting_pairs(one, sampler.seq_len) for one in passes)
     expected = (1 + isinstance(sampler.objective, BidirectionalObjective)) * due / stored
     return Figure("reads_per_token", read / stored, expected, expected, expected, stored)
 
 
-def _balance(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
-    """A lone sentence cannot have a true partner, so the shares depend on the text, and are held to a fresh cut."""
-    fresh = [sampler.cut(one.store, one.documents, one.fresh_number, one.shard) for one in passes]
-    shares = {
-        "random_pairs": ("pair_label", random_pair_label(sampler.objective)),
-        "false_dialogues": ("dialogue_label", 0),
-        **{name: ("mode_label", mode) for mode, name in enumerate(_MODES)},
-    }
-    for name, (label, value) in shares.items():
-        if label not in fresh[0].labels:
-            continue
-        tallies = [
-            (
-                _tally(one, one.columns["ranges"], one.columns[label], value),
-                _tally(one, cuts.ranges, cuts.labels[label], value),
-            )
-            for one, cuts in zip(passes, fresh, strict=True)
-        ]
-        stored, again = map(np.hstack, zip(*tallies, strict=True))
-        if stored.any() and again.any():
-            yield Figure.of_twins(name, stored, again, most=1)
+def _fitting_pairs(stored: StoredPass, seq_len: int) -> int:
+    """The tokens of the documents that have two lines, and room for three special tokens."""
+    store = stored.store
+    lines = np.diff(np.flatnonzero(store.marks.values & PARAGRAPH).searchsorted(store.tokens.offsets))[stored.documents]
+    lengths = store.tokens.lengths[stored.documents]
+    return int(lengths[(lines > 1) & (lengths + 3 <= seq_len)].sum())
+
+
+def _random_pairs(passes: Sequence[StoredPass], sampler: Sampler) -> Iterator[Figure]:
+    """Their share depends on the text, so its close bounds come from a fresh cut. `balance.py` has a fixed one."""
+    random, tallies = random_pair_label(sampler.objective), []
+    for one in passes:
+        fresh = sampler.cut(one.store, one.documents, one.fresh_number, one.shard)
+        sides = (one.columns["ranges"], one.columns["pair_label"]), (fresh.ranges, fresh.labels["pair_label"])
+        tallies.append([_tally(one, ranges, labels, random) for ranges, labels in sides])
+    stored, again = map(np.hstack, zip(*tallies, strict=True))
+    if stored.any() and again.any():
+        yield Figure.of_twins("random_pairs", stored, again, most=1)
+
+
+def _dialogues(passes: Sequence[StoredPass]) -> Iterator[Figure]:
+    """A fair coin, wherever a second dialogue can lend a turn."""
+    false = count = 0
+    for one in passes:
+        ranges, labels = one.columns["ranges"], one.columns["dialogue_label"]
+        if len(np.unique(ranges.values[(labels != NO_LABEL).repeat(ranges.lengths), 0])) > 1:
+            false, count = false + int((labels == 0).sum()), count + int((labels != NO_LABEL).sum())
+    if count:
+        yield Figure.of_coins("false_dialogues", false, np.full(count, 0.5))
+
+
+def _modes(passes: Sequence[StoredPass], objective: UnifiedObjective) -> Iterator[Figure]:
+    """Each is drawn by its weight. A draw may be lost on a last sentence of one token, or for want of a partner."""
+    modes = np.concatenate([one.columns["mode_label"] for one in passes])
+    lasts = [np.diff(one.store.sentence_bounds)[one.store.first_sentences[one.documents + 1] - 1] for one in passes]
+    lost = np.count_nonzero(np.concatenate(lasts) == 1) + 2 * len(passes)
+    for mode, (name, weight) in enumerate(zip(_MODES, objective.mode_weights, strict=True)):
+        chance, drawn = weight / sum(objective.mode_weights), len(modes) + lost
+        room = room_for_coins(np.full(drawn, chance), np.ones(drawn, np.int64)) + (lost if weight else 0)
+        yield Figure.of_share(name, int((modes == mode).sum()), chance * len(modes), len(modes), room, room)
 
 
 def _openings(passes: Sequence[StoredPass], sampler: Sampler[PairObjective]) -> Iterator[Figure]:

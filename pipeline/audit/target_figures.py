@@ -6,13 +6,11 @@ import numpy as np
 
 from pipeline.audit.figures import Figure, room_for_coins
 from pipeline.audit.sample import Sample
+from pipeline.audit.span_figures import JOINING, span_figures, unit_starts
 from pipeline.config.objectives import FragmentObjective, PermutationObjective
-from pipeline.marks import IN_ENTITY, IN_PHRASE, WORD
+from pipeline.marks import WORD
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.masking import AT_RANDOM, NEAREST_WITH_SPECIALS, UP, MaskedSampler
-
-# For the maskings that take a unit whole: the mark that joins a word to the one before.
-_JOINING = {"word": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}
 
 
 def target_figures(sample: Sample, sampler: Sampler) -> Iterator[Figure]:
@@ -25,13 +23,13 @@ def target_figures(sample: Sample, sampler: Sampler) -> Iterator[Figure]:
         yield from _fragment(sample, sampler)
     elif isinstance(sampler.objective, PermutationObjective):
         yield from _permuted(sample, sampler)
-    yield from _spans(sample)
+    yield from span_figures(sample, sampler.objective)
 
 
 def _masked(sample: Sample, sampler: MaskedSampler) -> Iterator[Figure]:
     masking, is_target = sampler.objective.masking, sample.is_target
-    joining = _JOINING.get(masking)
-    starts = sample.is_text if joining is None else sample.is_text & (sample.marks & (WORD | joining) == WORD)
+    joining = JOINING.get(masking)
+    starts = unit_starts(sample, joining)
     units = np.cumsum(starts)[sample.is_text] - 1
     sizes, chosen = np.bincount(units), np.bincount(units, is_target[sample.is_text])
     if masking in ("basic", "phrase", "entity"):
@@ -103,16 +101,3 @@ def _fates(
     yield Figure.of_coins("replaced", len(shown) - masked - kept, 1 - mask_chance - keep_chance)
     yield Figure.of_coins("kept", kept, keep_chance)
     yield Figure.of_rule("unknown_ids", shown >= tokenizer.vocab_size)
-
-
-def _spans(sample: Sample) -> Iterator[Figure]:
-    """Drawn spans merge and are cut short, so their lengths have no formula, and are held to a fresh draw."""
-    sides = []
-    for is_target in (sample.is_target, sample.fresh_shown >= 0):
-        starts = sample.span_starts(is_target)
-        is_single = starts & ~np.roll(is_target & ~starts, -1)
-        sides.append(np.stack([sample.per_row(flags) for flags in (is_target, is_single, starts)]))
-    stored, fresh = sides
-    if stored.any() and fresh.any():
-        yield Figure.of_twins("span_length", stored[[0, 2]], fresh[[0, 2]])
-        yield Figure.of_twins("one_token_spans", stored[1:], fresh[1:], most=1)

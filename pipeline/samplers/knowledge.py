@@ -9,7 +9,7 @@ from numba import njit
 from pipeline.config.objectives import KnowledgeObjective
 from pipeline.draws import below, open_stream, uniform
 from pipeline.marks import RESPONSE, TURN
-from pipeline.ragged import Columns, Ragged, offsets_of
+from pipeline.ragged import Ragged, offsets_of
 from pipeline.samplers.base import Cuts
 from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.layout import as_arrays, new_ranges
@@ -46,13 +46,6 @@ class KnowledgeSampler(PairSampler[KnowledgeObjective]):
                 "dialogue_label": np.concatenate([np.full_like(is_true, NO_LABEL), is_real]),
             },
         )
-
-    def remark(self, passes: list[Columns]) -> str | None:
-        labels = np.concatenate([columns["pair_label"] for columns in passes])
-        pairs = labels[labels != NO_LABEL]
-        if len(pairs) < 100 or pairs.mean() > 0.4:
-            return None
-        return f"Only {pairs.mean():.0%} of the pairs are true, as many documents have one sentence. See corpus.layout."
 
 
 @njit(cache=True)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
+from preprocess.curation import held_out
 from tests.pipeline.sampling import MASK, random_marks, sampler_for, store_of
 from tests.support import PLAIN_VOCABULARY, jsonl, make_texts, prepare_here
 
@@ -237,7 +239,8 @@ def test_texts_on_both_sides_are_found_across_shards(tmp_path, monkeypatch, caps
     (tmp_path / "train.jsonl").write_bytes(jsonl(texts[:120], "train"))
     (tmp_path / "valid.jsonl").write_bytes(jsonl([texts[3], *texts[120:], texts[60], texts[119]], "valid"))
     paths = {"corpus": tmp_path / "train.jsonl", "data__valid": tmp_path / "valid.jsonl"}
-    root = prepare_here("gpt2", output=tmp_path / "run", data__valid_fraction=None, **paths)
+    with mock.patch.object(held_out, "_tasks", return_value=([], [])):  # As in shards that kept their copies.
+        root = prepare_here("gpt2", output=tmp_path / "run", data__valid_fraction=None, **paths)
     with pytest.raises(Failure, match="the text of 3 of the validation documents"):
         show_verification(root, as_json=True)
     report = json.loads(capsys.readouterr().out)

@@ -109,13 +109,9 @@ def test_fragments_favour_the_ends_and_split_80_10_10():
     assert (~is_text(true)).sum() == round(starts[-1] * len(examples))  # The closing token is predicted too.
 
 
-@pytest.mark.parametrize(
-    ("recipe_name", "remark"),
-    [("t-dmca", "0% of the examples end in a summary. A"), ("ernie", "of the pairs are true")],
-)
-def test_documents_too_short_for_a_method_are_remarked_on(recipe_name, remark, tmp_path, capsys):
+def test_documents_too_short_for_a_summary_are_remarked_on(tmp_path, capsys):
     lines = [re.sub(r"[.!?\n]", "", text)[:60].lower() for text in make_texts(300)]
     lines[::20] = [f"{line}. And more." for line in lines[::20]]
     (tmp_path / "lines.jsonl").write_bytes(jsonl(lines))
-    prepare_here(recipe_name, corpus=tmp_path / "lines.jsonl", output=tmp_path / "run", tokenizer__vocab_size=320)
-    assert remark in capsys.readouterr().err
+    prepare_here("t-dmca", corpus=tmp_path / "lines.jsonl", output=tmp_path / "run", tokenizer__vocab_size=320)
+    assert "0% of the examples end in a summary. A" in capsys.readouterr().err
