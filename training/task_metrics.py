@@ -36,8 +36,9 @@ def check_installed(task: Task) -> None:
 
 
 def score(task: Task, records: Sequence[Record], predictions: Sequence[Any]) -> Scores:
-    """From 0 to 1, but for BLEU and chrF (to 100), correlations and `mse`. An undefined figure is left out.
+    """From 0 to 1, but for BLEU and chrF (to 100), correlations and `mse`.
 
+    A figure is 0 where its library says so, as for a model that always gives one class. One that is NaN is left out.
     A prediction is the class, the number, the option's index, the candidates' scores, the words' tags, or the text.
     """
     if len(records) != len(predictions):
@@ -59,11 +60,9 @@ def _classify(task: Task, gold: list[str], predicted: list[str]) -> Scores:
     classes = task.labels or sorted({*gold, *predicted})
     f1 = macro = f1_score(gold, predicted, average="macro")
     if len(classes) == 2:
-        f1 = f1_score(gold, predicted, labels=classes[-1:], average=None, zero_division=math.nan)[0]
-    scores = {"accuracy": _accuracy(gold, predicted), "f1": f1, "macro_f1": macro}
-    if len(set(gold)) > 1 and len(set(predicted)) > 1:  # Otherwise scikit-learn says 0 for 0/0.
-        scores["matthews"] = matthews_corrcoef(gold, predicted)
-    return scores
+        f1 = f1_score(gold, predicted, labels=classes[-1:], average=None, zero_division=0)[0]
+    matthews = matthews_corrcoef(gold, predicted)
+    return {"accuracy": _accuracy(gold, predicted), "f1": f1, "macro_f1": macro, "matthews": matthews}
 
 
 def _regress(task: Task, gold: list[float], predicted: list[float]) -> Scores:
@@ -112,13 +111,12 @@ def _tag(task: Task, gold: list[Sequence[str]], predicted: list[Sequence[str]]) 
     check_installed(task)
     from seqeval.metrics.sequence_labeling import get_entities
 
-    # seqeval's own scores are these counts too, but say 0 where they are undefined.
     right, found = (
         set(get_entities([[_AS_IOBES.get(tag[0], tag[0]) + tag[1:] for tag in tags] for tags in side]))
         for side in (gold, predicted)
     )
     totals = {"precision": len(found), "recall": len(right), "f1": (len(found) + len(right)) / 2}
-    return scores | {name: len(right & found) / total for name, total in totals.items() if total}
+    return scores | {name: len(right & found) / total if total else 0 for name, total in totals.items()}
 
 
 def _answer_words(text: str, is_unspaced: bool) -> list[str]:

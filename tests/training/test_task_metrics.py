@@ -28,13 +28,26 @@ def test_regress_and_choice():
     assert scored("choice", [0, 3], [0, 1]) == {"accuracy": 0.5}
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("gold", "predicted"), [("ab", "aa"), ("aa", "aa"), ("aa", "ab")])
+def test_a_model_that_learned_nothing_scores_zero_as_in_the_libraries(gold, predicted):
+    from seqeval import metrics as seqeval
+    from sklearn import metrics as sklearn
+
+    gold, predicted = list(gold), list(predicted)
+    scores = scored("classify", gold, predicted, labels=["a", "b"])
+    assert scores["matthews"] == sklearn.matthews_corrcoef(gold, predicted) == 0
+    assert scores["f1"] == sklearn.f1_score(gold, predicted, pos_label="b") == 0
+    tags = [[[{"a": "O", "b": "B-x"}[label] for label in side]] for side in (gold, predicted)]
+    scores = scored("tag", *tags, labels=["O", "B-x"])
+    for name in ("precision", "recall", "f1"):
+        assert scores[name] == getattr(seqeval, f"{name}_score")(*tags) == 0
+
+
 def test_undefined_figures_are_left_out_in_silence(recwarn):
-    assert scored("classify", list("ab"), list("aa")).keys() == {"accuracy", "f1", "macro_f1"}
-    assert scored("classify", list("aa"), list("aa"), labels=["a", "b"]).keys() == {"accuracy", "macro_f1"}
     assert scored("regress", [1, 2], [1, 1]) == {"mse": 0.5}
     assert scored("regress", [1, 2], [1, math.nan]) == {}
     assert scored("rank", [(0, 0)], [(1, 2)]) == {}
-    assert scored("tag", [("B-x",)], [("O",)]) == {"accuracy": 0, "recall": 0, "f1": 0}
     assert scored("choice", [], []) == {}
     assert not recwarn
 
