@@ -10,6 +10,8 @@ from launch.arguments import layer_numbers, split_settings
 from launch.display import say
 from pipeline.config.tasks import Task
 from pipeline.errors import InputError
+from pipeline.tasks.classes import describe_classes
+from pipeline.tasks.held_out import all_questions, without_held_out
 from pipeline.tasks.records import Record
 from preprocess.task_files import read_task
 from training import transfer
@@ -57,7 +59,10 @@ def read_transfer(arguments: Sequence[str]) -> Transfer:
     if train:
         labels = task.labels or sorted({record.label for record in train})
         task = task.model_copy(update={"labels": labels, "pairs": len(train[0].texts) == 2})
-    return Transfer(protocol, task, train, _read(task.valid_file, task), layers, options.get("pool"))
+    valid = _read(task.valid_file, task)
+    if train:
+        train = _unseen(task, train, valid)
+    return Transfer(protocol, task, train, valid, layers, options.get("pool"))
 
 
 def score_transfer(trained: Trained, arguments: Sequence[str]) -> dict[str, float]:
@@ -72,6 +77,15 @@ def score_transfer(trained: Trained, arguments: Sequence[str]) -> dict[str, floa
     if scores["unknown_pairs"]:
         say(f"{scores['unknown_pairs']:,} of {len(records):,} pairs have an unknown word, and are left out.")
     return scores
+
+
+def _unseen(task: Task, train: list[Record], valid: list[Record]) -> list[Record]:
+    kept = without_held_out(task.task, train, all_questions(task.task, valid), task.train_file[0])
+    if len(kept) < len(train):
+        say(f"{len(train) - len(kept):,} records that are also in valid_file are left out of training.")
+    say(f"Training data has {describe_classes(task, kept)}.")
+    say(f"Validation data has {describe_classes(task, valid)}.")
+    return kept
 
 
 def _read(files: list[str], task: Task) -> list[Record]:

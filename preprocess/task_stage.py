@@ -1,6 +1,7 @@
 """A fine-tuning's data, in the same shards as pretraining's. Labelled sets are small, so it needs no Beam."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -16,19 +17,24 @@ from pipeline.shards.arrow_file import ArrowFile, content_hash
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import ExampleSet, Manifest, Shard, TaskFile
 from pipeline.storage import digest
+from pipeline.tasks.classes import count_labels, describe_classes
 from pipeline.tasks.examples import TaskExamples
+from pipeline.tasks.held_out import Question, all_questions, without_held_out
 from pipeline.tasks.records import Record
 from pipeline.tokenizer.folder import load_tokenizer, tokenizer_digest
 from preprocess.task_files import read_task
 
 _NOTABLE_UNKNOWN = 0.03
+_IN_VALIDATION, _IRRELEVANT = "in_validation", "nothing_relevant"
+_LEFT_OUT = {_IN_VALIDATION: "records that are also in valid_file", _IRRELEVANT: "queries with no relevant candidate"}
 
 
 def settle_tasks(config: Config) -> Config:
     """Reads every file, so that a mistake shows at once, and fills in what the training files decide."""
     tasks = [_settled(config, task) for task in config.tasks]
-    for task in (task for task in tasks if task.valid_file):
-        _records(task, task.valid_file)
+    held_out = _held_out(tasks)
+    for task in tasks:
+        _training_records(task, held_out)
     if config.finetune.answer_steps and not any(task.task == "classify" and task.pairs for task in tasks):
         events.notice("No task classifies pairs, so finetune.answer_steps has nothing to do.")
     return config.model_copy(update={"tasks": tasks})
@@ -37,7 +43,7 @@ def settle_tasks(config: Config) -> Config:
 def _settled(config: Config, task: Task) -> Task:
     records, found = _records(task, task.train_file), dict[str, object]()
     if task.task in ("classify", "tag") and not task.labels:
-        seen = {label for record in records for label in (record.label if task.task == "tag" else [record.label])}
+        seen = count_labels(task, records).keys()
         if len(seen) < 2:
             raise InputError(f"Every label in {task.train_file[0]} is `{min(seen)}`. Check columns.label.")
         if task.task == "classify" and len(seen) > max(20, len(records) // 2):
@@ -76,9 +82,7 @@ def _records(task: Task, files: Sequence[str]) -> list[Record]:
     settled = {"pairs": "auto", "both_orders": "auto", "unanswerable": "auto", "labels": []}
     unsettled = task.model_copy(update=settled).model_dump_json()
     records = _read(unsettled, tuple(files), tuple(_describe(file)[1] for file in files))
-    is_foreign = task.labels and {
-        label for one in records for label in (one.label if task.task == "tag" else [one.label])
-    } - {*task.labels}
+    is_foreign = task.labels and count_labels(task, records).keys() - {*task.labels}
     if is_foreign or task.pairs not in ("auto", len(records[0].texts) > 1):
         return read_task(files, task).records  # It says where.
     return records
@@ -100,9 +104,20 @@ def _describe(file: str) -> tuple[int, str]:
     return len(content), hashlib.sha256(content).hexdigest()
 
 
+def _held_out(tasks: Sequence[Task]) -> set[Question]:
+    """Of all the tasks, as they train one model."""
+    validated = (task for task in tasks if task.valid_file)
+    return set().union(*(all_questions(task.task, _records(task, task.valid_file)) for task in validated))
+
+
+def _training_records(task: Task, held_out: set[Question]) -> list[Record]:
+    return without_held_out(task.task, _records(task, task.train_file), held_out, task.train_file[0])
+
+
 def training_texts(config: Config) -> Iterator[bytes]:
+    held_out = _held_out(config.tasks)
     for task in config.tasks:
-        for record in _records(task, task.train_file):
+        for record in _training_records(task, held_out):
             yield from (text.encode(errors="replace") for text in (*record.texts, *record.options))
 
 
@@ -130,8 +145,10 @@ def with_moved_files(manifest: Manifest, config: Config, last_start: Config) -> 
 
 def prepare_tasks(config: Config) -> None:
     """`config` is settled. With a manifest already in place, this rebuilds its shards."""
-    run, shards, files, dropped, unknown = RunFolder.of(config), [], [], 0, 0
-    tokenizer = load_tokenizer(run.tokenizer)
+    run, shards, files, dropped, unknown = RunFolder.of(config), [], [], Counter[str](), 0
+    tokenizer, held_out = load_tokenizer(run.tokenizer), _held_out(config.tasks)
+    if run.manifest.is_file() and _IN_VALIDATION not in Manifest.of(run).dropped:
+        held_out = set()  # Its shards are rebuilt as they were.
     for index, (name, task) in enumerate(zip(config.task_names, config.tasks, strict=True)):
         for split, paths in filter(lambda both: both[1], (("train", task.train_file), ("valid", task.valid_file))):
             records = _records(task, paths)
@@ -139,17 +156,21 @@ def prepare_tasks(config: Config) -> None:
                 size, sha256 = _describe(path)
                 where = {"task": name, "split": split, "path": path.rpartition("/")[2]}
                 files.append(TaskFile(**where, size=size, sha256=sha256, records=len(records)))
-            usable = [record for record in records if task.task != "rank" or max(record.label) > 0]
+            unseen = _training_records(task, held_out) if split == "train" else records
+            usable = [record for record in unseen if task.task != "rank" or max(record.label) > 0]
             if not usable:
                 raise InputError(f"No query in {paths[0]} has a relevant candidate. Check columns.label.")
             examples = TaskExamples(config, index, usable, tokenizer)
-            dropped += len(records) - len(usable)
+            left_out = Counter({_IN_VALIDATION: len(records) - len(unseen), _IRRELEVANT: len(unseen) - len(usable)})
+            dropped += left_out
             unknown += int((examples.texts.store.tokens.values == tokenizer.specials.unk).sum())
             shards.append(_write(run, examples, split, index, len(config.phase_shares)))
             title = (
                 ("Training" if split == "train" else "Validation") + " data" + f" of {name}" * bool(config.tasks[1:])
             )
-            _report(title, examples, len(records) - len(usable), config)
+            _report(title, examples, left_out, config)
+            if task.labels:
+                events.notice(f"{title} has {describe_classes(task, usable)}.")
     parts = [next(iter(shard.examples.values())) for shard in shards]
     manifest = Manifest(
         config=config,
@@ -159,7 +180,7 @@ def prepare_tasks(config: Config) -> None:
         documents=sum(part.documents for part in parts),
         tokens=sum(part.tokens for part in parts),
         unknown_tokens=unknown,
-        dropped={"nothing_relevant": dropped} if dropped else {},
+        dropped=dropped,
         task_files=files,
     )
     if unknown > _NOTABLE_UNKNOWN * manifest.tokens:
@@ -188,10 +209,9 @@ def _write(run: RunFolder, examples: TaskExamples, split: str, source: int, phas
     return Shard(store=written("store", store.columns), held_out_below=held_out_below, examples=datasets, source=source)
 
 
-def _report(title: str, examples: TaskExamples, dropped: int, config: Config) -> None:
+def _report(title: str, examples: TaskExamples, left_out: Counter[str], config: Config) -> None:
     notes = [f"{len(examples.drafts):,} examples"]
-    notes += [f"{examples.shortened:,} records are cut to data.seq_len={config.data.seq_len}"] * bool(
-        examples.shortened
-    )
-    notes += [f"{dropped:,} queries with no relevant candidate are left out"] * bool(dropped)
+    if examples.shortened:
+        notes.append(f"{examples.shortened:,} records are cut to data.seq_len={config.data.seq_len}")
+    notes += [f"{count:,} {_LEFT_OUT[reason]} are left out" for reason, count in left_out.items() if count]
     events.notice(f"{title}: {'; '.join(notes)}.")

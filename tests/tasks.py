@@ -61,7 +61,7 @@ def rows_of(kind, count, seed=0):
     return [makers["choice" if kind == "rank" else kind](number) for number in range(count)]
 
 
-def task_of(kind, folder, count=4, valid_seed=0):
+def task_of(kind, folder, count=4, valid_seed=1):
     """Its settings, with files in `folder`."""
     files = {}
     for key, seed in (("train_file", 0), ("valid_file", valid_seed)):

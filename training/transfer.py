@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.config.tasks import Task
 from pipeline.errors import Failure, InputError
+from pipeline.tasks.held_out import Question, questions_of
 from pipeline.tasks.records import Record
 from training import task_metrics
 from training.embedding import Embedder
@@ -23,7 +24,7 @@ def classify(embedder: Embedder, task: Task, train: Sequence[Record], valid: Seq
     from sklearn.preprocessing import StandardScaler
 
     labels = np.array([record.label for record in train])
-    held_out = _held_out(labels)
+    held_out = _held_out(train)
     if len(set(labels)) < 2 or not held_out.any():
         raise InputError(f"train_file needs two classes, and {_HELD_OUT} records of one of them. Give a larger file.")
     scaler = StandardScaler(copy=False)
@@ -74,13 +75,17 @@ def _features(embedder: Embedder, records: Sequence[Record]) -> np.ndarray:
     return np.hstack([u, *(part for v in others for part in (v, np.abs(u - v), u * v))])
 
 
-def _held_out(labels: np.ndarray) -> np.ndarray:
-    """[N] booleans. Every class keeps its share, and at least one record to learn from."""
+def _held_out(records: Sequence[Record]) -> np.ndarray:
+    """[N] booleans. Every class keeps its share, and a record to learn from. Copies go the way of their first."""
+    firsts: dict[Question, int] = {}
+    originals = [firsts.setdefault(questions_of("classify", record)[0], row) for row, record in enumerate(records)]
+    labels, chosen = np.array([record.label for record in records]), np.zeros(len(records), bool)
     # The legacy generator, whose stream NumPy has frozen.
-    order, chosen = np.random.RandomState(0).permutation(len(labels)), np.zeros(len(labels), bool)
+    order = np.random.RandomState(0).permutation(list(firsts.values()))
     for label in set(labels):
         chosen[order[labels[order] == label][_HELD_OUT - 1 :: _HELD_OUT]] = True
-    return chosen
+    chosen = chosen[originals]
+    return chosen & np.isin(labels, labels[~chosen])
 
 
 def _best_c(x_NF: np.ndarray, labels: np.ndarray, held_out: np.ndarray) -> float:

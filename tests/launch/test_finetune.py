@@ -152,7 +152,7 @@ def test_zero_shot_scores_are_likelihoods(prepared, tmp_path):
             sums.append(-theirs(ids, labels=labels).loss * len(ending))
         return torch.stack(sums).softmax(0).tolist()
 
-    file = task_of("choice", tmp_path, count=9)["valid_file"]
+    file = task_of("choice", tmp_path, count=9)["train_file"]
     wanted = [probabilities(row["prompt"], row["options"]) for row in rows_of("choice", 9)]
     lines = json_lines(maskwright_here("predict", model, file, "task=choice"))
     assert [line["probabilities"] for line in lines] == [pytest.approx(one, abs=1e-4) for one in wanted]

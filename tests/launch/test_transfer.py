@@ -96,7 +96,8 @@ def test_labels_that_are_noise_get_a_strong_penalty(bag, tmp_path):
     draw = random.Random(2)
     rows = [(sentence(draw), sentence(draw), draw.choice("ab")) for _ in range(200)] + [("bapa", "bari", "rare")]
     file = table(tmp_path / "a.tsv", rows, "s1\ts2\tlabel\n")
-    assert score_transfer(bag, ["task=classify", f"train_file={file}", f"valid_file={file}"])["penalty"] >= 100
+    valid = table(tmp_path / "b.tsv", [("dopa", "dori", "a"), ("kipa", "kiri", "b")], "s1\ts2\tlabel\n")
+    assert score_transfer(bag, ["task=classify", f"train_file={file}", f"valid_file={valid}"])["penalty"] >= 100
 
 
 def test_sentence_similarity_is_scipys(tmp_path):
@@ -153,7 +154,8 @@ def test_a_text_encoder_gives_its_own_vector(bag, tmp_path):
     [
         ("train_file=one valid_file=one", "Set task=classify"),
         ("task=classify train_file=one", "needs valid_file"),
-        ("task=classify train_file=one valid_file=one", "5 records of one"),
+        ("task=classify train_file=one valid_file=one", "Every record of one is also in valid_file"),
+        ("task=classify train_file=one valid_file=other", "5 records of one"),
         ("task=classify train_file=one valid_file=two", "two texts"),
         ("task=classify train_file=one valid_file=new", "line 2"),
         ("task=similarity valid_file=one", "has one text"),
@@ -167,6 +169,7 @@ def test_a_text_encoder_gives_its_own_vector(bag, tmp_path):
 def test_mistakes_are_refused(bag, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     table(tmp_path / "one", [("bapa", 0), ("bari", 1)], "text\tlabel\n")
+    table(tmp_path / "other", [("dopa", 0), ("dori", 1)], "text\tlabel\n")
     table(tmp_path / "new", [("bapa", 2)], "text\tlabel\n")
     table(tmp_path / "two", [("bapa", "zebra", 0), ("yak", "bari", 1)], "s1\ts2\tlabel\n")
     with pytest.raises(InputError, match=message):

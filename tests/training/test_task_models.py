@@ -23,7 +23,7 @@ ONE_OF_EACH_CLASS = ["bert", "ernie", "ernie2", "roberta", "modernbert", "gpt", 
 
 def answers(trained, index):
     task = trained.config.tasks[index]
-    records = read_task(task.valid_file, task).records
+    records = read_task(task.train_file, task).records
     return task, records, list(predict(trained, index, records))
 
 
