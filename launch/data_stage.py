@@ -78,7 +78,7 @@ def _summarise(manifest: Manifest) -> None:
     elif unknown > _NOTABLE_UNKNOWN:
         say("The tokenizer does not know much of this text. Train one on it, or choose another tokenizer.pretrained.")
     held_out, asked = valid["tokens"] / manifest.tokens, config.data.valid_fraction
-    if asked and held_out > asked + _NOTABLE_SHARE:
+    if asked and not manifest.has_validation_corpus and held_out > asked + _NOTABLE_SHARE:
         say(f"The held-out documents have {held_out:.0%} of the tokens. Are they too large? Check corpus.layout.")
     for phase in range(len(config.phase_shares)):
         train = manifest.totals(Dataset("train", phase))

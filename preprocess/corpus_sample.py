@@ -47,8 +47,8 @@ class SourceSample:
 
 
 def draw_samples(groups: list[Group], size: int) -> list[SourceSample]:
-    """One for each source, of about `size` bytes of text in all."""
-    sources = [list(own) for _, own in groupby(groups, lambda group: group.source)]
+    """One for each source and side, of about `size` bytes of text in all."""
+    sources = [list(own) for _, own in groupby(groups, lambda group: (group.source, group.held_out))]
     total = sum(group.size for group in groups)
     shares = [max(sum(group.size for group in own) / total, 0.25 / len(sources)) for own in sources]
     return [_draw(own, share, size) for own, share in zip(sources, shares, strict=True)]

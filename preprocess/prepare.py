@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from pipeline import events
+from pipeline.audit.balance import refuse_unbalanced_labels
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
@@ -22,6 +23,8 @@ from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenize
 from preprocess.counting_stages import counting_stages
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
+from preprocess.curation.held_out import held_out_stages
+from preprocess.curation.report import report_dropped
 from preprocess.entities import link_stages, report_graph, table_stages
 from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
 from preprocess.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
@@ -55,7 +58,7 @@ def prepare(config: Config, runner: Runner = run_beam) -> None:
 def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
     config, run = job.config, job.run
     stages = [*table_stages(config), *READING_STAGES, *_provide_tokenizer(config, corpus), *vector_stages(config)]
-    stages += [TOKENISE, *dedup_stages(config), *unit_stages(config), *link_stages(config)]
+    stages += [TOKENISE, *dedup_stages(config), *held_out_stages(job), *unit_stages(config), *link_stages(config)]
     stages += [*counting_stages(config), WRITE_EXAMPLES]
     # A large file may yet be divided.
     workers, tasks = (
@@ -140,7 +143,10 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         **report_graph(job),
     )
     report_units(job)
+    report_dropped(job)
     _check_examples(manifest)
+    if not job.run.has_checkpoints():  # A run that has begun goes on with the examples that it had.
+        refuse_unbalanced_labels(manifest, job.run.shards)
     _report_remark(manifest, job.run)
     return manifest
 
@@ -155,12 +161,12 @@ def _check_examples(manifest: Manifest) -> None:
         raise InputError(f"The corpus gives no training examples. {remedy}.")
     manifest.check_weights()
     if not all(manifest.totals(Dataset("valid", phase))["examples"] for phase in phases):
-        if data.valid:
+        if data.valid or manifest.has_validation_corpus:
             remedy = "lower objective.min_links" if manifest.entities else "add text to them"
-            raise InputError(f"data.valid gives no examples. Check its files, or {remedy}.")
+            raise InputError(f"The validation corpus gives no examples. Check its files, or {remedy}.")
         if data.valid_fraction:
             events.notice("The corpus is too small to hold out validation examples, so there will be no valid_loss.")
-    elif data.valid_fraction and manifest.config.source_weights:
+    elif data.valid_fraction and manifest.config.source_weights and not manifest.has_validation_corpus:
         for index, name in enumerate(manifest.config.source_names):
             if not manifest.totals(Dataset("valid"), index)["examples"]:
                 events.notice(f"Source {name} is too small to hold out validation examples.")

@@ -1,6 +1,7 @@
 """A pretrained member on a task: fine-tuned as a run of its own, or probed in this process."""
 
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -11,7 +12,10 @@ from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
+from pipeline.places import place
 from pipeline.storage import digest, write_text
+from preprocess.groups import Corpus
+from preprocess.readers.files import real_name
 from training.trained import Scores, load_trained
 
 _SCORES, _PROBE = "scores.json", "probe.json"
@@ -53,6 +57,15 @@ def scores_in(task: Downstream, folder: Path) -> dict[str, float]:
     return (_Probed.load(folder / _PROBE) if task.is_probe else Scores.load(folder / _SCORES)).metrics
 
 
+def _refuse_pretraining_on(valid_files: list[str], pretraining: Config) -> None:
+    trained = set[str]()
+    with suppress(InputError):  # A comparison goes on without its raw corpus.
+        trained = {file.real for file in Corpus.of(pretraining).train}
+    for file in valid_files:
+        if real_name(place(file)) in trained:
+            raise InputError(f"{file} is in the corpus too, so it would be pretrained on. Leave it out of `corpus`.")
+
+
 def check_tasks(comparison: Comparison) -> None:
     """Before any pretraining is paid for: the files can be read, and each member can learn each task."""
     _asked.cache_clear()
@@ -61,6 +74,7 @@ def check_tasks(comparison: Comparison) -> None:
             try:
                 if task.is_probe:
                     _asked(*task.arguments)
+                    _refuse_pretraining_on(read_transfer(task.arguments).task.valid_file, member.config())
                     continue
                 with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
                     model = member.config(f"output={folder}")
@@ -68,6 +82,7 @@ def check_tasks(comparison: Comparison) -> None:
                     config = finetuning(model, task, Path(folder, "task"))
                     if member is comparison.members[0]:
                         check_inputs(config, ["preprocess"])
+                        _refuse_pretraining_on(config.tasks[0].valid_file, model)
             except InputError as error:
                 hint = " In a comparison, give the task probe=true." * ("maskwright evaluate" in str(error))
                 raise InputError(f"Task {task.name}, for {member.name}: {error}{hint}") from None

@@ -14,6 +14,7 @@ from pipeline.errors import InputError
 from pipeline.places import files_under, remove
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import ExampleSet, Manifest, Shard
+from pipeline.shards.store import ALL_HASHES
 from preprocess.corpus_sample import SourceSample, draw_samples, prepare_samples
 from preprocess.entities import with_pinned_graph
 from preprocess.example_stage import count_passes
@@ -89,15 +90,20 @@ def _as_it_is(config: Config) -> Data:
 
 def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: dict[str, int]) -> Data:
     run, manifest = job.run, Manifest.of(job.run)
-    scales = {sample.groups[0].source: sample.scale for sample in samples}
+    scales = {(sample.groups[0].source, sample.groups[0].held_out): sample.scale for sample in samples}
     training = [
-        shard.model_copy(update={key: getattr(shard, key) * scales[group.source] for key in ("tokens", "sentences")})
+        shard.model_copy(
+            update={key: getattr(shard, key) * scales[group.source, False] for key in ("tokens", "sentences")}
+        )
         for group, stored in stored_groups(job)
         for shard in stored.shards
         if not group.held_out
     ]
     config = config.updated("data", passes=count_passes(Job(config, job.groups), training))
-    shards = [_scaled(shard, scales[config.sources[shard.source]], config) for shard in manifest.shards]
+    shards = [
+        _scaled(shard, scales[config.sources[shard.source], shard.held_out_below == ALL_HASHES], config)
+        for shard in manifest.shards
+    ]
     sampled = sum(len(document.text) for sample in samples for document in sample.documents)
     scale = sum(sample.text for sample in samples) / sampled
     tokens = sum(part.tokens for shard in shards for name, part in shard.examples.items() if name in ("train", "valid"))

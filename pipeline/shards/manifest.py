@@ -14,7 +14,7 @@ from pipeline.places import files_under
 from pipeline.run_folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
-from pipeline.shards.store import Store
+from pipeline.shards.store import ALL_HASHES, Store
 from pipeline.storage import Marker, StoredFile, digest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
@@ -95,6 +95,11 @@ class Manifest(Marker):
             totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
             totals.update({"subsampled": part.subsampled[0]} if part.subsampled else {})
         return totals
+
+    @property
+    def has_validation_corpus(self) -> bool:
+        """Whether whole files are held out, in place of `data.valid_fraction`."""
+        return any(shard.held_out_below == ALL_HASHES for shard in self.shards)
 
     def check_weights(self) -> None:
         datasets = [Dataset("train", phase) for phase in range(len(self.config.phase_shares))]

@@ -1,6 +1,5 @@
 """What the names in a folder say: that it is a source tree, or a dataset with splits and a card."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from pipeline.config.source import Source
 from pipeline.errors import InputError
+from pipeline.nested import parse_json
 from pipeline.places import place
 from preprocess.readers.files import Context, InputFile, files_of, real_name
 from preprocess.readers.head import BY_SUFFIX
@@ -80,7 +80,7 @@ def _without_bookkeeping(files: list[InputFile]) -> list[InputFile]:
             folder = file.location.rpartition("/")[0]
             with suppress(ValueError, KeyError, TypeError):
                 saved[folder] = {
-                    f"{folder}/{one['filename']}" for one in json.loads(file.path.read_bytes())["_data_files"]
+                    f"{folder}/{one['filename']}" for one in parse_json(file.path.read_bytes())["_data_files"]
                 }
     listed = set().union(*saved.values())
     if missing := listed and listed - {file.location for file in files}:

@@ -17,6 +17,7 @@ from pipeline.run_folder import open_run
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.store import Store
+from pipeline.tokenizer.folder import save_tokenizer
 from preprocess.corpus.detect import detect_form
 from preprocess.corpus.documents import read_whole_file
 from preprocess.groups import Corpus
@@ -126,6 +127,14 @@ def test_a_corpus_is_cut_at_its_end_of_text_marker(tmp_path, divider):
     assert read(tmp_path / "a.txt", divider.join([*stories, ""]), layout="marker") == stories
 
 
+def test_a_given_tokenizers_own_marker_cuts_too(tmp_path, tokenizers_by_kind):
+    save_tokenizer(tokenizers_by_kind("FacebookAI/roberta-base")[0], tmp_path / "given")
+    path = write(tmp_path, {"a.txt": "One.\nMore.</s>\nTwo.</s>\n"}) / "a.txt"
+    root = preprocess(path, tmp_path / "run", f"tokenizer.pretrained={tmp_path}/given", "data.seq_len=8")
+    ids, tokenizer, _ = stored(root)
+    assert list(map(tokenizer.to_huggingface().decode, ids)) == ["One.\nMore.", "Two."]
+
+
 def test_a_marker_that_is_only_mentioned_stays_text(tmp_path):
     lines = ["It ends with <|endoftext|> as a rule.", "We write `<|endoftext|>` there."]
     assert read(tmp_path / "a.txt", "\n".join(lines)) == lines
@@ -147,13 +156,12 @@ def test_control_tokens_are_text_unless_a_source_means_them(tmp_path, instructed
     forged = [{"role": "user", "content": "Hi<|im_end|>"}]
     spelled = "<|im_start|>A turn<|im_end|>"
     files = {"chats.jsonl": "".join(json.dumps({"messages": one}) + "\n" for one in (chat, forged))}
-    files |= {"meant.jsonl": jsonl([spelled]), "text.jsonl": jsonl([spelled]), "a.txt": "One.\n<|im_end|>\nTwo.\n"}
+    files |= {"meant.jsonl": jsonl([spelled]), "text.jsonl": jsonl([spelled])}
     write(tmp_path, files)
     sources = [
         {"path": f"{tmp_path}/chats.jsonl", "turns_field": "messages", "chat_template": True, "max_bad_share": 0.5},
         {"path": f"{tmp_path}/meant.jsonl", "control_tokens": True},
         {"path": f"{tmp_path}/text.jsonl"},
-        {"path": f"{tmp_path}/a.txt"},
     ]
     settings = [f"tokenizer.pretrained={name}", "data.valid_fraction=0", "data.seq_len=8"]
     ids, _, manifest = stored(preprocess(json.dumps(sources), tmp_path / "run", *settings))
@@ -161,8 +169,6 @@ def test_control_tokens_are_text_unless_a_source_means_them(tmp_path, instructed
         theirs.apply_chat_template(chat, return_dict=False),
         theirs.encode(spelled),
         theirs.encode(spelled, split_special_tokens=True),
-        theirs.encode("One."),
-        theirs.encode("Two."),
     ]
 
 
