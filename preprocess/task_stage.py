@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 from pipeline import events
 from pipeline.config.objectives import NextTokenObjective
@@ -80,28 +81,34 @@ def as_pinned(config: Config, pinned: Config) -> Config:
 def _records(task: Task, files: Sequence[str]) -> list[Record]:
     """A command reads each file once, though the task has been settled in between."""
     settled = {"pairs": "auto", "both_orders": "auto", "unanswerable": "auto", "labels": []}
-    unsettled = task.model_copy(update=settled).model_dump_json()
-    records = _read(unsettled, tuple(files), tuple(_describe(file)[1] for file in files))
-    is_foreign = task.labels and count_labels(task, records).keys() - {*task.labels}
-    if is_foreign or task.pairs not in ("auto", len(records[0].texts) > 1):
-        return read_task(files, task).records  # It says where.
-    return records
+    last = _last_reading(task.model_copy(update=settled).model_dump_json(), *map(_describe, files), *files)
+    if last:
+        # Listed labels decide what is merged or missing, unless they are just those that were found.
+        has_labels = last["labels"] == task.labels or (
+            not last["labels"] and count_labels(task, last["records"]).keys() == {*task.labels}
+        )
+        if has_labels and task.pairs in ("auto", len(last["records"][0].texts) > 1):
+            return last["records"]
+    read = read_task(files, task)
+    if not last:
+        events.notice(read.description)
+    last.update(labels=task.labels, records=read.records)
+    return read.records
 
 
 @lru_cache(maxsize=64)
-def _read(task_json: str, files: tuple[str, ...], hashes: tuple[str, ...]) -> list[Record]:
-    read = read_task(files, Task.model_validate_json(task_json))
-    events.notice(read.description)
-    return read.records
+def _last_reading(*key: object) -> dict[str, Any]:
+    return {}
 
 
 def _describe(file: str) -> tuple[int, str]:
     """Its size and hash. The readers explain a file that cannot be read."""
     try:
-        content = place(file).read_bytes()
+        with place(file).open("rb") as stream:
+            sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+            return stream.tell(), sha256
     except OSError:
         return 0, ""
-    return len(content), hashlib.sha256(content).hexdigest()
 
 
 def _held_out(tasks: Sequence[Task]) -> set[Question]:
