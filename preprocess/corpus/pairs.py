@@ -31,11 +31,12 @@ def partner_of(file: InputFile) -> InputFile:
     partner, *others = list_files([Source(path=file.source.parallel or "")], key)
     if others or partner.real == file.real:
         raise InputError(f"{key}={file.source.parallel} must be one file, other than {file.location}. Name it.")
-    return replace(partner, key=file.key, source=file.source)
+    return replace(partner, key=file.key)
 
 
 def _both_sides(file: InputFile) -> list[Cursor[CorpusForm]]:
-    return [Cursor(Piece(one), detect_form(one)) for one in (file, partner_of(file))]
+    both = file, replace(partner_of(file), source=file.source)
+    return [Cursor(Piece(one), detect_form(one)) for one in both]
 
 
 def check_parallel(files: list[InputFile]) -> None:
