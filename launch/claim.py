@@ -15,19 +15,20 @@ from launch.display import say
 from launch.lease import Lease
 from pipeline.errors import InputError, as_full_disk
 from pipeline.places import is_remote
+from pipeline.run_files import check_run_folder
 from pipeline.run_folder import RunFolder
 
 _SECONDS_BETWEEN_ATTEMPTS = 0.05
 
 
 @contextmanager
-def claim(run: RunFolder, patience: float = 0.5) -> Iterator[None]:
-    """The lock ends with this process, so a dead job's never blocks. `status` holds it for an instant."""
-    # Only we write `format_version` first; a config.yaml of the user's own must not be overwritten.
-    if not (run.config.is_file() and run.config.read_bytes().startswith(b"format_version:")):
-        for path in (run.config, run.tokenizer, run.manifest, run.checkpoints, run.published().metrics, run.export):
-            if path.exists():
-                raise InputError(f"{run.root} is not a run folder, yet it holds {path.name}. Choose another output.")
+def claim(run: RunFolder, patience: float = 0.5, config: str | None = None) -> Iterator[None]:
+    """Holds the run folder for the block, unless another job does or a user's files are in the way.
+
+    The lock ends with this process, so a dead job's never blocks. `status` holds it for an instant. `config` is the
+    text that the job will write as the run's config.
+    """
+    check_run_folder(run.root, config)
     try:
         run.logs.mkdir(parents=True, exist_ok=True)
         if not is_remote(run.shards):

@@ -267,9 +267,11 @@ def export(
         export_data(model, folder, passes)
     else:
         from launch import export_stage
+        from pipeline.run_files import has_run
+        from pipeline.run_folder import open_run
         from training.trained import load_trained
 
-        export_stage.export(load_trained(model, step), folder)
+        export_stage.export(load_trained(model, step), folder, open_run(model)[1] if has_run(place(model)) else None)
     print(folder)
 
 

@@ -13,9 +13,12 @@ from pydoc_data.topics import topics
 from launch.display import say, show_filled
 from launch.stages import run_stages
 from pipeline.config.load import load_config
+from pipeline.config.render import as_yaml
 from pipeline.metrics import read_metrics
+from pipeline.places import read_range
+from pipeline.run_files import check_run_folder
 from pipeline.run_folder import RunFolder
-from pipeline.storage import write_text
+from pipeline.storage import not_ours, write_text
 from training.fill_mask import fill_masks
 from training.trained import load_trained
 
@@ -38,6 +41,7 @@ _PROMPTS = (
 # Not prose, or not in every installation.
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3", "__pycache__"}
 _BAR_WIDTH = 48
+_BEGINNING = b'{"id": "topic:'  # of the corpus
 
 
 def run_demo(overrides: Sequence[str]) -> None:
@@ -46,6 +50,9 @@ def run_demo(overrides: Sequence[str]) -> None:
     if not config.corpus:
         corpus = run.root / "python-docs.jsonl"
         config = load_config("modernbert", [*_SETTINGS, f"corpus={corpus}", *overrides])
+        check_run_folder(run.root, as_yaml(config))
+        if corpus.is_file() and read_range(corpus, 0, len(_BEGINNING)) != _BEGINNING:
+            raise not_ours(corpus)
         if not corpus.is_file():
             say("Collecting Python's help topics and the standard library's docstrings.")
             write_text(corpus, "".join(json.dumps({"id": name, "text": text}) + "\n" for name, text in _documents()))

@@ -9,14 +9,15 @@ from launch.display import say
 from launch.job import Job
 from pipeline.config.schema import Config
 from pipeline.config.tables import TablesConfig
-from pipeline.errors import InputError
+from pipeline.errors import DamagedError, InputError
 from pipeline.hardware import count_cores
 from pipeline.places import place, remove
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from preprocess.task_stage import changed_files
+from training.checkpoints.folder import Checkpoint, step_folder
 from training.export.architectures import architecture_of
-from training.export.folder import export_model, holds_export
+from training.export.folder import export_model, holds_export, marker_of_same_run
 from training.export.vectors import export_vectors
 from training.trained import Scores, Trained, load_trained
 
@@ -32,8 +33,23 @@ def can_export(config: Config) -> bool:
     return True
 
 
-def export(trained: Trained, folder: Path) -> None:
+def export(trained: Trained, folder: Path, run: RunFolder | None = None) -> None:
+    """Writes a model's export. It replaces a later step only if `run`, which the model is from, can give that again."""
+    earlier = marker_of_same_run(folder, trained)
+    if earlier and earlier.step > trained.step and not (run and _has_sound_checkpoint(run, earlier.step)):
+        raise InputError(
+            f"{folder} holds step {earlier.step:,}, of which no sound checkpoint is at hand, so step "
+            f"{trained.step:,} does not replace it. Export to another output=FOLDER, or move that one away."
+        )
     (export_vectors if isinstance(trained.config.model, TablesConfig) else export_model)(trained, folder)
+
+
+def _has_sound_checkpoint(run: RunFolder, step: int) -> bool:
+    try:
+        Checkpoint.open(step_folder(run, step))
+    except DamagedError:
+        return False
+    return True
 
 
 def finish(config: Config, job: Job, exporting: bool) -> None:
@@ -44,7 +60,7 @@ def finish(config: Config, job: Job, exporting: bool) -> None:
     trained = _scored(load_trained(str(run.root)), config, job)
     if exporting and not holds_export(run.export, trained):
         job.begin("export", f"Exporting step {trained.step:,}.")
-        export(trained, run.export)
+        export(trained, run.export, run)
 
 
 def _scored(trained: Trained, config: Config, job: Job) -> Trained:

@@ -11,7 +11,8 @@ from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.metrics import rewind_metrics
-from pipeline.places import is_remote, place, remove
+from pipeline.ownership import remove_marked
+from pipeline.places import is_remote, place
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import staged
@@ -44,6 +45,14 @@ def _earlier_origin(fork: RunFolder, parent: RunFolder, step: int | None) -> str
     return None
 
 
+def with_moved_origin(trained: Config, now: Config) -> Config:
+    """A checkpoint's config, with the place that its parent has by the run's own config, as the two may have moved."""
+    origin = trained.fork_from and open_run(RunFolder.of(now).root)[0].fork_from
+    if origin and os.path.basename(origin) == os.path.basename(trained.fork_from or ""):
+        return trained.model_copy(update={"fork_from": origin})
+    return trained
+
+
 class Origin:
     """The checkpoint that a fork starts from. It is needed only until the fork has its own copy."""
 
@@ -62,7 +71,7 @@ class Origin:
 
     def lend_data(self, config: Config) -> Manifest | None:
         run = RunFolder.of(config)
-        remove(run.tokenizer)  # Nothing is pinned to it yet.
+        remove_marked(run.tokenizer)  # Nothing is pinned to it yet.
         save_tokenizer(self._tokenizer, run.tokenizer)
         if not self.shares_data:
             return None

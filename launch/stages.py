@@ -100,7 +100,7 @@ def run_placed(config: Config, stages: Collection[str], placement: Placement) ->
     deadline = min(filter(None, (limit and time.time() + limit, placement.ends_at)), default=None)
     config, origin = check_inputs(config, stages)
     patience = {"patience": _SECONDS_TO_HAND_OVER} if placement.is_submitted else {}
-    with claim(run, **patience), working_on(run, deadline, config.launch.env) as job:
+    with claim(run, **patience, config=as_yaml(config)), working_on(run, deadline, config.launch.env) as job:
         if placement.is_submitted:
             begin_submitted(config, stages, job, nodes)
         config, manifest, plan = reconcile(config, stages)

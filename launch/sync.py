@@ -5,6 +5,8 @@ import time
 from launch.display import say
 from pipeline import journal
 from pipeline.errors import Failure, InputError
+from pipeline.places import place
+from pipeline.run_files import check_run_folder
 from pipeline.run_folder import is_run_folder, open_run
 from training.checkpoints.folder import listed_checkpoints
 from training.monitoring.weights_and_biases import describe_error, open_feed
@@ -21,6 +23,7 @@ def sync_run(root: str, follow: bool) -> str:
         say("Waiting for the run to begin.")
         while not _has_begun(root):
             time.sleep(_SECONDS_BETWEEN_POLLS)
+    check_run_folder(place(root))
     try:
         with open_feed(*open_run(root), "online", is_beside_job=False) as feed:
             say(f"Sending to {feed.place}")

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Self
 
 from launch.display import say
+from launch.forking import with_moved_origin
 from launch.job import Job
 from launch.nodes.base import Nodes
 from launch.stage_processes import train_on
@@ -62,8 +63,8 @@ class TrainingPlan:
         checkpoint = latest_checkpoint(run)
         if checkpoint is None and run.export.exists():
             raise InputError(
-                f"{run.root} holds a trained model's export, but no checkpoint to continue from. "
-                f"Choose a new output, or remove {run.export} to start over."
+                f"{run.root} holds an export, but no checkpoint to continue from. "
+                f"Choose a new output, or move {run.export} away to start over."
             )
         return cls(checkpoint)
 
@@ -85,7 +86,7 @@ class TrainingPlan:
                     f"{RunFolder.of(config).manifest} lists other data than this run was trained on. "
                     "Remove it and restore the corpus as it was, or choose a new output."
                 )
-            refuse_training_changes(self.checkpoint.marker.config, config)
+            refuse_training_changes(with_moved_origin(self.checkpoint.marker.config, config), config)
         return config
 
     def carry_out(self, config: Config, job: Job, nodes: Nodes, deadline: float | None) -> None:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,7 +52,7 @@ def cached(sha256: str, size: int, fetch: Callable[[Path], None]) -> Path:
     for folder in (files, locks):
         folder.mkdir(parents=True, exist_ok=True)
     path, lock_name = files / sha256, str(int(sha256[:8], 16) % _LOCKS)
-    with (locks / lock_name).open("w") as lock:
+    with (locks / lock_name).open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # So that the processes of a node fetch a file once between them.
         try:
             os.utime(path)
@@ -70,6 +71,8 @@ def cached(sha256: str, size: int, fetch: Callable[[Path], None]) -> Path:
 def _make_room(files: Path, size: int) -> None:
     held = []
     for entry in os.scandir(files):
+        if not re.fullmatch("[0-9a-f]{64}", entry.name):  # The user may have named a folder that holds more.
+            continue
         with suppress(FileNotFoundError):
             held.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
     excess = size + sum(length for _, length, _ in held) - cache_limit()

@@ -1,5 +1,6 @@
 """Paths on a disk or in object storage. A remote one answers the same calls as a `Path`, through universal-pathlib."""
 
+import glob
 import importlib.util
 import os
 import shutil
@@ -51,16 +52,43 @@ def files_under(folder: Path) -> dict[str, int]:
     return {key[len(name) + 1 :]: entry["size"] for key, entry in found.items() if key.startswith(f"{name}/")}
 
 
+def children(folder: Path) -> list[Path]:
+    """What lies directly in a folder, by name. Nothing, if it is no folder."""
+    with suppress(FileNotFoundError):
+        return sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []
+    return []
+
+
+def is_link(path: Path) -> bool:
+    return not is_remote(path) and path.is_symlink()
+
+
+def is_taken(path: Path) -> bool:
+    """Whether anything has this name, even a link that leads nowhere."""
+    return is_link(path) or path.exists()
+
+
 def remove(path: Path) -> None:
-    """A file or a whole folder, if it is there."""
+    """Removes a file or a whole folder, if it is there. The caller knows it to be ours, which a link never is."""
     if is_remote(path):
         system, name = store_of(path)
-        if found := system.find(name):
+        found = system.find(name)
+        if any(map(glob.has_magic, found)):  # `rm` would take `run[1]` for a pattern, and remove `run1`.
+            for key in found:
+                system.rm_file(key)
+        elif found:
             system.rm(found)
     elif path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
-    else:
+    elif not path.is_symlink():
         path.unlink(missing_ok=True)
+
+
+def remove_if_empty(folder: Path) -> None:
+    """In object storage a folder goes by itself, with its last file."""
+    if not is_remote(folder):
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -75,13 +103,15 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def move(source: Path, target: Path) -> None:
-    """At once on a disk, but file by file in object storage."""
+def move_file(source: Path, target: Path) -> None:
+    """Renames a file, within one disk or bucket."""
     if is_remote(source):
         system, name = store_of(source)
-        system.mv(name, store_of(target)[1], recursive=True)
+        system.cp_file(name, store_of(target)[1])
+        system.rm_file(name)
     else:
-        source.rename(target)
+        target.parent.mkdir(exist_ok=True)
+        source.replace(target)
 
 
 def read_range(path: Path, start: int, end: int | None = None) -> bytes:

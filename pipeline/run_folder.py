@@ -8,7 +8,8 @@ from pipeline.cache import cache_folder
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.places import files_under, is_remote, place
+from pipeline.places import is_remote, place
+from pipeline.run_files import checkpoint_files
 from pipeline.storage import digest
 
 CONFIG_NAME = "config.yaml"
@@ -35,7 +36,7 @@ class RunFolder:
 
     def has_checkpoints(self) -> bool:
         """Sound or not."""
-        return any(name.startswith("step-") for name in files_under(self.checkpoints))
+        return bool(checkpoint_files(self.checkpoints))
 
     @property
     def config(self) -> Path:

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import os
-import shutil
+import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.cache import cached
 from pipeline.errors import DamagedError, InputError, as_full_disk
-from pipeline.places import copy_file, is_remote
+from pipeline.places import copy_file, is_link, is_remote, is_taken, remove
 
 _FOLDER_MARKERS = ("marker.json", "checkpoint.json", "maskwright.json")
 
@@ -39,38 +39,70 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yields a temporary local name for a file or folder, which becomes `path` once the block has succeeded."""
+def staged(path: Path, replacing: "Sequence[StoredFile]" = ()) -> Iterator[Path]:
+    """Yields a temporary local name for a file or folder, which becomes `path` once the block has succeeded.
+
+    A file replaces the one at `path`. A folder's files join those that are there, and replace only `replacing`.
+    """
     if is_remote(path):
         with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
             yield (temporary := Path(folder, path.name))
-            _upload(temporary, path)
+            copy_file(temporary, path) if temporary.is_file() else _join(temporary, path, replacing)
         return
+    joins = path.is_dir()
+    if path.is_symlink() and not joins:
+        raise not_ours(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    temporary = (path if joins else path.parent) / f".{path.name}.{uuid.uuid4().hex[:8]}.tmp"
     try:
         yield temporary
         for written in (*temporary.rglob("*"), temporary):
             flush(written)
-        os.replace(temporary, path)
-        flush(path.parent)
+        if is_taken(path) and path.is_dir() != temporary.is_dir():
+            raise not_ours(path)
+        _join(temporary, path, replacing) if joins else os.replace(temporary, path)
+        flush(temporary.parent)
     except Exception as error:
         if full := as_full_disk(error, path):
             raise full from error
         raise
     finally:
-        if temporary.is_dir():
-            shutil.rmtree(temporary)
-        temporary.unlink(missing_ok=True)
+        remove(temporary)
 
 
-def _upload(local: Path, path: Path) -> None:
-    """A folder cannot appear at once there, so its marker, which is written last, is also sent last."""
-    if local.is_file():
-        copy_file(local, path)
-        return
-    for file in sorted(local.iterdir(), key=lambda file: (file.name in _FOLDER_MARKERS, file.name)):
-        copy_file(file, path / file.name)
+def _join(local: Path, folder: Path, replacing: "Sequence[StoredFile]") -> None:
+    """The files cannot appear at once, so the marker, which is written last, also comes last."""
+    files = sorted(local.iterdir(), key=lambda file: (file.name in _FOLDER_MARKERS, file.name))
+    for file in files:
+        if is_taken(folder / file.name):  # An attempt that was cut short may have left the very same bytes.
+            refuse_unless_listed(folder, file.name, [*replacing, StoredFile.describe(file, file.name)])
+    for file in files:
+        copy_file(file, folder / file.name) if is_remote(folder) else file.replace(folder / file.name)
+
+
+def refuse_unless_listed(folder: Path, name: str, listed: "Sequence[StoredFile]") -> "list[StoredFile]":
+    """Refuses a `name` in `folder` that holds anything but one of the `listed` files. Returns that one, if any."""
+    if not is_taken(path := folder / name):
+        return []
+    alike = [file for file in listed if file.path == name and not is_link(path) and file.is_present(folder)]
+    sha256 = file_sha256(path) if alike else None
+    if not (same := [file for file in alike if file.sha256 == sha256]):
+        raise not_ours(path)
+    return same[:1]
+
+
+def not_ours(path: Path) -> InputError:
+    """The refusal to replace or remove what may be a user's."""
+    return InputError(
+        f"{path} is in the way: Maskwright did not write it, or it has changed since. "
+        "Move it away, or choose another output."
+    )
+
+
+def temporary_for(name: str) -> str | None:
+    """If `name` is one that `staged` makes up, the name that it stands in for."""
+    found = re.fullmatch(r"\.(.+)\.[0-9a-f]{8}\.tmp", name)
+    return found[1] if found else None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -146,7 +178,7 @@ class Marker(BaseModel):
             return cls.model_validate(record)
         except FileNotFoundError:
             raise DamagedError(f"{path} is missing.") from None
-        except (ValueError, KeyError, TypeError, ValidationError):
+        except (IsADirectoryError, ValueError, KeyError, TypeError, ValidationError):
             raise DamagedError(f"{path} is damaged: it is not the record that Maskwright wrote.") from None
 
 

@@ -2,7 +2,7 @@
 
 from pipeline.config.compatibility import check_vocabulary
 from pipeline.config.schema import Config
-from pipeline.places import remove
+from pipeline.ownership import remove_marked
 from pipeline.run_folder import RunFolder
 from pipeline.tokenizer.folder import save_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
@@ -18,5 +18,5 @@ def copy_given_tokenizer(config: Config) -> None:
     if config.tokenizer.pretrained and not has_fixed_tokenizer(config):
         run, given = RunFolder.of(config), load_pretrained(config.tokenizer.pretrained, config.tokenizer.lowercase)
         check_vocabulary(config, given.vocab_size)
-        remove(run.tokenizer)  # What an earlier attempt left may be for other settings.
+        remove_marked(run.tokenizer)  # What an earlier attempt left may be for other settings.
         save_tokenizer(given, run.tokenizer)

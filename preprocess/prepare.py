@@ -1,6 +1,7 @@
 """The whole preprocessing stage: a tokenizer, Beam's stages, and the manifest that pins their output."""
 
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -11,13 +12,15 @@ from pipeline import events
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
+from pipeline.ownership import remove_marked
 from pipeline.places import is_remote, remove
+from pipeline.run_files import KEY, remove_scratch
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
 from pipeline.spread import spread_over
-from pipeline.storage import Marker, digest
+from pipeline.storage import Marker, digest, temporary_for
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.counting_stages import counting_stages
 from preprocess.curation.curator import Curator
@@ -76,11 +79,13 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
 def _remove_temporary_files(config: Config) -> None:
     """Also those that killed jobs left. In a shared folder, a recent one may be another run's."""
     run = RunFolder.of(config)
-    remove(run.scratch)
+    remove_scratch(run.scratch)
+    if is_remote(run.shards):
+        return
     newest = time.time() - (_SECONDS_TO_WRITE_A_FILE if config.data.dir else 0)
-    for path in () if is_remote(run.shards) else list(run.shards.glob("*/.*.tmp")):
+    for path in list(run.shards.glob("*/.*.tmp")):
         with suppress(FileNotFoundError):
-            if path.stat().st_mtime <= newest:
+            if re.match(KEY, temporary_for(path.name) or "") and path.stat().st_mtime <= newest:
                 remove(path)
 
 
@@ -93,14 +98,14 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
         if not (run.tokenizer / MARKER_NAME).is_file():  # The launcher brings it, as a node may have no internet.
             copy_given_tokenizer(config)
         return []
-    remove(run.tokenizer)  # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
+    remove_marked(run.tokenizer)  # Nothing is pinned yet, so what an earlier attempt left may be for other settings.
     shared = shared_tokenizer(config)
     if config.data.dir is None:
         # The run's own folder shares with nobody yet, so its tokenizer must come from the corpus as it is now.
         trained_on = shared.with_suffix(".json")
         inputs = digest(corpus.digest, Curator(config.curate).identity, config.data.shard_size)
         if not trained_on.is_file() or TrainedOn.load(trained_on).inputs != inputs:
-            remove(shared)
+            remove_marked(shared)
             TrainedOn(inputs=inputs).save(trained_on)
     if not (shared / MARKER_NAME).is_file():
         return COUNT_WORDS if config.tokenizer.algorithm == "words" else [SAMPLE, TRAIN_TOKENIZER]

@@ -17,7 +17,7 @@ from pipeline.config.objectives import (
 from pipeline.config.schema import Config
 from pipeline.draws import derive_key
 from pipeline.errors import DamagedError, InputError
-from pipeline.places import remove
+from pipeline.ownership import remove_marked
 from pipeline.run_folder import RunFolder
 from pipeline.samplers.unified import TARGET_SEGMENT
 from pipeline.storage import StoredFile, staged
@@ -57,6 +57,8 @@ def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
     has_data, path = run.manifest.is_file(), run.initial / INITIAL_MARKER
     if has_data and path.is_file() and InitialMarker.load(path).name == name:
         return
+    if name == str(run.initial):
+        raise InputError(f"{name} lies where the run keeps its own copy of it. Move it away, or choose another output.")
     origin = load_trained(name)
     tokenizer = with_real_specials(origin.tokenizer) if _needs_specials(config, origin) else origin.tokenizer
     if config.tasks and all(task.task == "tag" for task in config.tasks):
@@ -73,9 +75,9 @@ def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
         if (pinned.serialized, pinned.specials) != (tokenizer.serialized, tokenizer.specials):
             raise InputError(f"{run.root} holds data made with another tokenizer than {name}'s. Choose a new output.")
     weights = _adapted(origin, config, tokenizer, name)
-    remove(run.initial)  # What an earlier attempt left may be for other settings.
+    remove_marked(run.initial)  # What an earlier attempt left may be for other settings.
     if not has_data:
-        remove(run.tokenizer)
+        remove_marked(run.tokenizer)
         save_tokenizer(tokenizer, run.tokenizer)
     with staged(run.initial) as folder:
         folder.mkdir()

@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from launch.comparing import table
 from launch.comparing.budget import Allowance
@@ -14,17 +15,20 @@ from launch.comparing.runners import Here, Submitted
 from launch.comparing.work import Work
 from launch.display import say
 from launch.report.comparison import comparison_page
+from launch.report.templates import FIRST_LINE
 from pipeline.config.schema import Config
 from pipeline.errors import InputError, Stopped
-from pipeline.places import is_remote
+from pipeline.ownership import Receipt, check_result, staged_result
+from pipeline.places import is_link, is_remote, is_taken
 from pipeline.run_folder import COMPARISON_MARKER
-from pipeline.storage import digest, write_text
+from pipeline.storage import StoredFile, digest, not_ours, write_text
 
 _TABLE, _PAGE = "table.md", "report.html"
 
 
 def compare(arguments: Sequence[str], submits: bool) -> Results:
     comparison = read_comparison(arguments)
+    _check_folder(comparison.root)
     first = _check_members(comparison)
     runner = (Submitted if submits else Here)(first, comparison.parallel)
     check_tasks(comparison)
@@ -41,12 +45,24 @@ def compare(arguments: Sequence[str], submits: bool) -> Results:
     return results
 
 
+def _check_folder(root: Path) -> None:
+    if not (root / COMPARISON_MARKER).is_file():
+        for name in (COMPARISON_MARKER, "config.yaml", "members", "logs/wandb", _TABLE, _PAGE):
+            if is_taken(root / name):
+                raise InputError(f"{root} is not a comparison's folder, yet it holds {name}. Choose another output.")
+        return
+    page, markdown = root / _PAGE, root / _TABLE
+    has_page = page.is_file() and not is_link(page) and page.read_bytes().startswith(FIRST_LINE.encode())
+    if is_taken(page) and not has_page:
+        raise not_ours(page)
+    if has_page and markdown.is_file() and not is_taken(Receipt.path(markdown)):  # A copy may lack the hidden file.
+        Receipt(files=[StoredFile.describe(markdown, _TABLE)]).save(Receipt.path(markdown))
+    check_result(markdown)
+
+
 def _check_members(comparison: Comparison) -> Config:
     """Returns the first one's config."""
     root, configs = comparison.root, []
-    for name in () if (root / COMPARISON_MARKER).is_file() else ("config.yaml", "members", _TABLE, _PAGE):
-        if (root / name).exists():
-            raise InputError(f"{root} is not a comparison's folder, yet it holds {name}. Choose another output.")
     for member in comparison.members:
         try:
             configs.append(config := member.config())
@@ -64,7 +80,8 @@ def _check_members(comparison: Comparison) -> Config:
 
 def _write_results(work: Work) -> Results:
     root, results = work.comparison.root, gather(work, runs := pretrained_runs(work))
-    write_text(root / _TABLE, table.as_markdown(results, escapes=True).encode(errors="backslashreplace").decode())
+    with staged_result(root / _TABLE) as temporary:
+        temporary.write_bytes(table.as_markdown(results, escapes=True).encode(errors="backslashreplace"))
     write_text(root / _PAGE, comparison_page(root.name, results, runs))
     return results
 

@@ -1,6 +1,7 @@
 """Writing a run's examples as a folder that `datasets` loads: a Parquet file for each shard, split and phase."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,13 +11,14 @@ from rich.console import Console
 from rich.progress import track
 
 from launch.data_export.rows import Row, row_of, table_of
-from pipeline.errors import InputError
-from pipeline.places import files_under, remove
+from pipeline.errors import Failure, InputError
+from pipeline.ownership import remove_listed
+from pipeline.places import files_under
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from pipeline.storage import Marker, StoredFile, staged
+from pipeline.storage import Marker, StoredFile, refuse_unless_listed, staged
 from pipeline.tokenizer.framing import tokenizer_files
 
 MARKER_NAME = "maskwright-data.json"
@@ -29,6 +31,7 @@ class DataExportMarker(Marker):
     data: str  # the manifest's fingerprint
     passes: int
     files: list[StoredFile]  # none until the export is whole
+    unfinished: list[StoredFile] = []  # noqa: RUF012  Those of an export that was stopped.
 
 
 def export_data(root: str, folder: Path, passes: int | None = None) -> None:
@@ -52,29 +55,55 @@ def export_data(root: str, folder: Path, passes: int | None = None) -> None:
     texts = tokenizer_files(config, manifest.load_tokenizer(run))
     marker = DataExportMarker(recipe=config.recipe, data=manifest.fingerprint, passes=passes or stored, files=[])
     _claim(folder, marker)
-    for name, text in texts.items():
-        with staged(folder / name) as temporary:
-            temporary.write_text(text, encoding="utf-8")
-            marker.files.append(StoredFile.describe(temporary, name))
-    console = Console(stderr=True)
-    for dataset in (Dataset(split, phase) for phase in range(len(config.phase_shares)) for split in _SPLIT_NAMES):
-        files = list(_files(manifest, run, dataset, marker.passes))
-        for name, rows in track(
-            files, f"Writing {dataset}", console=console, transient=True, disable=not console.is_terminal
-        ):
-            marker.files += _write(folder, name, _groups(rows, config.in_phases[dataset.phase].data.seq_len))
-    marker.save(folder / MARKER_NAME)
+    written: list[StoredFile] = []
+    try:
+        for name, text in texts.items():
+            with _new_file(folder, name, written) as temporary:
+                temporary.write_text(text, encoding="utf-8")
+        _write_examples(manifest, run, folder, marker.passes, written)
+    except BaseException:
+        with suppress(OSError, Failure):  # A full disk must not hide the cause.
+            marker.model_copy(update={"unfinished": written}).save(folder / MARKER_NAME)
+        raise
+    marker.model_copy(update={"files": written}).save(folder / MARKER_NAME)
 
 
 def _claim(folder: Path, marker: DataExportMarker) -> None:
-    """The marker comes first too, so that an export that was stopped is known as ours."""
-    if (folder / MARKER_NAME).is_file():
-        is_ours = DataExportMarker.load(folder / MARKER_NAME).data == marker.data
-    else:
-        is_ours = not folder.is_file() and not files_under(folder)
+    """Removes an earlier export's files. The marker comes first too, so that one that was stopped is known as ours."""
+    earlier = DataExportMarker.load(folder / MARKER_NAME) if (folder / MARKER_NAME).is_file() else None
+    is_ours = earlier.data == marker.data if earlier else not folder.is_file() and not files_under(folder)
     if not is_ours:
-        raise InputError(f"{folder} exists and is not an export of this data. Choose another place, or remove it.")
+        raise InputError(f"{folder} exists and is not an export of this data. Choose another place, or move it away.")
+    if earlier:
+        remove_listed(folder, [*earlier.files, *earlier.unfinished])
     marker.save(folder / MARKER_NAME)
+
+
+@contextmanager
+def _new_file(folder: Path, name: str, written: list[StoredFile]) -> Iterator[Path]:
+    """It replaces only the very same bytes, which an export that was killed may have left."""
+    with staged(folder / name) as temporary:
+        yield temporary
+        refuse_unless_listed(folder, name, [file := StoredFile.describe(temporary, name)])
+        written.append(file)
+
+
+def _write_examples(manifest: Manifest, run: RunFolder, folder: Path, passes: int, written: list[StoredFile]) -> None:
+    config, console = manifest.config, Console(stderr=True)
+    for dataset in (Dataset(split, phase) for phase in range(len(config.phase_shares)) for split in _SPLIT_NAMES):
+        files = list(_files(manifest, run, dataset, passes))
+        for name, rows in track(
+            files, f"Writing {dataset}", console=console, transient=True, disable=not console.is_terminal
+        ):
+            groups = _groups(rows, config.in_phases[dataset.phase].data.seq_len)
+            if (first := next(groups, None)) is None:  # A shard that gives no example has no file.
+                continue
+            with (
+                _new_file(folder, name, written) as temporary,
+                pq.ParquetWriter(temporary, first.schema, compression="zstd") as writer,
+            ):
+                for group in chain([first], groups):
+                    writer.write_table(group)
 
 
 def _files(manifest: Manifest, run: RunFolder, dataset: Dataset, passes: int) -> Iterator[tuple[str, Iterator[Row]]]:
@@ -94,15 +123,3 @@ def _files(manifest: Manifest, run: RunFolder, dataset: Dataset, passes: int) ->
 def _groups(rows: Iterator[Row], seq_len: int) -> Iterator[pa.Table]:
     while group := list(islice(rows, TOKENS_IN_A_GROUP // seq_len)):
         yield table_of(group)
-
-
-def _write(folder: Path, name: str, groups: Iterator[pa.Table]) -> list[StoredFile]:
-    """A shard that gives no example has no file."""
-    if (first := next(groups, None)) is None:
-        remove(folder / name)  # An earlier export may have had rows here, from further passes.
-        return []
-    with staged(folder / name) as temporary:
-        with pq.ParquetWriter(temporary, first.schema, compression="zstd") as writer:
-            for group in chain([first], groups):
-                writer.write_table(group)
-        return [StoredFile.describe(temporary, name)]

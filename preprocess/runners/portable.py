@@ -79,7 +79,7 @@ def _cluster_options(job: Job) -> dict[str, object]:
     settings = job.config.preprocess
     if settings.runner == "dataflow":
         return {
-            "temp_location": None if settings.option("temp_location") else job.run.scratch / "beam",
+            "temp_location": None if settings.option("temp_location") else job.run.scratch / f"beam-{job.attempt}",
             "number_of_worker_harness_threads": 1,
             "num_workers": settings.workers,
             "autoscaling_algorithm": None if settings.workers == "auto" else "NONE",

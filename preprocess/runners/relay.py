@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pipeline import events
 from pipeline.errors import Failure, InputError
 from pipeline.places import files_under, is_remote, place, remove
+from pipeline.run_files import scratch_entries
 from pipeline.storage import write_text
 from preprocess.job import Job, Stage
 from preprocess.runners.installation import versions
@@ -25,8 +26,9 @@ def posted(job: Job, stages: Sequence[Stage]) -> Iterator[Mailbox]:
     samples = {source: group.pieces[0].file.path for source, group in one_of_each.items()}
     folder = job.run.scratch / f"job-{job.attempt}"
     mailbox = Mailbox(str(folder), tuple(versions().items()), tuple(map(str, samples.values())), os.urandom(32))
-    for earlier in list(job.run.scratch.glob("job-*")):  # The workers of a killed command then stop at once.
-        remove(earlier)
+    for earlier in scratch_entries(job.run.scratch):
+        if earlier.name.startswith("job-"):  # The workers of a killed command then stop at once.
+            remove(earlier)
     mailbox.post(job, stages)
     relay = _Relay(mailbox, job, stages)
     try:

@@ -190,7 +190,7 @@ def test_a_stopped_deduplication_redoes_only_its_unfinished_tasks(planted, tmp_p
     arguments = {"corpus": planted, "output": tmp_path / "run", "curate__dedup": "near"}
     with mock.patch.object(minhash, "similarity", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         prepare_here("gpt", **arguments)
-    (tmp_path / "run/data/store/.left.arrow.0.tmp").touch()
+    (tmp_path / f"run/data/store/.{'a' * 32}-0000.arrow.0123abcd.tmp").touch()
     with mock.patch.object(Shuffle, "add", side_effect=AssertionError):
         assert "near-5" not in kept_ids(prepare_here("gpt", **arguments))
     assert not list((tmp_path / "run").rglob("*.tmp"))

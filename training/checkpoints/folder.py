@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -14,9 +15,10 @@ from safetensors import safe_open
 from pipeline import events
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, InputError
-from pipeline.places import files_under, is_remote, move, remove
+from pipeline.places import children, is_link, is_remote, is_taken, move_file, remove, remove_if_empty
+from pipeline.run_files import CHECKPOINT_FILE, checkpoint_files
 from pipeline.run_folder import RunFolder
-from pipeline.storage import Marker, StoredFile, flush
+from pipeline.storage import Marker, StoredFile, flush, not_ours, temporary_for
 from training.layout import Layout
 from training.progress import Progress
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 MARKER_NAME = "checkpoint.json"
+_UNFINISHED = r"\.step-\d{8,}\.(unfinished|[0-9a-f]{8}\.tmp)"  # A save's, or a fork's copy's.
 
 
 class CheckpointMarker(Marker):
@@ -83,14 +86,8 @@ def step_folder(run: RunFolder, step: int) -> Path:
 
 def saved_folders(run: RunFolder) -> list[Path]:
     """Oldest first. A save in progress has another name, or in object storage, no marker yet."""
-    names = [name for name, has_marker in _folders(run).items() if has_marker or not is_remote(run.root)]
-    return [run.checkpoints / name for name in sorted(names) if re.fullmatch(r"step-\d{8,}", name)]
-
-
-def _folders(run: RunFolder) -> dict[str, bool]:
-    """By name, whether each has its marker."""
-    files = files_under(run.checkpoints)
-    return {name: f"{name}/{MARKER_NAME}" in files for name in (file.partition("/")[0] for file in files)}
+    files = checkpoint_files(run.checkpoints)
+    return [run.checkpoints / step for step, names in files.items() if MARKER_NAME in names or not is_remote(run.root)]
 
 
 def step_of(folder: Path) -> int:
@@ -148,30 +145,57 @@ def finish(run: RunFolder, marker: CheckpointMarker) -> None:
     flush(run.metrics)
     flush(run.journal)
     marker.save(unfinished_folder(folder) / MARKER_NAME)
-    unfinished_folder(folder).rename(folder)
+    _move(unfinished_folder(folder), folder)
     flush(run.checkpoints)
 
 
 def discard(folder: Path) -> None:
     """In two steps, so that a kill in mid-removal leaves nothing that looks like a checkpoint."""
-    remove(folder / MARKER_NAME) if is_remote(folder) else move(folder, unfinished_folder(folder))
-    remove(unfinished_folder(folder))
+    remove(folder / MARKER_NAME) if is_remote(folder) else _move(folder, unfinished_folder(folder))
+    _remove(unfinished_folder(folder))
 
 
 def remove_unfinished(run: RunFolder) -> None:
     if is_remote(run.root):
-        left = [run.checkpoints / name for name, saved in _folders(run).items() if name[:5] == "step-" and not saved]
+        left = [step for step, names in checkpoint_files(run.checkpoints).items() if MARKER_NAME not in names]
     else:
-        left = list(run.checkpoints.glob(".step-*"))
-    for folder in left:
-        remove(folder)
+        left = [one.name for one in children(run.checkpoints) if re.fullmatch(_UNFINISHED, one.name)]
+    for name in left:
+        _remove(run.checkpoints / name)
 
 
 def set_aside_after(run: RunFolder, step: int) -> list[Path]:
     """Renames the checkpoints that were passed over as damaged, so that none of them counts as kept."""
     renamed = []
     for folder in (folder for folder in saved_folders(run) if step_of(folder) > step):
-        renamed.append(folder.with_name(f"damaged-{folder.name}"))
-        remove(renamed[-1])
-        move(folder, renamed[-1])
+        names = (f"damaged-{folder.name}" + (f"-{number}" if number > 1 else "") for number in count(1))
+        renamed.append(next(path for path in map(folder.with_name, names) if not is_taken(path)))
+        _move(folder, renamed[-1])
     return renamed
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """The marker comes last. Whatever else a user has put into a checkpoint's folder stays where it is."""
+    named = [path for path in children(folder) if CHECKPOINT_FILE.fullmatch(temporary_for(path.name) or path.name)]
+    return [path for path in reversed(named) if path.is_file() and not (is_link(path) or is_link(folder))]
+
+
+def _move(source: Path, target: Path) -> None:
+    """At once, unless a user's files are in either folder, or they are in object storage."""
+    files = _own_files(source)
+    if not (is_remote(source) or is_taken(target)) and len(files) == len(children(source)):
+        source.rename(target)
+        return
+    if is_link(target) or target.is_file():
+        raise not_ours(target)
+    if taken := next(filter(is_taken, (target / file.name for file in files)), None):
+        raise not_ours(taken)
+    for file in files:
+        move_file(file, target / file.name)
+    remove_if_empty(source)
+
+
+def _remove(folder: Path) -> None:
+    for file in _own_files(folder):
+        remove(file)
+    remove_if_empty(folder)

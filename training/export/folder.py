@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,8 @@ from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.given_model import EXPORT_MARKER
-from pipeline.places import files_under, is_remote
-from pipeline.storage import StoredFile, staged
+from pipeline.places import children, is_taken
+from pipeline.storage import StoredFile, staged, temporary_for
 from pipeline.tokenizer.framing import tokenizer_files
 from training.export.card import model_card
 from training.export.task_classes import class_of
@@ -50,17 +49,17 @@ def export_model(trained: Trained, folder: Path) -> None:
 
 def write_export(trained: Trained, folder: Path, names: list[str], write: Callable[[str, Path], None]) -> None:
     """`write` puts the file of a name at a local path. The marker comes last."""
-    is_new = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    # In object storage, the files of an export that was cut short are there without their marker.
-    is_new = is_new or (is_remote(folder) and files_under(folder).keys() <= set(names))
-    if not (is_new or marker_of_same_run(folder, trained)):
-        raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or remove it.")
-    with staged(folder) if is_new else nullcontext(folder) as target:
-        files = []
+    earlier = marker_of_same_run(folder, trained)
+    # An export that was cut short has left files without their marker, which `staged` knows by their bytes.
+    others = [path for path in children(folder) if path.name not in names and not temporary_for(path.name)]
+    if not earlier and (others or folder.is_file() or is_taken(folder / EXPORT_MARKER)):
+        raise InputError(f"{folder} exists and is not an export of this run. Choose another place, or move it away.")
+    replaced = [*earlier.files, StoredFile.describe(folder / EXPORT_MARKER, EXPORT_MARKER)] if earlier else []
+    with staged(folder, replaced) as target:
+        target.mkdir()
         for name in names:
-            with staged(target / name) as temporary:
-                write(name, temporary)
-                files.append(StoredFile.describe(temporary, name))
+            write(name, target / name)
+        files = [StoredFile.describe(target / name, name) for name in names]
         ExportMarker(
             config=without_paths(trained.config),
             step=trained.step,
@@ -75,8 +74,14 @@ def write_export(trained: Trained, folder: Path, names: list[str], write: Callab
 
 
 def holds_export(folder: Path, trained: Trained) -> bool:
+    """Whether `folder` has this step whole. Its card and settings are the user's to edit."""
     marker = marker_of_same_run(folder, trained)
-    return bool(marker and marker.step == trained.step and all(file.is_present(folder) for file in marker.files))
+    if not marker or marker.step != trained.step:
+        return False
+    return all(
+        file.is_present(folder) if file.path in (EXPORT_WEIGHTS, EXPORT_HEADS) else (folder / file.path).is_file()
+        for file in marker.files
+    )
 
 
 def marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
