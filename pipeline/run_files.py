@@ -34,6 +34,7 @@ _FILES = {
         r"journal\.jsonl": rb'\{"time": [\d.]+, "kind": ',
         r"progress\.(json|new)": rb'\{"task": ',
         r"bad-records\.jsonl": rb'\{"file": ?',
+        r"dropped-documents\.jsonl": rb'\{"reason": ?',
         r"(submission|wandb-offline)\.json": _MARKER,
         r"wandb-\w+\.lock": rb"\Z",
         r"job\.log": rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ",

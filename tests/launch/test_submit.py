@@ -170,7 +170,7 @@ def test_a_job_that_gets_nowhere_is_not_started_for_ever(bert_run):
         with pytest.raises(Failure, match="started 2 times in a row"):
             start()
         (run.checkpoints / f"step-{step:08d}").mkdir(parents=True)
-        (run.checkpoints / f"step-{step:08d}/part").touch()
+        (run.checkpoints / f"step-{step:08d}/part-00000.safetensors").touch()
     start(), start()
     journal.record(run, "submitted")
     start()

@@ -30,6 +30,7 @@ KEY = "0123456789abcdef" * 2
 PASSING = [
     *(".scratch", f".scratch/chunks/{KEY}-000000.arrow", f".scratch/job-{KEY}/alive", "logs/lease/1", "logs/wandb"),
     *("logs/bad-records.jsonl", "logs/progress.json", "logs/progress.new", "logs/submission.json", "logs/rank-0.log"),
+    "logs/dropped-documents.jsonl",
     *("checkpoints/rollbacks.json", "data/word-vectors.arrow", "initial/model.safetensors", "scores.json"),
 ]
 # Near our names, and none of them. Commands must go on beside these.
@@ -284,6 +285,14 @@ def test_a_damaged_checkpoint_is_set_aside_beside_an_earlier_one_and_without_the
     assert [path.read_bytes() for path in sorted(run.glob(f"checkpoints/damaged-*/{PART}"))] == [b"first", b"second"]
     assert json.loads(maskwright_here("verify", run, "--json").stdout)["checkpoints"] == [2, 3]
     assert_kept(planted)
+
+
+def test_a_runs_large_folders_may_be_links_to_another_disk(given, tmp_path):
+    run = shutil.copytree(given.run, tmp_path / "run")
+    for name in ("data", "logs", "checkpoints"):
+        (run / name).symlink_to((run / name).rename(tmp_path / name))
+    maskwright_here(*pretraining(given, run, train__steps=5))
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-00000004", "step-00000005"]
 
 
 def test_an_edited_model_card_is_kept(given, tmp_path):
