@@ -18,8 +18,9 @@ from pipeline.config.recurrent import TranslationObjective
 from pipeline.config.tasks import Task, as_list
 from pipeline.config.tree import flatten, nest
 from pipeline.errors import InputError
+from pipeline.nested import TooLarge, parse_yaml
+from pipeline.ownership import staged_result
 from pipeline.places import place
-from pipeline.storage import staged
 from pipeline.tasks.records import Record
 from preprocess.task_files import read_task
 from training import task_metrics
@@ -101,8 +102,8 @@ class Questions:
 
     def _label_words(self) -> dict[str, str]:
         try:
-            words = yaml.load(self.options.get("label_words", "{}"), yaml.BaseLoader)
-        except yaml.YAMLError:
+            words = parse_yaml(self.options.get("label_words", "{}"), yaml.BaseLoader)
+        except (yaml.YAMLError, TooLarge):
             words = None
         if not (isinstance(words, dict) and all(isinstance(word, str) for word in words.values())):
             raise InputError("label_words gives each class its word, as in label_words='{0: terrible, 1: great}'.")
@@ -187,7 +188,7 @@ def write_predictions(trained: Trained, arguments: Sequence[str]) -> Iterator[st
     if output is None:
         yield from lines
         return
-    with staged(output) as temporary, temporary.open("w") as file:
+    with staged_result(output) as temporary, temporary.open("w") as file:
         file.writelines(f"{line}\n" for line in lines)
     yield str(output)
 

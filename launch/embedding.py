@@ -14,9 +14,9 @@ from launch.arguments import split_settings
 from launch.display import say
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
+from pipeline.ownership import check_result, staged_result
 from pipeline.places import place
 from pipeline.ragged import offsets_of
-from pipeline.storage import staged
 from preprocess.corpus.detect import detect_form
 from preprocess.corpus.document import Document
 from preprocess.corpus.documents import read_records
@@ -104,7 +104,7 @@ def _parquet(path: Path, embedder: Embedder) -> Iterator[Write]:
             columns = [pa.ListArray.from_arrays(offsets, values) for values in (tokens, columns[0])]
         writer.write_table(pa.table([[document.id for document in documents], *columns], schema=schema))
 
-    with staged(path) as temporary, pq.ParquetWriter(temporary, schema) as writer:
+    with staged_result(path) as temporary, pq.ParquetWriter(temporary, schema) as writer:
         yield write
 
 
@@ -125,13 +125,16 @@ def _numpy(path: Path, embedder: Embedder) -> Iterator[Write]:
         file.write(_rows(results).astype("<f4").tobytes())
         lengths.extend([len(result.tokens) for result in results] if embedder.pool == "none" else [len(results)])
 
-    with staged(path) as temporary, temporary.open("wb") as file:
+    starts = path.with_suffix(".offsets.npy")
+    if embedder.pool == "none":
+        check_result(starts)
+    with staged_result(path) as temporary, temporary.open("wb") as file:
         file.write(header())
         yield write
         file.seek(0)
         file.write(header())
         if embedder.pool == "none":
-            with staged(path.with_suffix(".offsets.npy")) as second, second.open("wb") as offsets:
+            with staged_result(starts) as second, second.open("wb") as offsets:
                 np.save(offsets, offsets_of(lengths))
 
 

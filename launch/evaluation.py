@@ -25,6 +25,8 @@ from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import save_tokenizer
+from preprocess.corpus.folders import TEST, VALIDATION
+from preprocess.groups import Corpus
 from training.evaluation import evaluate
 from training.models.transformer_lm import TransformerLM
 from training.trained import Trained, load_trained
@@ -102,5 +104,8 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
     config = config.updated("model", init_from=None).updated("train", early_stopping=None)
     (folder / "model.yaml").write_text(as_yaml(config))
     config = load_config(str(folder / "model.yaml"), settings)
+    for split, (first, *_) in Corpus.of(config).left_out.items():
+        if split in (VALIDATION, TEST):  # Its training split would be scored.
+            raise InputError(f"{first.source.path} has splits. Name the one to score, as in corpus={first.location}.")
     run_stages(config, ["preprocess"])
     return RunFolder.of(config)

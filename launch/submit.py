@@ -46,7 +46,7 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
     if is_dry:
         return text
     backend.check(config, text)
-    with claim(run):
+    with claim(run, config=as_yaml(config)):
         refuse_if_submitted(run, is_certain=True)
         write_text(run.config, as_yaml(config))
         copy_inputs(config)

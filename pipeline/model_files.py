@@ -1,6 +1,5 @@
 """The files of someone else's model, in a folder, in object storage or on the hub."""
 
-import json
 import os
 import re
 import tempfile
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
+from pipeline.nested import parse_json
 from pipeline.places import copy_file, is_remote, place
 
 
@@ -19,7 +19,7 @@ def is_hub_name(name: str) -> bool:
 
 def read_object(file: Path, title: str) -> dict[str, Any]:
     try:
-        found = json.loads(file.read_bytes())
+        found = parse_json(file.read_bytes())
     except (ValueError, OSError) as error:
         raise InputError(f"{title} cannot be read as JSON ({error}). Mend it, or fetch it again.") from None
     if not isinstance(found, dict):

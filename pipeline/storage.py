@@ -178,7 +178,7 @@ class Marker(BaseModel):
             return cls.model_validate(record)
         except FileNotFoundError:
             raise DamagedError(f"{path} is missing.") from None
-        except (IsADirectoryError, ValueError, KeyError, TypeError, ValidationError):
+        except (IsADirectoryError, ValueError, KeyError, TypeError, RecursionError, ValidationError):
             raise DamagedError(f"{path} is damaged: it is not the record that Maskwright wrote.") from None
 
 

@@ -16,6 +16,7 @@ from pipeline.config.schema import Config
 from pipeline.config.section import Count, Positive, Section, Text
 from pipeline.config.tasks import Task, as_list
 from pipeline.config.tree import Settings, flatten, nest
+from pipeline.config.withheld import as_shown
 from pipeline.errors import InputError
 from pipeline.places import place
 
@@ -182,7 +183,8 @@ def _member(text: str, shared: list[str], root: Path) -> Member:
     own = [one for one in settings if _key_of(one) != "name"]
     for key in (_key_of(one) for one in own if {_key_of(one), _section_of(one)} & {*_SAME_FOR_ALL}):
         raise InputError(f"`{text}`: {key} is the same for all members. Move it out of the quotes.")
-    words = [Path(source).stem, *(f"{_key_of(one).rpartition('.')[2]}-{one.partition('=')[2]}" for one in own)]
+    shown = map(as_shown, own)
+    words = [Path(source).stem, *(f"{_key_of(one).rpartition('.')[2]}-{one.partition('=')[2]}" for one in shown)]
     usual = re.sub(r"[^\w.]+", "-", "-".join(words), flags=re.ASCII)[:80].strip("-.") or "member"
     name = _checked_name(dict(one.split("=", 1) for one in settings).get("name", usual))
     return Member(name, source, own, shared, root / "members" / name)

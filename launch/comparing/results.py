@@ -11,6 +11,7 @@ from launch.comparing.noise import Difference, Spread, differences
 from launch.comparing.request import Downstream, Member
 from launch.comparing.work import Work
 from pipeline.config.schema import Config
+from pipeline.config.withheld import as_shown
 from pipeline.errors import DamagedError, Failure
 from pipeline.metrics import read_metrics
 from pipeline.run_folder import open_run
@@ -103,7 +104,7 @@ def _read_run(member: Member, seed: int) -> Pretrained:
 def _standing(work: Work, member: Member, runs: list[Pretrained]) -> Standing:
     cost = work.allowance.costs[member.name]
     baseline = f"{member.copy_of}, {'as it starts' if cost.config.model.init_from else 'with no pretraining'}"
-    written = baseline if member.copy_of else " ".join([member.source, *member.own])
+    written = baseline if member.copy_of else " ".join([member.source, *map(as_shown, member.own)])
     standing = Standing(member.name, written, cost.parameters)
     if member.copy_of:
         standing.steps = standing.tokens = standing.flops = standing.minutes = 0

@@ -1,7 +1,6 @@
 """Taking every member, seed and task to its end. What fails is noted, and the rest goes on."""
 
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from launch.comparing.runners import Here, Submitted, is_finished
 from launch.display import say
 from pipeline.config.schema import Config
 from pipeline.errors import Failure, InputError, as_failure
+from pipeline.events import print_traceback
 
 
 class Work:
@@ -84,7 +84,7 @@ class Work:
                     raise InputError(f"{error}\nOr remove {stale}, to do only that again.") from None
                 return False  # The attempt to finish it will say what is wrong.
             if not (isinstance(error, Failure | OSError) or as_failure(error)):
-                traceback.print_exc()
+                print_traceback(error)
             self.failures[label] = str(as_failure(error) or error) or type(error).__name__
             say(f"{label} has failed, and the others go on: {self.failures[label]}")
         if self._runner:

@@ -14,6 +14,7 @@ from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
 from pipeline.config.finetuning import finetuning_defaults, gather_tasks, with_task_prefixes
 from pipeline.config.kinds import SIDE_FILE_KEYS, Objective
+from pipeline.config.relocation import relocated
 from pipeline.config.schema import Config
 from pipeline.config.sentences import ENCODER_SHAPES
 from pipeline.config.source import as_sources
@@ -67,8 +68,8 @@ def load_config(name: str | None, overrides: Sequence[str] = ()) -> Config:
     given = parse_overrides(overrides)
     check_keys(given, "")
     is_resolved = written.pop("format_version", None) is not None
-    if name and is_resolved and place(name).name == "config.yaml" and place(name).with_name("logs").is_dir():
-        written["output"] = str(place(name).parent)  # A run's own config means that run, wherever it is now.
+    if name and is_resolved:
+        written = relocated(written, place(name), has_other_output="output" in given)
     layers = _with_withheld(_with_profile(written), _with_profile(given))
     refuse_passwords(layers)
     chosen = gather_tasks(layers, _absolute)

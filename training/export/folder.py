@@ -9,8 +9,9 @@ from typing import Any
 from pipeline import events
 from pipeline.config.changes import training_identity
 from pipeline.config.launch import LaunchConfig
+from pipeline.config.load import PATH_KEYS
 from pipeline.config.runner import PreprocessConfig
-from pipeline.config.schema import Config
+from pipeline.config.schema import Config, WandbConfig
 from pipeline.errors import InputError
 from pipeline.given_model import EXPORT_MARKER
 from pipeline.places import children, is_taken
@@ -103,6 +104,7 @@ def without_paths(config: Config) -> Config:
             "fork_from": None,
             "preprocess": PreprocessConfig(),
             "launch": LaunchConfig(),
+            "wandb": WandbConfig(),
         }
     ).updated("data", dir=None, valid=[])
     config = config.updated("curate", exclude=[], exclude_words=None)
@@ -116,12 +118,7 @@ def without_paths(config: Config) -> Config:
     )
     if (origin := config.model.init_from) and (origin.startswith("/") or "://" in origin):  # A hub name is no secret.
         config = config.updated("model", init_from=os.path.basename(origin))
-    for section, key in (
-        ("tokenizer", "pretrained"),
-        ("data", "dictionary"),
-        ("objective", "units"),
-        ("objective", "vectors"),
-    ):
+    for section, _, key in (name.partition(".") for name in ("tokenizer.pretrained", *PATH_KEYS)):
         if path := getattr(getattr(config, section), key, None):
             config = config.updated(section, **{key: os.path.basename(path.rstrip("/")) or "given"})
     return config
