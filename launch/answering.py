@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
@@ -89,6 +90,15 @@ class Questions:
         if self.index is None:
             return predict_by_likelihood(self.trained, task, records, self.options.get("template"), self._label_words())
         return predict(self.trained, self.index, records)
+
+    def rows(self, task: Task, records: list[Record]) -> Iterator[dict[str, Any]]:
+        """What `predict` gives: one for each record, which is marked if it has no text."""
+        has_text = [any(map(str.strip, record.texts)) for record in records]
+        answers = self.answer(task, list(compress(records, has_text)))
+        for is_asked in has_text:
+            answer = next(answers) if is_asked else Prediction(None, {"empty": True})
+            yield {"prediction": answer.value, **answer.details}
+        next(answers, None)  # It ends by saying how many were cut.
 
     def scores(self) -> dict[str, float]:
         task_metrics.check_installed(self.task)
@@ -184,21 +194,15 @@ def write_predictions(trained: Trained, arguments: Sequence[str]) -> Iterator[st
     if output and (output.suffix != ".jsonl" or _is_among(output, questions.task.valid_file)):
         raise InputError(f"output={output} must be a .jsonl file, other than the input.")
     task, records = questions.read(labelled=False)
-    lines = map(json.dumps, _rows(records, questions.answer(task, [record for record in records if record.texts])))
+    lines = (
+        json.dumps({"id": record.id, **row}) for record, row in zip(records, questions.rows(task, records), strict=True)
+    )
     if output is None:
         yield from lines
         return
     with staged_result(output) as temporary, temporary.open("w") as file:
         file.writelines(f"{line}\n" for line in lines)
     yield str(output)
-
-
-def _rows(records: list[Record], answers: Iterator[Prediction]) -> Iterator[dict[str, Any]]:
-    """One for each record. `answers` are for those that have a text."""
-    for record in records:
-        answer = next(answers) if record.texts else Prediction(None, {"empty": True})
-        yield {"id": record.id, "prediction": answer.value, **answer.details}
-    next(answers, None)  # It ends by saying how many were cut.
 
 
 def _is_among(output: Path, files: list[str]) -> bool:

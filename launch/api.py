@@ -84,7 +84,7 @@ class Model:
             raise InputError(f"This model's tasks are {', '.join(self._trained.config.task_names)}. Choose by name=.")
         task = questions.with_classes()
         records = [Record.of(task, number, one) for number, one in enumerate(_several(inputs), 1)]
-        return [{"prediction": answer.value, **answer.details} for answer in questions.answer(task, records)]
+        return list(questions.rows(task, records))
 
     def evaluate(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, float]:
         """As `maskwright evaluate --json` on a task, or on frozen vectors."""
