@@ -1,7 +1,7 @@
 """What the names in a folder say: that it is a source tree, or a dataset with splits and a card."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -30,15 +30,15 @@ _BOOKKEEPING = re.compile(r"(^|/)(_SUCCESS$|_(common_)?metadata$|__pycache__/|da
 _DESCRIPTION = re.compile(r"(?i)(^|/)((readme|licen[cs]e|citation)(\.(md|txt|rst|cff))?|dataset_infos?\.json)$")
 _SPLITS = {TRAIN: "train|training", VALIDATION: "validation|valid|val|dev", TEST: "test|testing|eval|evaluation"}
 _ANY_SPLIT = "|".join(f"({words})" for words in _SPLITS.values())
-# A folder or file that is called after its split, and a name that has the split among its words, as the hub has it.
-_NAMED_AFTER = re.compile(rf"(?i)(?:^|/)(?:split=)?(?:{_ANY_SPLIT})(?:[-_]?\d+(?:-of-\d+)?[-_\w]*)?(?:/|\.|$)")
-_MENTIONING = re.compile(rf"(?i)(?:^|[-._ /\d])(?:{_ANY_SPLIT})(?:[-._ /\d]|$)")
+_NAMED_AFTER = re.compile(rf"(?i)(?:split=)?(?:{_ANY_SPLIT})(?:[-_]?(?:set|data))?(?:[-_]?\d[-\w]*)?(?:\..*)?")
+_MENTION = re.compile(rf"(?i)(?<![a-z])(?:{_ANY_SPLIT})(?:set)?(?![a-z])")
 
 
 def is_code(file: InputFile) -> bool:
-    is_small = file.size <= _LARGEST_SUCH_CODE
-    is_script = file.name.rpartition("/")[2] in ("Makefile", "Dockerfile", "CMakeLists.txt")
-    return is_script or file.suffix in _CODE or (is_small and file.suffix in _CODE_OR_LANGUAGE)
+    name = file.name.rpartition("/")[2]
+    if file.suffix in _CODE_OR_LANGUAGE:
+        return file.size <= _LARGEST_SUCH_CODE and not _NAMED_AFTER.fullmatch(name)
+    return file.suffix in _CODE or name in ("Makefile", "Dockerfile", "CMakeLists.txt")
 
 
 def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = ()) -> list[InputFile]:
@@ -63,10 +63,12 @@ def _context_of(files: list[InputFile]) -> Context:
     if not files[0].source.reading.keys() - {"encoding", "control_tokens"} <= {"format", "layout"}:
         return Context()
     code = [file.size for file in files if is_code(file)]
-    markup = [file.size for file in files if file.suffix in MARKUP]
-    # A few scripts beside their data are no source tree.
-    data = sum(file.size for file in files if file.suffix in (*BY_SUFFIX, "txt", ""))
-    if len(code) > (len(files) - len(markup)) / 2 and len(code) > 1 and sum(code) + sum(markup) > data:
+    others = [file for file in files if not (file.suffix in MARKUP or _DESCRIPTION.search(file.name))]
+    # A few scripts beside their data are no source tree. A project has small JSON and text files of its own.
+    data = [file for file in others if _is_data(file) or (file.size > 10 * _SMALL_FILE and not is_code(file))]
+    is_dataset = any(_NAMED_AFTER.fullmatch(file.name.removeprefix("data/")) for file in data)
+    texts = sum(file.size for file in data if file.suffix in (*BY_SUFFIX, "txt", ""))
+    if len(code) > max(1, len(others) / 2) and sum(code) > texts and not is_dataset:
         return Context("source tree")
     is_small = len(files) >= _MANY_FILES and sum(file.size for file in files) < _SMALL_FILE * len(files)
     return Context("small texts" if is_small else "data")
@@ -92,21 +94,45 @@ def _without_bookkeeping(files: list[InputFile]) -> list[InputFile]:
     ]
 
 
+def _is_data(file: InputFile) -> bool:
+    return file.suffix in BY_SUFFIX and file.suffix != "json"
+
+
 def by_split(files: list[InputFile]) -> dict[str, list[InputFile]]:
     """One source's files, under TRAIN, VALIDATION, TEST or CARD. Those that name no split are for training."""
     if files[0].context.folder == "source tree" or len(files) == 1:
         return {TRAIN: files}
-    has_data = any(file.suffix in BY_SUFFIX and not _DESCRIPTION.search(file.name) for file in files)
-    cards = {file.name for file in files if _DESCRIPTION.search(file.name) or (has_data and file.suffix == "py")}
+    scripts = [file for file in files if file.suffix == "py"]
+    cards = {file.name for file in files if _DESCRIPTION.search(file.name)}
+    if len(scripts) <= 3:
+        cards |= {file.name for file in scripts if "/" not in file.name}
     data = [file for file in files if file.name not in cards]
-    if not data or (not has_data and any(file.suffix in MARKUP for file in data)):  # There a README is one of them.
-        cards, data = set(), files
-    # Among articles, `test-drive.txt` is no split. So a mention counts in data files, or where most names have one.
-    is_usual = sum(bool(_MENTIONING.search(file.name)) for file in data) > len(data) / 2
+    skeletons = Counter(_skeleton(name) for name in {re.sub(r"\d", "", file.name) for file in data})
     splits = defaultdict(list, {CARD: [file for file in files if file.name in cards]} if cards else {})
     for file in data:
-        found = _NAMED_AFTER.search(file.name)
-        if not found and (is_usual or file.suffix in BY_SUFFIX.keys() - {"json"}):
-            found = _MENTIONING.search(file.name)
-        splits[list(_SPLITS)[found.lastindex - 1] if found and found.lastindex else TRAIN].append(file)
+        splits[_split_of(file, skeletons) or TRAIN].append(file)
+    # Among notes and code, `README.md` and `dev/testing.md` are pages like the others.
+    is_written = all(file.suffix in MARKUP or is_code(file) for file in data)
+    if is_written and not any(_split_of(file, skeletons) == TRAIN for file in data):
+        return {TRAIN: files}
     return dict(splits)
+
+
+def _skeleton(name: str) -> str:
+    """What the files of a dataset's splits have in common."""
+    return re.sub(r"[\W\d_]+", "", _MENTION.sub("", name))
+
+
+def _split_of(file: InputFile, skeletons: Counter[str]) -> str | None:
+    """By the innermost name that is a split's, or has one among its words.
+
+    `test-drive.txt` is an article, so such a word needs a data file, or another file that differs by just that.
+    """
+    if is_code(file):
+        return None
+    has_sibling, found = skeletons[_skeleton(file.name)] > 1, None
+    for name in reversed(file.name.split("/")):
+        mention = _MENTION.search(name)
+        is_plain = mention and _is_data(file) and mention[0].lower() in ("train", "validation", "test")
+        found = found or _NAMED_AFTER.fullmatch(name) or (mention if has_sibling or is_plain else None)
+    return list(_SPLITS)[found.lastindex - 1] if found and found.lastindex else None

@@ -18,6 +18,7 @@ from preprocess.readers.records import BLANK_ROW, Skipped, check_size
 
 # A few blank lines among thousands are strays, not boundaries between documents.
 _MOST_LINES_PER_BLOCK = 200
+_LONGEST_POEM = 300  # lines
 _WIDEST_WRAP, _FULL_SHARE = 100, 0.8
 _SENTENCE_END = re.compile(r"""[.!?:;。！？…][\s"'”’)\]」』]*$""")
 _INNER_SENTENCE_END = re.compile(r"\w[.!?] +[A-Z]")
@@ -62,7 +63,8 @@ def _is_laid_out(lines: list[str]) -> bool:
     if len(lines) < 2 or sum(len(line) <= _WIDEST_WRAP for line in lines) < 0.9 * len(lines):
         return False
     indented = sum(line.startswith(("  ", "\t")) for line in lines) / len(lines)
-    return 0.15 < indented < 1 or sum(line[-1] in ",;，；" for line in lines) > 0.2 * len(lines)
+    commas = sum(line[-1] in ",;，；" for line in lines) / len(lines)
+    return 0.15 < indented < 1 or (commas > 0.2 and len(lines) <= _LONGEST_POEM)
 
 
 def _width(line: str) -> int:
@@ -82,7 +84,8 @@ def _wrap_width(lines: list[str]) -> int | None:
     width = sorted(_width(line) for line, _ in continued)[len(continued) * 9 // 10]
     wraps = sum(
         _is_full(line, following, width)
-        and not (_SENTENCE_END.search(line) or following[0].isupper() or _STARTS_ANEW.match(following))
+        and (following[0].isalpha() and not following[0].isupper())
+        and not _SENTENCE_END.search(line)
         for line, following in continued
     )
     return width if 55 <= width <= _WIDEST_WRAP and wraps > 0.5 * len(continued) else None
@@ -170,7 +173,9 @@ def _blocks(cursor: Cursor[CorpusForm]) -> Iterator[Part]:
 
 
 def _between_markers(cursor: Cursor[CorpusForm]) -> Iterator[Part]:
-    marker = re.compile(b" ?(?:%s) ?" % b"|".join(re.escape(one.encode()) for one in cursor.file.context.markers))
+    marker = re.compile(
+        rb" ?(?:%s)(?: (?=\S))?" % b"|".join(re.escape(one.encode()) for one in cursor.file.context.markers)
+    )
     text, first = bytearray(), (1, 0)
     for number, offset, line in cursor.lines():
         start = 0

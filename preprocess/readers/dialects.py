@@ -10,10 +10,11 @@ from pipeline.errors import InputError
 from preprocess.readers.files import InputFile
 from preprocess.readers.form import DELIMITERS, NUMBER, Table
 from preprocess.readers.names import count_words, is_known
-from preprocess.readers.tables import Cells, are_rows, needs_quotes, split_rows
+from preprocess.readers.tables import TOTALS, Cells, are_rows, needs_quotes, split_rows
 
 _ROWS, _MOST_ROWS_ABOVE, _MOST_FULL_ROWS_ABOVE = 500, 20, 3
 _MAY_BE_ROW = re.compile(r'\S\t|^["\w #.-]{0,40}+([,;|]["\w #.-]{0,40}+)++$')
+_DIGITS = re.compile(r"\d+")
 _IDENTIFIER = re.compile(r"[^\W\d][\w.-]*")
 
 
@@ -25,9 +26,11 @@ def find_table(file: InputFile, lines: list[str], usual: str, given: Collection[
     header = None if source.header is False else _find_header(file, rows, given)
     columns = [cell.strip() for cell in (header.cells or [])] if header else list(map(str, range(1, _width(rows) + 1)))
     body = [row for row in rows if not header or (row.line > header.line and row.cells != header.cells)]
-    while len(columns) > 1 and not (header and columns[-1]) and all(row.fits(len(columns) - 1) for row in body):
-        columns.pop()  # Spreadsheets pad their rows.
-    sound = [row.cells for row in body if row.cells and row.fits(len(columns)) and "\n" not in row.raw[:-1]]
+    # Spreadsheets pad their rows.
+    used = (len("\0".join(map(str.strip, row.cells or ())).rstrip("\0").split("\0")) for row in (header, *body) if row)
+    columns = columns[: max(used, default=1)]
+    whole = [row for row in body if row.fits(len(columns)) and "\n" not in row.raw[:-1]]
+    sound = [row.cells for row in whole if row.cells and not TOTALS.fullmatch(row.filled[0])]
     kinds = []
     for index in range(len(columns) if sound else 0):
         values = {cells[index].strip() for cells in sound}
@@ -111,8 +114,14 @@ def _find_header(file: InputFile, rows: list[Cells], given: Collection[str]) -> 
     def recurs(row: Cells) -> bool:
         """Whether a cell is a value of its column, such as a label. A header that comes again does not count."""
         others = [other.cells or [] for other in rows if other.line > row.line and other.cells != row.cells]
-        cells = [(index, cell) for index, cell in enumerate(row.cells or ()) if cell.strip()]
-        return any(other[index : index + 1] == [cell] for index, cell in cells for other in others)
+        cells = [(index, cell) for index, cell in enumerate(row.cells or ()) if 0 < len(cell.strip()) <= 60]
+        alike = (
+            _DIGITS.sub("0", other[index]) == _DIGITS.sub("0", cell)
+            for index, cell in cells
+            for other in others
+            if 0 < len("".join(other[index : index + 1])) <= 60
+        )
+        return any(alike)
 
     def evidence(row: Cells) -> int:
         count, above = _count_names(row, given), [other for other in full if other.line < row.line]
@@ -138,7 +147,14 @@ def _find_header(file: InputFile, rows: list[Cells], given: Collection[str]) -> 
     body = [row for row in rows if row.line > candidates[-1].line]
     if body and sum(any(map(NUMBER.fullmatch, row.filled)) for row in body) > 0.9 * len(body):
         return candidates[-1]
-    if not candidates[1:] and body and sum(not may_be_header(row) for row in body[:50]) >= 0.9 * len(body[:50]):
+    words = " ".join(candidates[0].filled).split()
+    are_names = _are_identifiers(candidates[0]) or any(map(is_known, words))
+    if (
+        not candidates[1:]
+        and are_names
+        and body
+        and sum(not may_be_header(row) for row in body[:50]) >= 0.9 * len(body[:50])
+    ):
         return candidates[0]
     raise InputError(
         f"{file.location}, line {candidates[0].line} may be a header, or a record or a title. "

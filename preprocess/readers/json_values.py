@@ -15,13 +15,14 @@ from pipeline.errors import InputError
 from preprocess.readers.cursor import Cursor
 from preprocess.readers.files import InputFile
 from preprocess.readers.form import Form
-from preprocess.readers.names import IDS, is_known, plain
+from preprocess.readers.names import IDS, count_words, is_known, plain
 from preprocess.readers.records import TOO_DEEP, Row, Skipped, Unreadable, check_size, truncated
 from preprocess.readers.streams import BLOCK_SIZE
 
 _NOT_SPACE = re.compile("[^ \t\r\n\ufeff\x1a]")
 # The most of a number, a word or an escape that the end of a buffer can cut off.
 _LONGEST_STUB = 32
+_ABOUT_A_LIST = (*IDS, "source", "comment", "description", "license", "citation", "query")
 
 Value = tuple[int, str, Any]  # Its line, its text, and itself.
 
@@ -56,17 +57,26 @@ def wrapping_key(file: InputFile, text: str, given: Collection[str]) -> str | No
     except ValueError:
         return None
     lists = {key: value for key, value in wrapper.items() if _holds_records(value) and plain(key) not in given}
-    key = max(lists, key=lambda key: len(repr(lists[key])), default=None)
-    if key is None:
+    sizes = {key: len(repr(value)) for key, value in lists.items()}
+    if sum(sizes.values()) <= len(repr(wrapper)) / 2:
         return None
-    if not (own := _texts_in(wrapper, given)):
-        return key
-    if len(lists[key]) > 1 and _texts_in(lists[key][0], given) and len(repr(lists[key])) > len(repr(wrapper)) / 2:
+    key, *others = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    setting = file.setting("records")
+    if others and (
+        sizes[key] < 0.8 * sum(sizes.values()) or any(_alike(lists[key][0], lists[one][0]) for one in others)
+    ):
+        raise InputError(f"{file.location}: `{key}` and `{others[0]}` both list records. Set {setting} to one of them.")
+    texts = (name for name, value in wrapper.items() if isinstance(value, str) and plain(name) not in _ABOUT_A_LIST)
+    if own := next((name for name in texts if is_known(name, given) or count_words(wrapper[name]) > 10), None):
         raise InputError(
-            f"{file.location} may be one record, with its text in `{own[0]}`, or the records that `{key}` lists. "
-            f"Set {file.setting('records')}=none for the one, or {file.setting('records')}={key} for those."
+            f"{file.location} may be one record, with its text in `{own}`, or the records that `{key}` lists. "
+            f"Set {setting}=none for the one, or {setting}={key} for those."
         )
-    return None
+    return key
+
+
+def _alike(record: Any, other: Any) -> bool:
+    return isinstance(record, dict) and isinstance(other, dict) and len(record.keys() & other) > len(record) / 2
 
 
 def _holds_records(value: Any) -> bool:
@@ -115,25 +125,20 @@ def _values(scanner: "_Scanner", cursor: Cursor[Form]) -> Iterator[Value]:
         if key is None or opening != "{":
             yield from (scanner.value() for _ in (scanner.members("]") if opening == "[" else [None]))
             continue
-        is_found = False
+        first: Any = None
         for _ in scanner.members("}"):
             line, _text, name = scanner.value()
             scanner.take(":")
-            is_found |= name == key and scanner.peek() == "["
-            for index, _ in enumerate(scanner.members("]") if scanner.peek() == "[" else [None]):
+            is_list = scanner.peek() == "["
+            for _ in scanner.members("]") if is_list else [None]:
                 item = scanner.value()
-                if name == key:
+                if is_list and name == key:
+                    first = first or item[2] or True
                     yield item
-                elif index and isinstance(item[2], dict) and not cursor.file.source.records and _texts_in(item[2]):
+                elif is_list and _alike(first, item[2]) and not cursor.file.source.records:
                     raise Unreadable(line, f"`{key}` and `{name}` both list records. Set {setting} to one of them.")
-        if not is_found:
+        if not first:
             raise Unreadable(scanner.line, f"the object has no list under `{key}`. Check {setting}.")
-
-
-def _texts_in(record: dict[str, Any], given: Collection[str] = ()) -> list[str]:
-    """The fields that hold a text, by their names. A wrapper's `source` says where the records are from."""
-    named = (name for name in record if is_known(name, given) and plain(name) not in (*IDS, "source", "comment"))
-    return [name for name in named if isinstance(record[name], str)]
 
 
 class _Scanner:

@@ -1,10 +1,10 @@
 """CSV and TSV. A stray quotation mark costs at most its own row, and never swallows the next ones."""
 
 import csv
+import math
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import NamedTuple
 
 from preprocess.readers import records
@@ -12,10 +12,12 @@ from preprocess.readers.cursor import Cursor
 from preprocess.readers.form import DELIMITERS, NUMBER, Form, Table
 from preprocess.readers.records import BLANK_ROW, TOTALS_ROW, Row, Skipped, check_size, trimmed, truncated
 
-_TOTALS = re.compile(
-    r"((Grand |Sub-?)?Totals?|Grand Total|Subtotal|Sum|Average|Mean|Count|TOTALS?|SUM|Summe|Gesamt\w*|Totale?|Totaal"
-    r"|Итого|Всего|合计|总计|合計|總計|합계) ?:?"
+TOTALS = re.compile(
+    r"(?i)((grand |sub-?)?totals?( \w+)?|sum|average|mean|count|summe|gesamt\w*|totale|totaal|mittelwert|moyenne"
+    r"|итого|всего|合计|总计|合計|總計|平均|합계) ?:?"
 )
+_LINES_TO_DOUBT = 50
+_FIGURE = re.compile(rf"({NUMBER.pattern})( (rows|records|items))?")
 
 
 class Cells(NamedTuple):
@@ -46,6 +48,8 @@ def split_rows(lines: Iterable[str], table: Table) -> Iterator[Cells]:
         yield taken[0][1]
         while following := returned.popleft() if returned else next(numbered, None):
             taken.append(following)
+            if not table.quoted and len(taken) == _LINES_TO_DOUBT and are_rows(_as_one(taken), table):
+                return  # Or each of many such rows would be read to the file's end.
             if (size := size + len(following[1])) > records.MAX_RECORD_SIZE:
                 return
             yield following[1]
@@ -62,7 +66,7 @@ def split_rows(lines: Iterable[str], table: Table) -> Iterator[Cells]:
             cells = next(csv.reader(record_lines(), delimiter=delimiter, strict=True, skipinitialspace=True))
         except csv.Error:
             cells = None
-        row = Cells(number, "".join(text for _, text in taken), cells, cells is None and ran_out)
+        row = _as_one(taken)._replace(cells=cells, is_open=cells is None and ran_out)
         if cells is not None and (table.quoted or _is_enclosed(row, table)):
             yield row
             continue
@@ -72,6 +76,10 @@ def split_rows(lines: Iterable[str], table: Table) -> Iterator[Cells]:
             yield row if len(row.raw) > records.MAX_RECORD_SIZE else row._replace(raw=line)
         else:
             yield bare
+
+
+def _as_one(lines: list[tuple[int, str]]) -> Cells:
+    return Cells(lines[0][0], "".join(text for _, text in lines), None)
 
 
 def _is_enclosed(row: Cells, table: Table) -> bool:
@@ -95,29 +103,58 @@ def are_rows(row: Cells, table: Table) -> bool:
     return table.delimiter == "tab" or (bool(others) and are_usual)
 
 
-def is_totals(row: Cells) -> bool:
-    """Whether it is a word such as `Total`, and numbers."""
-    words = [cell for cell in row.filled if not NUMBER.fullmatch(cell)]
-    return len(words) == 1 and len(row.cells or ()) > 1 and bool(_TOTALS.fullmatch(words[0]))
+class _Tally:
+    """The numbers in a table's rows so far. They tell a row of totals from a record whose text is `total`."""
+
+    def __init__(self, table: Table) -> None:
+        self._count, self._columns = 0, {index: [0.0, -math.inf] for index, kind in table.kinds if kind == NUMBER}
+
+    def add(self, cells: list[str]) -> None:
+        self._count += 1
+        for index, tally in self._columns.items():
+            if (number := _roughly(cells[index])) is not None:
+                tally[:] = tally[0] + number, max(tally[1], number)
+
+    def is_totals(self, cells: list[str]) -> bool:
+        """Whether it begins with such a word, and has a sum, a count or a mean where the others have not."""
+        (place, word), *rest = [(index, cell) for index, cell in enumerate(cells) if cell]
+        if self._count < 2 or not TOTALS.fullmatch(word) or not all(_FIGURE.fullmatch(cell) for _, cell in rest):
+            return False
+        for index, cell in rest:
+            total, most = self._columns.get(index, (0, -math.inf))
+            number = _roughly(cell) or 0.0
+            if (
+                number > most
+                or number == total
+                or (not number.is_integer() and abs(number - total / self._count) < 0.05)
+            ):
+                return True
+        return place in self._columns
+
+
+def _roughly(cell: str) -> float | None:
+    try:
+        return float(cell.replace(",", "." if "." not in cell else ""))
+    except ValueError:
+        return None
 
 
 def read_table(cursor: Cursor[Form]) -> Iterator[Row | Skipped]:
     table = cursor.form.table
     assert table
     lines = (line.decode(errors="surrogateescape").replace("\r\n", "\n") for _, _, line in cursor.lines())
-    rows = (row for row in split_rows(lines, table) if row.line > table.header_line)
-    held: list[Cells] = []  # They are totals if only blank rows follow them, to the table's end.
-    for row in chain(rows, [None]):
-        if row and (is_totals(row) or (held and row.cells is not None and not row.filled)):
-            held.append(row)
-            continue
-        # Files joined with `cat` repeat their header.
-        is_end = row is None or (table.header_line and row.cells and row.filled == list(filter(None, table.columns)))
-        for one in held:
-            yield Skipped(one.line, "", reason=TOTALS_ROW) if is_end and one.filled else _checked(one, table, cursor)
-        held.clear()
-        if row and not is_end:
-            yield _checked(row, table, cursor)
+    tally, header = _Tally(table), list(table.columns) if table.header_line else None
+    for cells in (one for one in split_rows(lines, table) if one.line > table.header_line):
+        row = _checked(cells, table, cursor)
+        if isinstance(row, Skipped):
+            yield row
+        elif row.value == header:  # Files joined with `cat` repeat it.
+            tally = _Tally(table)
+        elif tally.is_totals(row.value):
+            yield Skipped(row.line, "", reason=TOTALS_ROW)
+        else:
+            tally.add(row.value)
+            yield row
 
 
 def _checked(row: Cells, table: Table, cursor: Cursor[Form]) -> Row | Skipped:

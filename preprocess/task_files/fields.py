@@ -12,12 +12,13 @@ from preprocess.readers.cursor import Cursor
 from preprocess.readers.form import Form
 from preprocess.readers.records import BAD_RECORD, TOTALS_ROW, Row, show
 from preprocess.readers.rows import read_rows, with_blank_rows
-from preprocess.task_files.sheet import Sheet, numbered, within_limits
+from preprocess.task_files.sheet import MAX_VALUES, Sheet, numbered, too_large, within_limits
 
 _KEPT_WHOLE = ("answers", "answer", "choices")  # Their parts mean something only together.
 
 
-def read_sheet(cursor: Cursor[Form], keeps_blank_rows: bool) -> Sheet:
+def read_sheet(cursor: Cursor[Form], keeps_blank_rows: bool, has_lists: bool) -> Sheet:
+    """Unless a record `has_lists` of its own, one object of equally long lists is a table, column by column."""
     file, form, notes = cursor.file.location, cursor.form, list[str]()
     lines, values = [], []
     for row in within_limits(file, map(_weighed, _rows(cursor, keeps_blank_rows, notes))):
@@ -29,6 +30,9 @@ def read_sheet(cursor: Cursor[Form], keeps_blank_rows: bool) -> Sheet:
         return Sheet(file, form.name, names, values, lines, is_named=is_named, header_line=header, notes=notes)
     if values and isinstance(values[0], dict) and "paragraphs" in values[0]:
         return _squad(file, values)
+    columns = list(values[0].values()) if len(values) == 1 and isinstance(values[0], dict) and not has_lists else []
+    if columns and all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns):
+        values, lines = [dict(zip(values[0], row, strict=True)) for row in zip(*columns, strict=True)], lines * 2
     if form.records or len(set(lines)) < len(lines):
         return _of_objects(file, form.name, values, range(1, len(values) + 1), "record")
     sheet = _of_objects(file, form.name, values, lines, form.unit)
@@ -68,6 +72,8 @@ def _of_objects(file: str, form: str, values: list[Any], places: Sequence[int | 
         for name in flat:
             columns.setdefault(name, len(columns))
         values[index] = list(map(flat.get, columns))
+        if len(columns) * len(values) > MAX_VALUES:  # Every row gets a cell for each other's fields.
+            raise too_large(file)
     for row in values:
         row += [None] * (len(columns) - len(row))
     return Sheet(file, form, list(columns), values, places, unit)

@@ -28,12 +28,16 @@ def missing_labels(sheet: Sheet, column: int, task: Task) -> list[int]:
     names = ["" if value is None else str(value).strip() for value in sheet.column(column)]
     distinct = set(names) - {*task.labels}
     missing = set(filter(_MISSING.fullmatch, distinct))
+    if task.task == "choice":  # The label may be an option's text.
+        missing = {name for name in missing if name.lower() != "n/a"}
     words = {name for name in distinct - missing if not any(one.fullmatch(name) for one in _NUMBERS.values())}
     if len(words) < len(distinct - missing) and all(map(_NO_NUMBER.fullmatch, words)):
         missing |= words
     # How Hugging Face and SNLI mark a record that has no label.
     name = sheet.names[column]
-    missing |= distinct & {"-1" if name in sheet.classes else "-" if plain(name) == "goldlabel" else ""}
+    is_stray = task.task == "classify" and {"0", "1", "2"} <= distinct and "-2" not in distinct
+    is_stray = is_stray and names.count("-1") < len(names) / 20
+    missing |= distinct & {"-1" if name in sheet.classes or is_stray else "-" if plain(name) == "goldlabel" else ""}
     rows = [index for index, name in enumerate(names) if name in missing]
     marks = quoted(sorted(filter(None, missing))) or "an empty cell"
     if len(rows) > len(names) / 2:

@@ -98,7 +98,7 @@ def _one(file: str, task: Task, labelled: bool) -> tuple[Sheet, list[str]]:
     unused = [*(["encoding"] if form.is_columnar else []), *([] if form.table else _FOR_TABLES)]
     unused += [] if form.format in ("json", "jsonl") else ["records"]
     if form.format in WITH_FIELDS:
-        sheet = read_sheet(Cursor(Piece(head.file), form), keeps_blank_rows=not labelled)
+        sheet = read_sheet(Cursor(Piece(head.file), form), keeps_blank_rows=not labelled, has_lists=task.task == "tag")
         if task.format == "squad" and sheet.unit != "question":
             raise InputError(f"{file} is {sheet.form}, without SQuAD's `data` and `paragraphs`. Remove `format`.")
     else:

@@ -55,11 +55,15 @@ def within_limits(file: str, weighed: Iterable[tuple[Item, int, int, int]]) -> I
     for item, own_records, own_values, own_size in weighed:
         records, values, size = records + own_records, values + own_values, size + own_size
         if records > MAX_RECORDS or values > MAX_VALUES or size > MAX_BYTES:
-            raise InputError(
-                f"{file} is too large. A task's file may have {MAX_RECORDS:,} records, {MAX_VALUES:,} cells, words "
-                f"and tags, and {MAX_BYTES // 10**6} MB unpacked. Take a sample, or remove unused columns."
-            )
+            raise too_large(file)
         yield item
+
+
+def too_large(file: str) -> InputError:
+    return InputError(
+        f"{file} is too large. A task's file may have {MAX_RECORDS:,} records, {MAX_VALUES:,} cells, words and tags, "
+        f"and {MAX_BYTES // 10**6} MB unpacked. Take a sample, or remove unused columns."
+    )
 
 
 def numbered(width: int) -> list[str]:

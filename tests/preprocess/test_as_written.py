@@ -122,7 +122,7 @@ def test_the_standard_library_comes_back_byte_for_byte(tmp_path):
 
 @pytest.mark.parametrize("divider", ["\n<|endoftext|>\n", "<|endoftext|>", " <|endoftext|>\n\n"])
 def test_a_corpus_is_cut_at_its_end_of_text_marker(tmp_path, divider):
-    stories = ["One day.\n\n  Then another.", "A boat\ncame in.", "The end."]
+    stories = ["One day.\n\n  Then another.", "    A boat\ncame in.", "The end."]
     assert read(tmp_path / "a.txt", divider.join(stories)) == stories
     assert read(tmp_path / "a.txt", divider.join([*stories, ""]), layout="marker") == stories
 
@@ -213,9 +213,32 @@ def test_a_validation_split_is_the_runs_validation_data(tmp_path):
     assert [manifest.totals(dataset)["documents"] for dataset in (TRAIN, VALID)] == [40, 8]
 
 
-def test_articles_that_only_mention_a_split_are_all_read(tmp_path):
-    names = ["README.md", "a.md", "b.md", "c.md", "test-drive.md", "the-train.md"]
-    assert names_in(corpus_of(write(tmp_path / "notes", dict.fromkeys(names, "Text.")))) == [names, []]
+@pytest.mark.parametrize(
+    ("read_whole", "left_out"),
+    [
+        ("README.md a.md dev/setup.md test-drive.md testing.md the-train.md", ""),
+        ("dev-blogs.jsonl drug_testing.jsonl news.jsonl", ""),
+        ("LICENSE eval.py model.py test.py", ""),
+        ("corpus.txt", "corpus_test.txt ptb.py"),
+        ("trainset.jsonl", "testset.jsonl"),
+        ("train.cs", "test.cs"),
+        ("train/train.jsonl training_data/wiki_train.jsonl", "train/test.jsonl training_data/wiki_test.jsonl"),
+        ("train.jsonl", "README.md a.py b.py c.py test.jsonl"),
+    ],
+)
+def test_which_names_are_a_splits(tmp_path, read_whole, left_out):
+    folder = write(tmp_path / "set", dict.fromkeys(f"{read_whole} {left_out}".split(), "Text."))
+    assert names_in(corpus_of(folder)) == [read_whole.split(), []]
+
+
+def test_lines_that_are_merely_alike_stay_apart(tmp_path):
+    log = [
+        f"2024-01-01 12:00:{second} INFO Request done. Sent 7 bytes to the client with status 200"
+        for second in range(40)
+    ]
+    reviews = [f"Review {number}{',' if number % 3 else '.'}" for number in range(900)]
+    for lines in (log, reviews):
+        assert read(tmp_path / "a.txt", "\n".join(lines)) == lines
 
 
 def test_empty_files_among_good_ones_are_counted(tmp_path):

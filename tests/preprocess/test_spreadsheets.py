@@ -56,6 +56,9 @@ def test_a_corpus_and_a_task_find_the_same_records(tmp_path, task_file, name, co
 def test_a_row_that_only_says_total_is_a_record(task_file):
     file = task_file(f"text,label\nTotal,1\n{BODY}total,0\n")
     assert len(file.records) == 10 and "totals" not in file.description
+    assert len(task_file("id,text\n1,Great phone\n2,Fine phone\n3,Average\n", labelled=False).records) == 3
+    for totals in ("total,4", "AVERAGE,0.5", "Total score,4\nExported today,", f"Subtotal,4\n{BODY}Total:,8"):
+        assert set(labels_of(task_file(f"text,label\n{BODY}{totals}\n", "regress"))) == {0, 1}
     assert "totals on line 10 are left out" in task_file(f"text,label\n{BODY}Total,4\n").description
 
 
@@ -67,6 +70,35 @@ def test_a_wrapper_with_a_text_of_its_own_is_ambiguous(tmp_path):
     assert read(tmp_path / "a.json", records="none") == ["River notes"]
     with pytest.raises(InputError, match="no list under `rows`"):
         read(tmp_path / "a.json", records="rows")
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [{"train": OBJECTS[:2], "test": OBJECTS}, {"train": OBJECTS * 4000, "test": OBJECTS[:1]}],
+    ids=["at once", "late"],
+)
+def test_a_second_list_of_records_is_never_passed_over(tmp_path, wrapper):
+    with pytest.raises(InputError, match="both list records"):
+        read(tmp_path / "a.json", json.dumps(wrapper))
+
+
+def test_an_article_is_not_replaced_by_its_lists(tmp_path):
+    article = {"story": " ".join(TEXTS), "authors": [{"name": "Ann Marie Lee"}]}
+    assert read(tmp_path / "a.json", json.dumps(article)) == [article["story"]]
+    with pytest.raises(InputError, match="may be one record"):
+        read(tmp_path / "a.json", json.dumps(article | {"comments": OBJECTS * 9}))
+
+
+def test_an_object_of_columns_is_a_table(task_file):
+    records = task_file(json.dumps({"text": TEXTS, "label": [0, 1] * 4}), name="a.json").records
+    assert [(*record.texts, int(record.label)) for record in records] == [tuple(row.values()) for row in OBJECTS]
+
+
+def test_a_short_first_text_is_not_taken_for_a_header(task_file):
+    with pytest.raises(InputError, match="line 1 may be a header"):
+        task_file("\n".join(["Great product", *TEXTS]), labelled=False)
+    content = "".join(f"a{number},{text}\n" for number, text in enumerate(["Great", *TEXTS]))
+    assert len(task_file(content, labelled=False).records) == 9
 
 
 def test_labels_that_differ_in_case_or_spaces_are_one_class(task_file):
