@@ -73,7 +73,8 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
     if run.manifest.is_file() and Manifest.of(run).fingerprint != manifest.fingerprint:
         raise InputError(
             f"Shards of {run.root} are missing, and the corpus no longer gives the same ones. "
-            "Restore the shards or the corpus, or choose a new output."
+            "Restore the shards or the corpus, or choose a new output. If an earlier release of Maskwright made them, "
+            "its `maskwright preprocess` can make them again."
         )
     manifest.save(run.manifest)
     _remove_temporary_files(config)

@@ -78,11 +78,8 @@ def _tokenise(job: Job, group: Group) -> None:
             if curator.signs:
                 signatures = signatures_of([document.text for document in kept])
                 shard.signatures = ArrowFile.write(root, f"{name}-minhash.arrow", [{"signature": signatures}])
-            if group.held_out or group.source.parallel:
-                hashes = _hashes(text for document in kept for text in _variants(document.text, group))
-                shard.variants = ArrowFile.write(
-                    root, f"{name}-variants.arrow", [{"hashes": hashes.reshape(len(kept), -1)}]
-                )
+            if (bare := [_bare(document.text, group) for document in kept]) != [document.text for document in kept]:
+                shard.bare_hashes = ArrowFile.write(root, f"{name}-bare.arrow", [{"text_hash": _hashes(bare)}])
             shards.append(shard)
             by_piece.update(document.piece for document in kept)
     dropped += reader.skipped
@@ -107,11 +104,9 @@ def _write_listing(root: Path, name: str, lines: bytes) -> StoredFile | None:
         return StoredFile.describe(temporary, name)
 
 
-def _variants(text: bytes, group: Group) -> list[bytes]:
-    """A translation pair the other way round. Other text bare, and as a whole file has it."""
-    if group.source.parallel:
-        return [b"\n".join(reversed(text.split(b"\n")))]
-    return [text.strip(), text.strip() + b"\n"]
+def _bare(text: bytes, group: Group) -> bytes:
+    """What equal texts have in common, whatever whitespace surrounds them and whichever way round a translation is."""
+    return b"\n".join(sorted(text.split(b"\n"))) if group.source.parallel else text.strip()
 
 
 def _hashes(texts: Iterable[bytes]) -> np.ndarray:

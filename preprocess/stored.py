@@ -34,7 +34,7 @@ class StoredShard(BaseModel):
     dialogues: int = 0
     supplied_units: int = 0  # tokens that continue a supplied entity or phrase
     signatures: ArrowFile | None = None  # for finding near-duplicates
-    variants: ArrowFile | None = None  # the hashes of other ways to write each text, for finding it in training
+    bare_hashes: ArrowFile | None = None  # for finding held-out text, if they are not the store's `text_hash`
 
 
 class StoredGroup(Marker, Reading):
@@ -44,7 +44,7 @@ class StoredGroup(Marker, Reading):
     stored_by_piece: list[int]  # documents, whose rows follow one another through the shards
 
     def files(self) -> list[StoredFile]:
-        files = [file for shard in self.shards for file in (shard.file, shard.signatures, shard.variants)]
+        files = [file for shard in self.shards for file in (shard.file, shard.signatures, shard.bare_hashes)]
         return [file for file in (*files, self.bad_records, self.dropped_sample) if file]
 
 
@@ -76,8 +76,8 @@ def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
     if segmenter := ChineseSegmenter.of(job.config.data):
         settings.append(segmenter.identity)
     folder = job.run.shards / "store"
-    # A held-out group has its variants, and keeps what `curate.exclude` would drop from a training one.
-    return [folder / f"{digest(settings, group.identity, group.held_out)}.json" for group in groups]
+    is_exempt = bool(job.config.curate.exclude)  # A held-out group then keeps what a training one would drop.
+    return [folder / f"{digest(settings, group.identity, is_exempt and group.held_out)}.json" for group in groups]
 
 
 def unfinished_groups(job: Job, groups: list[Group]) -> list[Group]:

@@ -195,7 +195,10 @@ def prepare_tasks(config: Config) -> None:
             f"The tokenizer does not know {unknown / manifest.tokens:.0%} of this text. Does the model suit it?"
         )
     if run.manifest.is_file() and Manifest.of(run).fingerprint != manifest.fingerprint:
-        raise InputError(f"Shards of {run.root} are missing, and its files have changed. Choose a new output.")
+        raise InputError(
+            f"Shards of {run.root} are missing, and its files no longer give the same ones. Choose a new output, "
+            "or if an earlier release of Maskwright made them, make them again with that."
+        )
     manifest.save(run.manifest)
 
 

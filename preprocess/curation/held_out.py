@@ -50,11 +50,15 @@ class SplitShard:
 
     @property
     def identity(self) -> str:
-        files = self.stored.file, self.stored.variants, self.removed.file
+        files = self.stored.file, self.stored.bare_hashes, self.removed.file
         return digest([file and file.content for file in files], self.held_out_below)
 
     def open(self, root: Path) -> Store:
         return Store.open(root, self.stored.file, self.removed.file)
+
+    def hashes(self, root: Path, store: Store) -> np.ndarray:
+        bare = self.stored.bare_hashes
+        return np.asarray(bare.read(root)[0]["text_hash"]) if bare else store.text_hash
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,7 @@ def _tasks(job: Job, shards: list[SplitShard]) -> tuple[list[_Task], list[_Task]
     listed = [
         shard
         for shard in shards
-        if shard.lowest_hash < shard.held_out_below and (shard.held_out_below > least or shard.stored.variants)
+        if shard.lowest_hash < shard.held_out_below and (shard.held_out_below > least or shard.group.source.parallel)
     ]
     if not listed:
         return [], []
@@ -159,10 +163,7 @@ def _plan_listing(job: Job) -> list[_Task]:
 def _list_hashes(job: Job, task: _Task) -> None:
     shard, store = task.shard, task.shard.open(job.run.shards)
     rows = store.split(shard.held_out_below)["valid"]
-    hashes = store.text_hash[rows]
-    if shard.stored.variants:
-        variants = np.asarray(shard.stored.variants.read(job.run.shards)[0]["hashes"])
-        hashes = np.append(hashes, variants[rows])
+    hashes = shard.hashes(job.run.shards, store)[rows]
     Shuffle(task.hashes).add(shard.identity, as_records(key=np.unique(hashes)))
 
 
@@ -178,7 +179,7 @@ def _held_out_hashes(folder: Path) -> Counts:
 def _remove(job: Job, task: _Task) -> None:
     shard, store = task.shard, task.shard.open(job.run.shards)
     rows = store.split(shard.held_out_below)["train"]
-    copies, removed = rows[_held_out_hashes(task.hashes)[store.text_hash[rows]] > 0], shard.removed
+    copies, removed = rows[_held_out_hashes(task.hashes)[shard.hashes(job.run.shards, store)[rows]] > 0], shard.removed
     if len(copies):
         reasons = np.zeros(len(store), np.uint8) if store.removed is None else store.removed.copy()
         reasons[copies] = IN_VALIDATION

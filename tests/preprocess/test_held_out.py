@@ -38,7 +38,7 @@ def sides(root):
 
 @pytest.mark.parametrize("dedup", ["off", "exact"])
 def test_copies_of_a_validation_corpus_leave_training(tmp_path, capsys, dedup):
-    corpus = written(tmp_path / "train.jsonl", [*TEXTS[:120], TEXTS[3], TEXTS[0], f"{TEXTS[121]}\n"])
+    corpus = written(tmp_path / "train.jsonl", [*TEXTS[:120], TEXTS[3], TEXTS[0], f" {TEXTS[121]} \n"])
     valid = written(tmp_path / "valid.jsonl", [TEXTS[3], f" {TEXTS[119]}\n", *TEXTS[120:]])
     settings = OWN_CORPUS | {"data__valid": valid, "curate__dedup": dedup}
     root = prepare_here("gpt2", corpus=corpus, output=tmp_path / "run", **settings)
