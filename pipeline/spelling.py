@@ -1,6 +1,6 @@
 """Words as ELMo's characters, and the spellings that a vocabulary of whole words would lose."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ MOST_BYTES = 48
 WORD_LENGTH = MOST_BYTES + 2
 # After the 256 bytes.
 BEGIN_SENTENCE, END_SENTENCE, BEGIN_WORD, END_WORD, PADDING, CHARACTERS = range(256, 262)
+
+_TOKENS_AT_ONCE = 2**16
+_MOST_CHARACTERS = 1024  # of a word that are normalised, for its first MOST_BYTES
 
 
 def spell(words: Sequence[bytes]) -> np.ndarray:
@@ -42,21 +45,29 @@ def spell_unknown(tokens: np.ndarray, words: Sequence[bytes], tokenizer: Tokeniz
 
 def unknown_words(text: bytes, ids: np.ndarray, starts: np.ndarray, tokenizer: Tokenizer) -> list[bytes]:
     """`starts` are those of the tokens `ids` in `text`. Each reaches to the next, but for the spaces."""
-    places = np.flatnonzero(ids == tokenizer.specials.unk) if tokenizer.has_whole_words else ids[:0]
-    spans = zip(starts[places].tolist(), np.append(starts[1:], len(text))[places].tolist(), strict=True)
-    return [tokenizer.normalise(text[start:end].decode().strip()).encode()[:MOST_BYTES] for start, end in spans]
+    return list(_unknown_words(text, ids, starts, tokenizer)) if tokenizer.has_whole_words else []
+
+
+def _unknown_words(text: bytes, ids: np.ndarray, starts: np.ndarray, tokenizer: Tokenizer) -> Iterator[bytes]:
+    for first in range(0, len(ids), _TOKENS_AT_ONCE):
+        places = np.flatnonzero(ids[first : first + _TOKENS_AT_ONCE] == tokenizer.specials.unk)
+        bounds = np.append(starts[first : first + _TOKENS_AT_ONCE + 1], len(text))
+        for start, end in zip(bounds[places].tolist(), bounds[places + 1].tolist(), strict=True):
+            yield tokenizer.normalise(text[start:end].decode().strip()[:_MOST_CHARACTERS]).encode()[:MOST_BYTES]
 
 
 def spelling_columns(texts: Sequence[bytes], ids: Ragged, starts: Ragged, tokenizer: Tokenizer) -> dict[str, Any]:
     """A store's `unknown_at` and `spellings`, if its tokens are whole words. `starts` count from each text's start."""
     if not tokenizer.has_whole_words:
         return {}
-    places = [np.flatnonzero(ids[row] == tokenizer.specials.unk) for row in range(len(texts))]
-    spelled = [
-        b"".join(word + b"\n" for word in unknown_words(text, ids[row], starts[row], tokenizer)) if len(own) else b""
-        for row, (text, own) in enumerate(zip(texts, places, strict=True))
-    ]
+    places = [np.flatnonzero(ids[row] == tokenizer.specials.unk).astype(np.uint32) for row in range(len(texts))]
+    spelled, ends = bytearray(), [0]
+    for row, text in enumerate(texts):
+        if len(places[row]):
+            for word in _unknown_words(text, ids[row], starts[row], tokenizer):
+                spelled += word + b"\n"
+        ends.append(len(spelled))
     return {
-        "unknown_at": Ragged(np.concatenate([[], *places]).astype(np.uint32), offsets_of(list(map(len, places)))),
-        "spellings": Ragged.of_bytes(spelled),
+        "unknown_at": Ragged(np.concatenate([np.zeros(0, np.uint32), *places]), offsets_of(list(map(len, places)))),
+        "spellings": Ragged(np.frombuffer(spelled, np.uint8), np.array(ends, np.int64)),
     }

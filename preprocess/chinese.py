@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pipeline.config.schema import DataConfig
 from pipeline.errors import InputError
 from pipeline.marks import WORD
 from pipeline.places import place
+from pipeline.slices import SLICE_SIZE, slices_of
 from preprocess.readers.dictionary import Entry, dictionary_digest, read_dictionary
 from preprocess.segment import HAN, han_runs
 
@@ -57,6 +59,14 @@ class ChineseSegmenter:
 
     def join_words(self, text: np.ndarray, offsets: np.ndarray, marks: np.ndarray) -> None:
         """Takes WORD off the characters that continue a word. `marks` is what `mark_text` gave."""
+        if np.diff(offsets).max(initial=0) <= SLICE_SIZE:
+            self._join_words(text, offsets, marks)
+            return
+        for start, end in pairwise(offsets.tolist()):
+            for part in slices_of(text, start, end):
+                self._join_words(text[part], np.array([0, part.stop - part.start]), marks[part])
+
+    def _join_words(self, text: np.ndarray, offsets: np.ndarray, marks: np.ndarray) -> None:
         codes, positions = han_runs(text, offsets)
         if not len(codes):
             return

@@ -1,14 +1,16 @@
 """From documents' text to their tokens and marks."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from numba import njit
 
 from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
 from pipeline.ragged import Ragged, offsets_of
+from pipeline.slices import SLICE_SIZE
 from pipeline.spelling import spelling_columns
 from pipeline.tokenizer.base import Tokenizer
 from preprocess.chinese import ChineseSegmenter
@@ -58,11 +60,7 @@ class DocumentEncoder:
         # The tokenizers return a tuple for each token, and the collector would walk them again and again.
         gc.disable()
         try:
-            if self._table:
-                ids, starts, offsets = self._table.encode(text, text_offsets, byte_marks)
-            else:
-                encoded = self.tokenizer.encode(texts)
-                ids, starts, offsets = encoded.ids, encoded.spans[:, 0].copy(), encoded.offsets
+            ids, starts, offsets = self._encode(texts, text_rows, byte_mark_rows)
         finally:
             gc.enable()
         marks = Ragged(_mark_tokens(byte_marks, text_offsets, starts, offsets), offsets)
@@ -72,12 +70,38 @@ class DocumentEncoder:
             mark_spans_and_turns(marks[row], own_starts, places, given)
             if given.links is not None:
                 links[row] = link_tokens(own_starts, places, given.links)
-        columns = {"tokens": Ragged(ids.astype(self.tokenizer.id_type), offsets), "marks": marks}
+        columns = {"tokens": Ragged(ids.astype(self.tokenizer.id_type, copy=False), offsets), "marks": marks}
         columns["supplied_links"] = Ragged(np.concatenate([_NO_LINKS, *links]), offsets_of(list(map(len, links))))
         if self.tokenizer.has_whole_words:
-            within = Ragged(starts - text_offsets[:-1].repeat(np.diff(offsets)), offsets)
-            columns |= spelling_columns(texts, columns["tokens"], within, self.tokenizer)
+            starts -= text_offsets[:-1].astype(starts.dtype).repeat(np.diff(offsets))
+            columns |= spelling_columns(texts, columns["tokens"], Ragged(starts, offsets), self.tokenizer)
         return columns
+
+    def _encode(self, texts: list[bytes], rows: Ragged, marks: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Ids, their starts in `rows.values`, and the documents' offsets."""
+        if rows.lengths.max(initial=0) <= SLICE_SIZE:
+            if self._table:
+                return self._table.encode(rows.values, rows.offsets, marks.values)
+            encoded = self.tokenizer.encode(texts)
+            return encoded.ids, encoded.spans[:, 0].astype(np.int64), encoded.offsets
+        # These grow in place, where joining arrays would need the memory twice.
+        ids, starts, lengths = bytearray(), bytearray(), np.zeros(len(texts), np.int64)
+        for row, text in enumerate(texts):
+            for own_ids, own_starts in self._encode_in_parts(text, marks[row]):
+                ids += own_ids.astype(self.tokenizer.id_type).tobytes()
+                starts += (own_starts + rows.offsets[row]).astype(np.int32).tobytes()
+                lengths[row] += len(own_ids)
+        return np.frombuffer(ids, self.tokenizer.id_type), np.frombuffer(starts, np.int32), offsets_of(lengths)
+
+    def _encode_in_parts(self, text: bytes, marks: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The ids of one document, and their starts in it. A word that is too long for the table goes around it."""
+        values = np.frombuffer(text, np.uint8)
+        for start, end in pairwise(self._table.cuts(values, marks, SLICE_SIZE) if self._table else (0, len(text))):
+            if self._table and end - start <= SLICE_SIZE:
+                ids, starts, _ = self._table.encode(values[start:end], np.array([0, end - start]), marks[start:end])
+                yield ids, starts + start
+            else:
+                yield from ((rows[:, 0], rows[:, 1] + start) for rows in self.tokenizer.encode_long(text[start:end]))
 
 
 def _set_apart(marks: np.ndarray, is_control: np.ndarray) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numba import njit
 
 from pipeline.marks import SENTENCE, WORD
+from pipeline.slices import slices_of
 
 _KANA = "\u3041-\u3096\u3099\u309a\u309d-\u309f\u30a1-\u30fa\u30fc-\u30ff"
 _THAI_AND_LAO = "\u0e01-\u0e3a\u0e40-\u0e4e\u0e81-\u0ece"
@@ -28,8 +29,8 @@ def library_version() -> str:
 
 def mark_unspaced(text: np.ndarray, offsets: np.ndarray, marks: np.ndarray) -> None:
     for document in np.flatnonzero(_has_unspaced(text, offsets)):
-        part = slice(offsets[document], offsets[document + 1])
-        _mark_document(text[part], marks[part])
+        for part in slices_of(text, offsets[document], offsets[document + 1]):
+            _mark_document(text[part], marks[part])
 
 
 def _mark_document(text: np.ndarray, marks: np.ndarray) -> None:

@@ -42,15 +42,20 @@ def _plan_counts(job: Job) -> list[tuple[int, Group]]:
 
 
 def _count(job: Job, task: tuple[int, Group]) -> None:
-    """A word too long for a record, such as a hash, stays unknown, as does one that a record would pad."""
     number, group = task
     documents = curator_of(job).curate(chain.from_iterable(GroupReader(job, group).pieces()), Counter(), False)
-    counted = count_words((document.text for document in documents), _splitter(bool(job.config.tokenizer.lowercase)))
+    splitter = _splitter(bool(job.config.tokenizer.lowercase))
+    for part, counted in enumerate(count_words((document.text for document in documents), splitter)):
+        _shuffle(job, "counted").add(f"{number}-{part}", _records(counted))
+
+
+def _records(counted: Counter[str]) -> np.ndarray:
+    """A word too long for a record, such as a hash, stays unknown, as does one that a record would pad."""
     counts = {word.encode(): count for word, count in counted.items()}
     words = [word for word in counts if len(word) <= MOST_BYTES and not word.endswith(b"\0")]
     keys = np.frombuffer(b"".join(hashlib.blake2b(word, digest_size=8).digest() for word in words), "<u8")
     columns = {"count": np.array([counts[word] for word in words], np.int64), "word": np.array(words, f"S{MOST_BYTES}")}
-    _shuffle(job, "counted").add(str(number), as_records(key=keys, **columns))
+    return as_records(key=keys, **columns)
 
 
 def _plan_sums(job: Job) -> list[Partition]:

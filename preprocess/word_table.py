@@ -54,6 +54,16 @@ class WordTable:
         self._tokenise_new_words(np.unique(num_known))
         return _expand(words, bounds, first_words, self._words, self._tokens)
 
+    def cuts(self, text: np.ndarray, marks: np.ndarray, size: int) -> list[int]:
+        """Boundaries of words, from a document's start to its end, at most `size` apart where words are short."""
+        cuts = [0]
+        for start in range(1, len(text), step := size // 2):
+            end = min(start + step, len(text))
+            found = np.flatnonzero(self._is_separator[text[start:end]] & (marks[start - 1 : end - 1] != SPACE))
+            if len(found):
+                cuts.append(start + int(found[-1]))
+        return [*cuts, len(text)]
+
     def _tokenise_new_words(self, runs: np.ndarray) -> None:
         """Words `runs[i]:runs[i + 1]` were first seen in one document."""
         first, self._num_words = int(runs[0]), int(runs[-1])

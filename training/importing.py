@@ -14,7 +14,7 @@ from pipeline.errors import InputError
 from pipeline.given_model import is_transformers_checkpoint, no_model_at
 from pipeline.model_files import ModelFiles
 from pipeline.tokenizer.base import Tokenizer
-from pipeline.tokenizer.checkpoint import load_checkpoint_tokenizer
+from pipeline.tokenizer.pretrained import load_pretrained
 from pipeline.transformers_config import TheirConfig, as_ours, read_their_config
 from training.export.architecture import UNREAD_POSITIONS, Architecture
 from training.export.architectures import BY_MODEL_TYPE
@@ -40,7 +40,7 @@ def load_transformers(name: str) -> tuple[Config, LanguageModel, Tokenizer, set[
     architecture = _architecture(theirs, config)
     weights = _by_current_names(read_weights(files), architecture)
     table = _tie_output(weights, architecture, name)
-    tokenizer = load_checkpoint_tokenizer(files, theirs.model_type, len(table))
+    tokenizer = load_pretrained(name, rows=len(table))
     _fold_in_extras(weights, theirs, len(table))
     if theirs.model_type == "llama":
         _ungroup_keys(weights, theirs, config.transformer)

@@ -23,7 +23,7 @@ from pipeline.tokenizer.base import Specials, Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 from pipeline.tokenizer.framing import framing_tokenizer, special_names
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
-from pipeline.tokenizer.settings import read_chat_template
+from pipeline.tokenizer.settings import Settings, read_chat_template
 from training.checkpoints.folder import chosen_checkpoint
 from training.export.task_classes import class_of
 from training.importing import load_transformers
@@ -140,7 +140,7 @@ def _from_export(folder: Path) -> Trained:
         files[HuggingFaceTokenizer.FILE_NAME].checked(folder).read_bytes(), marker.specials
     )
     exported = ModelFiles(str(folder))
-    tokenizer.chat_template = read_chat_template(exported, exported.read("tokenizer_config.json") or {})
+    tokenizer.chat_template = read_chat_template(exported, Settings.read(exported))
     weights = load_file(files[EXPORT_WEIGHTS].checked(folder))
     trained = _untrained(marker.config, marker.step, tokenizer, marker.data, marker.phase)
     if isinstance(marker.config.model, TablesConfig):  # They keep our own names.

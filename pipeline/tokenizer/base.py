@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from typing import ClassVar
 
@@ -11,6 +11,7 @@ import tokenizers
 
 from pipeline.ragged import offsets_of
 from pipeline.tokenizer.chat import ChatTemplate
+from pipeline.tokenizer.windows import WINDOW_SIZE, encode_in_windows
 
 # For each role, the spellings that public tokenizers use. The first is ours.
 SPECIAL_NAMES = {
@@ -87,8 +88,45 @@ class Tokenizer(ABC):
     def __init__(self, serialized: bytes, specials: Specials, chat_template: ChatTemplate | None = None) -> None: ...
 
     @abstractmethod
+    def _encode(self, texts: list[bytes]) -> Encoded:
+        """In one call of the library."""
+
     def encode(self, texts: list[bytes]) -> Encoded:
-        """`texts` are UTF-8."""
+        """`texts` are UTF-8. However long they are, the library sees only a little at a time."""
+        text_offsets = offsets_of(list(map(len, texts)))
+        if text_offsets[-1] <= WINDOW_SIZE:
+            return self._encode(texts)
+        # These grow in place, where joining arrays would need the memory twice.
+        ids, spans, lengths = bytearray(), bytearray(), np.zeros(len(texts), np.int64)
+        span_type = np.int32 if text_offsets[-1] < 2**31 else np.int64
+        for first, part in self._encode_in_parts(texts, text_offsets):
+            ids += part.ids.tobytes()
+            spans += (part.spans + text_offsets[first]).astype(span_type).tobytes()
+            lengths[first : first + len(part.offsets) - 1] += np.diff(part.offsets)
+        return Encoded(
+            np.frombuffer(ids, np.int32), np.frombuffer(spans, span_type).reshape(-1, 2), offsets_of(lengths)
+        )
+
+    def _encode_in_parts(self, texts: list[bytes], text_offsets: np.ndarray) -> Iterator[tuple[int, Encoded]]:
+        """Several short texts or part of a long one, with the number of the first."""
+        first = 0
+        while first < len(texts):
+            after = int(text_offsets.searchsorted(text_offsets[first] + WINDOW_SIZE, "right")) - 1
+            if after > first:
+                yield first, self._encode(texts[first:after])
+            else:
+                for rows in self.encode_long(texts[first]):
+                    yield first, Encoded(rows[:, 0].astype(np.int32), rows[:, 1:], np.array([0, len(rows)]))
+            first = max(after, first + 1)
+
+    def encode_long(self, text: bytes) -> Iterator[np.ndarray]:
+        """One text's tokens in parts, each [tokens, 3]: the id, the start and the end."""
+
+        def rows(window: bytes) -> np.ndarray:
+            encoded = self._encode([window])
+            return np.column_stack([encoded.ids, encoded.spans])
+
+        return encode_in_windows(rows, text)
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...

@@ -49,10 +49,9 @@ def tokenizer_files(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
 
 
 def framing_tokenizer(config: Config, tokenizer: Tokenizer) -> tokenizers.Tokenizer:
-    theirs, names = tokenizer.to_huggingface(), special_names(tokenizer)
-    theirs.add_special_tokens(
-        [AddedToken(name, lstrip=role == "mask", normalized=False, special=True) for role, name in names.items()]
-    )
+    theirs, names = tokenizer.with_control_tokens().to_huggingface(), special_names(tokenizer)
+    if "mask" not in tokenizer.specials.stand_ins:
+        theirs.add_special_tokens([AddedToken(names["mask"], lstrip=True, normalized=False, special=True)])
     cls, sep, second = names["cls"], names["sep"], int(config.model.segments > 1)
     single, pair = (
         [cls, "$A", sep],

@@ -36,20 +36,21 @@ class HuggingFaceTokenizer(Tokenizer):
         self.serialized, self.specials, self.chat_template = serialized, specials, chat_template
         spec = json.loads(serialized)
         special_ids = {*specials.ids, *(token["id"] for token in spec["added_tokens"] if token["special"])}
-        self.control_ids = sorted(special_ids - {specials.unk})
+        self.control_ids = sorted(special_ids - {specials.unk} | {specials.separator})
         matched = [token for token in spec["added_tokens"] if control_tokens or token["id"] not in special_ids]
         self.word_separators = _find_word_separators(spec, matched)
         self.has_whole_words = _splits_into_words(spec)
         self._encoder = tokenizers.Tokenizer.from_str(
             json.dumps(spec if control_tokens else _hide_specials(spec, specials))
         )
+        self._encoder.encode_special_tokens = not control_tokens
         self.vocab_size = max(self._encoder.get_vocab().values()) + 1
 
     @cached_property
     def _original(self) -> tokenizers.Tokenizer:
         return self.to_huggingface()
 
-    def encode(self, texts: list[bytes]) -> Encoded:
+    def _encode(self, texts: list[bytes]) -> Encoded:
         strings = [text.decode() for text in texts]
         rows = self._encoder.encode_batch(strings, add_special_tokens=False)
         encoded = Encoded.gather(list(map(len, strings)), [row.ids for row in rows], (row.offsets for row in rows))

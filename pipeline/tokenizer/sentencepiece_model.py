@@ -37,7 +37,7 @@ class SentencePieceTokenizer(Tokenizer):
         spaced = self._processor.normalize("a b")
         return bytes(byte for byte in b" \t\n\r" if self._processor.normalize(f"a{chr(byte)}b") == spaced)
 
-    def encode(self, texts: list[bytes]) -> Encoded:
+    def _encode(self, texts: list[bytes]) -> Encoded:
         rows = [self._processor.encode(text, return_type="offset_mapping") for text in texts]
         return Encoded.gather(list(map(len, texts)), [row["ids"] for row in rows], (row["offsets"] for row in rows))
 

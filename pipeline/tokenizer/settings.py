@@ -1,21 +1,104 @@
 """What a transformers folder says about its tokenizer, beside the vocabulary."""
 
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from pipeline.errors import InputError
 from pipeline.model_files import ModelFiles
 from pipeline.tokenizer.chat import TEMPLATE_FILE, ChatTemplate
+from pipeline.transformers_config import CONFIG_FILE, TheirConfig
+
+GENERIC = "generic"  # The class that runs a tokenizer.json as it is.
+
+_GENERIC_CLASSES = {"pretrained", "tokenizersbackend", "pythonbackend"}
+# In the order in which transformers gives new ids to those that a vocabulary lacks.
+_NAMED = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+AddedEntry = dict[str, Any]
 
 
-def declared_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """The spellings of `eos_token` and the like."""
-    spellings = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-    return {key: value for key, value in spellings.items() if key.endswith("_token") and isinstance(value, str)}
+def added_entry(token: Any, special: bool = False) -> AddedEntry:
+    """An added token as tokenizer.json lists it, from its spelling or from an object that may lack flags."""
+    given = token if isinstance(token, dict) else {"content": token}
+    if not isinstance(given["content"], str):
+        raise TypeError(f"{given['content']!r} is no text")
+    special = special or bool(given.get("special"))
+    flags = {flag: bool(given.get(flag, flag == "normalized" and not special)) for flag in _FLAGS}
+    return {"content": given["content"], **flags, "special": special}
 
 
-def read_chat_template(files: ModelFiles, settings: dict[str, Any]) -> ChatTemplate | None:
-    """A file of its own comes before the settings. Of several named templates, the default is taken."""
-    source = settings.get("chat_template")
+@dataclass(frozen=True)
+class Settings:
+    """The settings of one tokenizer. A file that is given alone has none."""
+
+    values: dict[str, Any] = field(default_factory=dict)  # tokenizer_config.json
+    model: dict[str, Any] = field(default_factory=dict)  # config.json
+    added: dict[int, AddedEntry] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> Self:
+        """As in transformers, the two older files count only where there is no `added_tokens_decoder`."""
+        values = files.read("tokenizer_config.json") or {}
+        model = files.read(CONFIG_FILE) or {}
+        with suppress(InputError):  # The oldest configs have no model_type. Any other than ours stays as it is.
+            model["model_type"] = TheirConfig(CONFIG_FILE, model).model_type
+        try:
+            if "added_tokens_decoder" in values:
+                added = {int(token): added_entry(entry) for token, entry in values["added_tokens_decoder"].items()}
+            else:
+                values |= files.read("special_tokens_map.json") or {}
+                listed = files.read("added_tokens.json") or {}
+                special = {entry["content"] for entry in cls(values).special_tokens}
+                added = {int(token): added_entry(text, text in special) for text, token in listed.items()}
+            settings = cls(values, model, added)
+            _ = settings.special_tokens
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise InputError(f"The added tokens of {files.name} cannot be read ({error!r}). Save it again.") from None
+        return settings
+
+    @property
+    def class_name(self) -> str | None:
+        """The tokenizer's class, as written, where the folder names one."""
+        name = self.values.get("tokenizer_class") or self.model.get("tokenizer_class")
+        return str(name) if name else None
+
+    @property
+    def kind(self) -> str | None:
+        """The class that transformers would choose, as "xlmroberta" for XLMRobertaTokenizerFast."""
+        model_type = str(self.model.get("model_type") or "")
+        named = (self.class_name or "").removesuffix("Fast").removesuffix("Tokenizer").lower()
+        # Many models name LLaMA's class for a tokenizer of their own.
+        is_borrowed = named == "llama" and model_type not in ("", "llama")
+        if named in _GENERIC_CLASSES or is_borrowed or model_type == "modernbert":
+            return GENERIC
+        return named or (GENERIC if model_type == "llama" else model_type.replace("-", "")) or None
+
+    @property
+    def named_tokens(self) -> dict[str, AddedEntry]:
+        """`eos_token` and the like."""
+        named = {key: value for key, value in self.values.items() if key.endswith("_token")}
+        if isinstance(extra := self.values.get("extra_special_tokens"), dict):
+            named |= extra
+        ordered = dict.fromkeys(_NAMED) | named
+        return {key: added_entry(one, True) for key, one in ordered.items() if one and isinstance(one, str | dict)}
+
+    @property
+    def special_tokens(self) -> list[AddedEntry]:
+        """The named ones, and the rest."""
+        lists = (self.values.get(key) for key in ("extra_special_tokens", "additional_special_tokens"))
+        extra = next((tokens for tokens in lists if tokens and isinstance(tokens, list)), [])
+        return [*self.named_tokens.values(), *(added_entry(token, True) for token in extra)]
+
+    def spelling(self, role: str) -> str | None:
+        """Of the token that is declared as "unk", "eos" and so on."""
+        return self.named_tokens.get(f"{role}_token", {}).get("content")
+
+
+def read_chat_template(files: ModelFiles, settings: Settings) -> ChatTemplate | None:
+    """The folder's template. A file of its own comes before the settings, and of several the default is taken."""
+    source = settings.values.get("chat_template")
     try:
         if file := files.fetch(TEMPLATE_FILE):
             source = file.read_text(encoding="utf-8")
@@ -25,4 +108,5 @@ def read_chat_template(files: ModelFiles, settings: dict[str, Any]) -> ChatTempl
             source = source.get("default")
     except (UnicodeDecodeError, KeyError, TypeError) as error:
         raise InputError(f"The chat template of {files.name} cannot be read ({error!r}). Save it again.") from None
-    return ChatTemplate(str(source), tuple(sorted(declared_tokens(settings).items()))) if source else None
+    tokens = sorted((key, entry["content"]) for key, entry in settings.named_tokens.items())
+    return ChatTemplate(str(source), tuple(tokens)) if source else None

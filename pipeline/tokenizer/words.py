@@ -2,15 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
+import numpy as np
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
+from pipeline.slices import slices_of
 from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
 from pipeline.tokenizer.huggingface_json import WORD_PATTERN, HuggingFaceTokenizer
 
 _SPECIALS = {role: names[0] for role, names in SPECIAL_NAMES.items()}
+_TEXT_PER_COUNT = 8_000_000  # bytes of distinct runs
 
 
 def word_tokenizer(words: Iterable[str], lowercase: bool) -> HuggingFaceTokenizer:
@@ -25,11 +29,25 @@ def word_tokenizer(words: Iterable[str], lowercase: bool) -> HuggingFaceTokenize
     return HuggingFaceTokenizer(tokenizer.to_str().encode(), specials)
 
 
-def count_words(texts: Iterable[bytes], tokenizer: Tokenizer) -> Counter[str]:
-    """As `tokenizer` divides and normalises them. It sees each distinct run between spaces only once."""
+def count_words(texts: Iterable[bytes], tokenizer: Tokenizer) -> Iterator[Counter[str]]:
+    """Counts of bounded size, which add up to those of the words as `tokenizer` divides and normalises them.
+
+    For each, it sees a distinct run between spaces only once.
+    """
     runs: Counter[bytes] = Counter()
+    size = 0
     for text in texts:
-        runs.update(text.split())
+        for part in slices_of(np.frombuffer(text, np.uint8), 0, len(text)):
+            known = len(runs)
+            runs.update(text[part].split())
+            size += sum(map(len, islice(reversed(runs), len(runs) - known)))
+            if size > _TEXT_PER_COUNT:
+                yield _words_of(runs, tokenizer)
+                runs, size = Counter(), 0
+    yield _words_of(runs, tokenizer)
+
+
+def _words_of(runs: Counter[bytes], tokenizer: Tokenizer) -> Counter[str]:
     theirs, words = tokenizer.to_huggingface(), Counter[str]()
     normalise, split = theirs.normalizer.normalize_str, theirs.pre_tokenizer.pre_tokenize_str
     for run, count in runs.items():
@@ -45,8 +63,7 @@ def by_frequency(counts: Mapping[str, int]) -> list[str]:
 def with_new_words(tokenizer: Tokenizer, texts: Iterable[bytes], at_least: int) -> Tokenizer:
     spec = json.loads(tokenizer.serialized)
     known = spec["model"]["vocab"]
-    new = {
-        word: count for word, count in count_words(texts, tokenizer).items() if count >= at_least and word not in known
-    }
+    counts = sum(count_words(texts, tokenizer), Counter[str]())
+    new = {word: count for word, count in counts.items() if count >= at_least and word not in known}
     known |= {word: token for token, word in enumerate(by_frequency(new), tokenizer.vocab_size)}
     return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials)

@@ -87,12 +87,12 @@ def test_a_given_tokenizer_ends_documents_only_with_a_token_that_it_has(tokenize
     assert tokenizers_by_kind(kind)[0].specials.eod == expected
 
 
-@pytest.mark.parametrize(("declared", "expected"), [("[SEP]", None), ("[END]", 5), ("[ABSENT]", None)])
+@pytest.mark.parametrize(("declared", "expected"), [("[SEP]", None), ("[END]", 5), ("[ABSENT]", 6)])
 def test_a_declared_end_of_sequence_ends_documents_unless_it_is_the_separator(tmp_path, declared, expected):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n[END]\n")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": declared}))
     tokenizer = load_pretrained(str(tmp_path), True)
-    assert (tokenizer.specials.eod, tokenizer.vocab_size) == (expected, 6)
+    assert (tokenizer.specials.eod, tokenizer.vocab_size) == (expected, 6 + (declared == "[ABSENT]"))
 
 
 def test_a_byte_pieces_name_is_text_even_where_the_corpus_lacked_its_characters(tmp_path):
