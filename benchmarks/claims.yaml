@@ -1,11 +1,11 @@
 # Three claims of the literature, on one body. docs/comparing.md has the command and the results.
 # The tasks' files are found from the folder in which the command runs.
 members:
-  - modernbert name=tokens
-  - modernbert name=words objective.masking=word
-  - modernbert name=spans objective.masking=span
-  - modernbert name=nsp objective.kind=mlm_nsp model.segments=2
-  - modernbert name=left-to-right objective.kind=causal
+  - modernbert tokenizer.algorithm=bpe name=tokens
+  - modernbert tokenizer.algorithm=bpe name=words objective.masking=word
+  - modernbert tokenizer.algorithm=bpe name=spans objective.masking=span
+  - modernbert tokenizer.algorithm=bpe name=nsp objective.kind=mlm_nsp model.segments=2
+  - modernbert tokenizer.algorithm=bpe name=left-to-right objective.kind=causal
 budget: {tokens: 2M}
 tasks:
   - {name: parts-of-speech, task: tag, train_file: ud-ewt/train.conllu.gz, valid_file: ud-ewt/dev.conllu.gz, train: {lr: 1.0e-3, epochs: 2}}

@@ -31,6 +31,7 @@ from training.data.loader import Loader, validation_batches
 from training.devices import DTYPES, choose_layout
 
 SETTINGS = ["model.size=tiny", "launch.processes=1", "wandb.mode=disabled", "train.log_every=1", "train.eval_every=20"]
+SETTINGS += ["tokenizer.algorithm=bpe"]  # Like BERT's, it keeps no whitespace.
 WARMUP = 0.1
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -22,11 +23,15 @@ from preprocess.job import Job, Stage
 from preprocess.readers.records import Document
 from preprocess.stored import curator_of
 from preprocess.trainers.byte_bpe import train_byte_bpe
+from preprocess.trainers.memory import within_memory
 from preprocess.trainers.sentencepiece_model import train_sentencepiece
 
-# Part of a shared tokenizer's key: raise it with any change to what training gives.
+# Part of a shared tokenizer's key: raise it with any change that makes those already trained unfit.
 _TRAINER_VERSION = 2
 _PASSAGE_SIZE = 1024
+_MOST_INDENTATION = 128  # bytes of whitespace before a passage
+_LEAST_ROOM = 24  # A shorter passage counts as this long, as each takes memory of its own.
+_BETWEEN_PASSAGES = b"\xff"  # It is in no UTF-8.
 
 
 def shared_tokenizer(config: Config) -> Path:
@@ -42,11 +47,15 @@ def _shares(job: Job) -> list[tuple[Group, int]]:
     return [(group, int(share * group.size)) for group in groups]
 
 
+def _keeps_whitespace(job: Job) -> bool:
+    return job.config.tokenizer.algorithm == "byte_bpe"
+
+
 def _sample_path(job: Job, task: tuple[Group, int]) -> Path:
     """Named for all that decides its content, so that a stopped job's samples serve the next."""
     group, room = task
-    key = digest(_TRAINER_VERSION, group.identity, room, job.config.data.shard_size, curator_of(job).identity)
-    return job.run.scratch / "samples" / f"{key}.txt"
+    key = digest(_keeps_whitespace(job), group.identity, room, job.config.data.shard_size, curator_of(job).identity)
+    return job.run.scratch / "samples" / f"{key}.passages"
 
 
 def _plan_samples(job: Job) -> list[tuple[Group, int]]:
@@ -58,33 +67,34 @@ def _plan_samples(job: Job) -> list[tuple[Group, int]]:
 def _draw_sample(job: Job, task: tuple[Group, int]) -> None:
     """Keeps the passages with the lowest hashes, which no seed or runner can change."""
     group, room = task
-    curator = curator_of(job)
+    curator, indented = curator_of(job), _keeps_whitespace(job)
     kept: list[tuple[int, bytes]] = []
     is_full = False
     for document in chain.from_iterable(GroupReader(job, group).pieces()):
-        ranked = _ranked(document)
         # Curation is slow, and most documents of a large corpus have no passage that could be kept.
-        if not ranked or (is_full and max(ranked) < kept[0]):
+        if is_full and all(entry < kept[0] for entry in _ranked(document, indented)):
             continue
         for curated in curator.curate([document], Counter(), False):
-            for entry in ranked if curated.text == document.text else _ranked(curated):
+            for entry in _ranked(curated, indented):
                 heapq.heappush(kept, entry)
-                room -= len(entry[1])
+                room -= max(len(entry[1]), _LEAST_ROOM)
                 while room < 0 and len(kept) > 1:
-                    room, is_full = room + len(heapq.heappop(kept)[1]), True
+                    room, is_full = room + max(len(heapq.heappop(kept)[1]), _LEAST_ROOM), True
     with staged(_sample_path(job, task)) as temporary:
-        temporary.write_bytes(b"".join(passage + b"\n" for _, passage in sorted(kept)))
+        temporary.write_bytes(_BETWEEN_PASSAGES.join(passage for _, passage in sorted(kept)))
 
 
-def _ranked(document: Document) -> list[tuple[int, bytes]]:
+def _ranked(document: Document, indented: bool) -> Iterator[tuple[int, bytes]]:
     salt = document.id.encode()  # Without it, all copies of a common line would be in or out together.
-    return [(-int.from_bytes(hashlib.sha256(salt + text).digest()[:8]), text) for text in _passages(document.text)]
+    for space, text in _passages(document.text):
+        yield -int.from_bytes(hashlib.sha256(salt + text).digest()[:8]), space + text if indented else text
 
 
-def _passages(text: bytes) -> Iterator[bytes]:
-    """Lines, with long ones cut at a space: SentencePiece silently skips a long line."""
-    for line in text.splitlines():
-        start = 0
+def _passages(text: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Lines, each after the whitespace before it. A long one, which SentencePiece would skip, is cut at a space."""
+    after_last = 0
+    for found in re.finditer(rb"[^\r\n]+", text):
+        line, start = found[0], 0
         while start < len(line):
             end = start + _PASSAGE_SIZE
             if end < len(line):
@@ -92,12 +102,15 @@ def _passages(text: bytes) -> Iterator[bytes]:
                 while line[end] & 0xC0 == 0x80:
                     end -= 1
             if passage := line[start:end].strip():
-                yield passage
+                first = found.start() + line.index(passage[:1], start)
+                yield text[max(after_last, first - _MOST_INDENTATION) : first], passage
+                after_last = first + len(passage)
             start = end
 
 
 def _train_and_share(job: Job, _: None) -> None:
-    passages = [line for task in _shares(job) for line in _sample_path(job, task).read_bytes().splitlines()]
+    samples = (_sample_path(job, task).read_bytes() for task in _shares(job))
+    passages = [passage for sample in samples for passage in sample.split(_BETWEEN_PASSAGES) if passage]
     with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:  # The run's scratch may be remote.
         share_tokenizer(job, train_tokenizer(passages, job.config.tokenizer, Path(folder)))
 
@@ -111,6 +124,7 @@ def share_tokenizer(job: Job, tokenizer: Tokenizer) -> None:
 def train_tokenizer(passages: list[bytes], config: TokenizerConfig, scratch: Path) -> Tokenizer:
     if not passages:
         raise InputError("The corpus has no text. Check its files and corpus.field.")
+    passages = within_memory(passages, config)
     if config.algorithm == "byte_bpe":
         tokenizer = train_byte_bpe(passages, config)
     else:

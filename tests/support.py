@@ -54,7 +54,7 @@ _ADAM = {"train.optimizer.kind": "adamw"}  # As their oracles have. Muon has tes
 _TABLES = {"model.ffn_width": None, "train.optimizer.eps": 1e-6}
 # Windows that these short sequences outgrow.
 PER_RECIPE = {
-    "modernbert": _ADAM | {"model.local_window": 8},
+    "modernbert": _ADAM | {"model.local_window": 8, "tokenizer.algorithm": "bpe"},  # That of its stored curve.
     "llama": _ADAM,
     "gpt": {"model.ffn_width": None},  # Its transformers class has no such setting.
     "ernie-thu": {
@@ -103,6 +103,8 @@ PLAIN_VOCABULARY = PlainVocabulary()
 def settings(recipe, **changes):
     """Arguments for a small run. In `changes`, write `train__lr` for `train.lr`; None removes a key."""
     chosen = SMALL | PER_RECIPE.get(recipe, {}) | {key.replace("__", "."): value for key, value in changes.items()}
+    if chosen["tokenizer.vocab_size"] is None:  # No tokenizer is trained.
+        chosen.pop("tokenizer.algorithm", None)
     return [f"{key}={value}" for key, value in chosen.items() if value is not None]
 
 

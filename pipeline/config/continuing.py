@@ -25,7 +25,7 @@ from pipeline.config.recurrent import BidirectionalObjective, TranslationObjecti
 from pipeline.config.schema import Config, TokenizerConfig
 from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.tables import CooccurrenceObjective, ParagraphObjective, WindowObjective
-from pipeline.config.tree import Settings, sections_in
+from pipeline.config.tree import Settings, flatten, sections_in
 from pipeline.errors import InputError
 from pipeline.places import place
 from pipeline.storage import Marker, StoredFile
@@ -61,6 +61,20 @@ class InitialMarker(Marker):
     config: Config  # the origin's
     weights: StoredFile
     missing: list[str] = []  # noqa: RUF012  Parameters that the origin never trained.
+
+
+def settled_tokenizer(defaults: Settings, output: str | None) -> Settings:
+    """A recipe's `defaults`, but for a run whose data is in `bpe`, as `modernbert`'s was by default."""
+    from pipeline.config.load import read_yaml_file
+    from pipeline.run_folder import RunFolder
+
+    if not output or defaults.get("tokenizer.algorithm") != "byte_bpe":
+        return defaults
+    run = RunFolder(root := place(output), root, root)
+    if not (run.manifest.is_file() and run.config.is_file()):
+        return defaults
+    was_bpe = flatten(read_yaml_file(run.config)).get("tokenizer.algorithm") == "bpe"
+    return defaults | {"tokenizer.algorithm": "bpe"} if was_bpe else defaults
 
 
 def origin_of(name: str, output: str | None) -> Config:

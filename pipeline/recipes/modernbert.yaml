@@ -1,6 +1,6 @@
 summary: Masked tokens on packed documents, with rotary positions and local layers (Warner et al., 2024)
 
-tokenizer: {vocab_size: 50368, algorithm: bpe, lowercase: false, sample_size: 64MB}
+tokenizer: {vocab_size: 50368, algorithm: byte_bpe, lowercase: false, sample_size: 64MB}
 data: {seq_len: 1024, max_passes: 4}
 objective: {kind: mlm, mask_rate: 0.3, valid_mask_rate: 0.15}
 model:

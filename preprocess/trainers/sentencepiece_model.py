@@ -25,7 +25,7 @@ from preprocess.segment import HAN
 _SPECIALS = Specials(pad=0, unk=1, cls=2, sep=3, mask=4, eod=5)
 _FIXED_PIECES = 256 + len(vars(_SPECIALS))
 _LAST_CASED = 0x20000
-_HAN_RUN = re.compile(f"[々〇{HAN}]+")
+HAN_RUN = re.compile(f"[々〇{HAN}]+")
 _LEFT_TO_BYTES = 0.0005  # The share of the text, in its rarest characters, that needs no pieces.
 _MOST_FOR_HAN = 0.75  # of the vocabulary
 
@@ -38,12 +38,12 @@ def train_sentencepiece(passages: list[bytes], config: TokenizerConfig, scratch:
     for text in map(bytes.decode, passages):
         length += len(text)
         if not text.isascii():
-            counts.update("".join(_HAN_RUN.findall(text)))
+            counts.update("".join(HAN_RUN.findall(text)))
     han = sorted(counts, key=lambda character: (-counts[character], character))
     # The commonest stands in for every run. As a user-defined symbol, it merges with nothing.
     stand_in, others = han[:1], han[1:]
     if stand_in:
-        passages = [text if text.isascii() else _HAN_RUN.sub(han[0], text.decode()).encode() for text in passages]
+        passages = [text if text.isascii() else HAN_RUN.sub(han[0], text.decode()).encode() for text in passages]
     rule_name, steps = character_rules(bool(config.lowercase))
     rules = scratch / "normalisation.tsv"
     rules.write_text("".join(_rule_lines(normalizers.Sequence(steps))))
