@@ -25,6 +25,7 @@ from training.trained import load_trained
 _SETTINGS = (
     "output=runs/demo",
     "model.size=tiny",
+    "tokenizer.algorithm=bpe",
     "tokenizer.vocab_size=2048",
     "tokenizer.lowercase=true",
     "data.seq_len=64",

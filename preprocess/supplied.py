@@ -9,7 +9,8 @@ from preprocess.segment import SPACE
 
 def places_of(text: np.ndarray, byte_marks: np.ndarray) -> np.ndarray:
     """The byte at each place that an annotation can name, the document's end included."""
-    return np.append(np.flatnonzero((text & 0xC0 != 0x80) & (byte_marks != SPACE)), len(text))
+    is_place = np.append((text & 0xC0 != 0x80) & (byte_marks != SPACE), True)
+    return np.arange(len(is_place), dtype=np.int32)[is_place]
 
 
 def mark_words(byte_marks: np.ndarray, word_starts: np.ndarray) -> None:

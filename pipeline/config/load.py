@@ -106,7 +106,9 @@ def _from_recipe(name: str, chosen: Settings, written: Settings, given: Settings
     settings = _for_objective(recipe.settings_at(str(size)), chosen)
     if (own := settings.get("model.encoder")) and (encoder := chosen.get("model.encoder", own)) != own:
         settings |= ENCODER_SHAPES.get(str(encoder), {})
-    return settings
+    from pipeline.config.continuing import settled_tokenizer
+
+    return settled_tokenizer(settings, chosen.get("output") and _absolute("output", chosen["output"]))
 
 
 def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:

@@ -1,7 +1,7 @@
 """What a record may say about its text: words, entities, phrases and the turns of a dialogue."""
 
 from dataclasses import dataclass, fields
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from pipeline.ragged import offsets_of
 from pipeline.shards.entity_table import entity_key
 from preprocess.readers.records import MalformedRecord, show
 
+_SPACES = dict.fromkeys(code for code in range(0x3001) if chr(code).isspace())
 # The last of each is ShareGPT's.
 _SAID, _SPEAKER = ("text", "content", "value"), ("speaker", "role", "from")
 
@@ -55,7 +56,7 @@ def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[
 
 
 def _without_spaces(text: str) -> str:
-    return "".join(text.split())
+    return text.translate(_SPACES)
 
 
 def read_turns(items: list[Any], name: str) -> list[tuple[str, Any]]:
@@ -126,8 +127,9 @@ def _read_spans(items: list[Any], name: str, text: str) -> np.ndarray:
                 "Count characters from 0, not bytes or words, and end after the last one."
             )
         spans.append(span)
-    visible_before = offsets_of(~np.strings.isspace(np.frombuffer(text.encode("utf-32-le"), "<U1")))
-    return visible_before[np.array(spans, np.int64).reshape(-1, 2)]
+    places, order = np.unique(np.array(spans, np.int64), return_inverse=True)
+    visible = [len(_without_spaces(text[start:end])) for start, end in pairwise([0, *places.tolist()])]
+    return np.cumsum(visible, dtype=np.int64)[order].reshape(-1, 2)
 
 
 def _read_links(items: list[Any], name: str, text: str) -> np.ndarray:
