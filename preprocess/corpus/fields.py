@@ -90,7 +90,7 @@ def _document_of(record: Any, cursor: Cursor[CorpusForm], position: int | str) -
         if form.other_fields:
             names = dict(form.other_fields)
             if "query" in names:
-                query, clicked = (_needed(record, names[kind], f"{kind}_field") for kind in ("query", "clicked"))
+                query, clicked = (_needed(record, names[kind], f"`{kind}_field`") for kind in ("query", "clicked"))
                 text, annotations = search_pair(query, text, clicked, names)
             elif cursor.file.source.chat_template and record.get(names["turns"]):
                 text = render_chat(record[names["turns"]], names["turns"], cursor.file)

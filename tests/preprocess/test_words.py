@@ -121,7 +121,7 @@ def test_large_parallel_files_are_divided_among_shards(tmp_path):
     [
         (b"eins\n", "has 2 lines, but .*b.txt has 1"),
         (None, "corpus.parallel: no files match"),
-        (b'{"text": "eins"}\n{"text": "zwei"}\n', "b.txt is jsonl. Parallel files are plain text"),
+        (b'{"text": "eins"}\n{"text": "zwei"}\n', "b.txt is JSONL. Parallel files are plain text"),
     ],
 )
 def test_parallel_files_that_cannot_serve_are_refused_before_any_work(second, message, tmp_path):
