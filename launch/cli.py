@@ -146,7 +146,7 @@ def logs(
 
     for text in read_log(run, rank, follow):
         print(printable(text), end="", flush=True)
-    if (state := status_of(run))["state"] == "dead" and state["message"]:
+    if (state := status_of(run, for_terminal=True))["state"] == "dead" and state["message"]:
         print(printable(f"The job's last output was:\n{state['message']}"))
 
 
@@ -165,7 +165,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
     from launch.display import printable
     from launch.status import describe_status, status_of
 
-    state = status_of(run)
+    state = status_of(run, for_terminal=True)
     lines = (f"{name:16}{value}" for name, value in describe_status(state).items())
     print(json.dumps(state) if as_json else printable("\n".join(lines)))
 

@@ -1,6 +1,7 @@
 """An object cannot be appended to, so a job in object storage keeps its metrics and logs locally, and sends copies."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from launch.display import say
 from pipeline.places import copy_file, files_under, remove
 from pipeline.run_folder import RunFolder
 
-_GROWING = ("journal.jsonl", ".log")
+_GROWING = re.compile(r"journal\.jsonl|(?!node-)[^/]+\.log")  # A node's log is private: set-up lines print there.
 
 
 @contextmanager
@@ -48,7 +49,7 @@ def keeping_desk(run: RunFolder, held: lease.Lease) -> Iterator[None]:
 
 
 def _logs(run: RunFolder) -> list[Path]:
-    return [path for path in run.logs.iterdir() if path.name.endswith(_GROWING)]
+    return [path for path in run.logs.iterdir() if _GROWING.fullmatch(path.name)]
 
 
 def _fetch(run: RunFolder) -> dict[str, int]:
@@ -56,7 +57,7 @@ def _fetch(run: RunFolder) -> dict[str, int]:
     published = run.published()
     for path in (run.metrics, *_logs(run)):
         remove(path)
-    names = [f"logs/{name}" for name in files_under(published.logs) if name.endswith(_GROWING) and "/" not in name]
+    names = [f"logs/{name}" for name in files_under(published.logs) if _GROWING.fullmatch(name)]
     names += [run.metrics.name] * published.metrics.is_file()
     for name in names:
         copy_file(published.desk / name, run.desk / name)

@@ -58,7 +58,8 @@ def run_as_program(main: Callable[[], object]) -> None:
     try:
         main()
     except (Failure, Stopped) as failure:
-        print(for_display(f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}"), file=sys.stderr)
+        lines = [f"{'' if isinstance(failure, Stopped) else 'Error: '}{failure}", *getattr(failure, "__notes__", ())]
+        print(for_display("\n".join(filter(None, lines))), file=sys.stderr)
         sys.exit(failure.exit_status)
     except Exception as error:
         if not (as_failure(error) or isinstance(error, OSError)):

@@ -24,7 +24,8 @@ from training.checkpoints.retention import best_of
 _ROWS_FOR_SPEED = 10
 
 
-def status_of(root: str) -> dict[str, Any]:
+def status_of(root: str, for_terminal: bool = False) -> dict[str, Any]:
+    """The run's state and figures. Only `for_terminal` does it quote a dead job's output, which may hold a secret."""
     config, run = open_run(root)
     run, is_held, submission = run.published(), is_claimed(run), Submission.of(run)
     answer = _ask(submission, lambda backend: backend.live_jobs())
@@ -55,6 +56,8 @@ def status_of(root: str) -> dict[str, Any]:
         state, message = "dead", _ask(submission, lambda backend: backend.last_words()) or None
     else:
         state, message = "stopped" if rows else "prepared", None
+    if state == "dead" and message and not for_terminal:
+        message = "`maskwright status` shows the job's last output."
     is_training, counts = live.get("task") == "Training", Counter(entry["kind"] for entry in entries)
     speeds = [row["tokens_per_second"] for row in rows[-_ROWS_FOR_SPEED:]]
     return {

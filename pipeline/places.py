@@ -55,6 +55,10 @@ def files_under(folder: Path) -> dict[str, int]:
 def children(folder: Path) -> list[Path]:
     """What lies directly in a folder, by name. Nothing, if it is no folder."""
     with suppress(FileNotFoundError):
+        if is_remote(folder):  # In one request.
+            system, name = store_of(folder)
+            keys = (key.rstrip("/").rpartition("/") for key in system.ls(name, detail=False))
+            return [folder / child for child in sorted({child for parent, _, child in keys if parent == name})]
         return sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []
     return []
 
@@ -72,16 +76,29 @@ def remove(path: Path) -> None:
     """Removes a file or a whole folder, if it is there. The caller knows it to be ours, which a link never is."""
     if is_remote(path):
         system, name = store_of(path)
-        found = system.find(name)
-        if any(map(glob.has_magic, found)):  # `rm` would take `run[1]` for a pattern, and remove `run1`.
-            for key in found:
-                system.rm_file(key)
-        elif found:
-            system.rm(found)
+        _remove_objects(system, system.find(name))
     elif path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif not path.is_symlink():
         path.unlink(missing_ok=True)
+
+
+def remove_files(folder: Path, names: list[str]) -> None:
+    """Removes these files of a folder. In object storage that takes one request."""
+    if is_remote(folder):
+        system, prefix = store_of(folder)
+        _remove_objects(system, [f"{prefix}/{name}" for name in names])
+    else:
+        for name in names:
+            remove(folder / name)
+
+
+def _remove_objects(system: Any, keys: list[str]) -> None:
+    if any(map(glob.has_magic, keys)):  # `rm` would take `run[1]` for a pattern, and remove `run1`.
+        for key in keys:
+            system.rm_file(key)
+    elif keys:
+        system.rm(keys)
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -89,6 +106,13 @@ def remove_if_empty(folder: Path) -> None:
     if not is_remote(folder):
         with suppress(OSError):
             folder.rmdir()
+
+
+def make_private(log: Path) -> None:
+    """Makes a local file that only its owner can read, or makes one so."""
+    log.touch(0o600)
+    with suppress(OSError):  # It is another user's, or its file system has no modes.
+        log.chmod(0o600)
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from launch.display import last_lines, without_assignments
 from launch.processes import Process, end_processes
-from pipeline.errors import Failure, InputError
+from pipeline.errors import Failure, InputError, describe_exit
+from pipeline.messages import for_display
+from pipeline.places import make_private
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Starter:
     _log_start: int = field(default=0, init=False)
 
     def start(self, log: Path) -> None:
-        log.touch(0o600)  # The set-up lines print there.
+        make_private(log)  # The set-up lines print there.
         with log.open("ab") as file:
             self._log, self._log_start = log, file.tell()
             try:
@@ -43,10 +45,12 @@ class Starter:
 
     def raise_if_ended(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
-            words = without_assignments(last_lines(self._log, self._log_start))
-            words = words or f"`{self.command[0]}` exited with status {status}."
             kind = InputError if status == InputError.exit_status else Failure
-            raise kind(f"Could not start on {self.where}: {words.removeprefix('Error: ')}")
+            ending = describe_exit(f"`{self.command[0]}`", status)
+            failure = kind(f"Could not start on {self.where}: {ending} Its output is in {self._log}.")
+            # It may quote a set-up line. A note is shown on the terminal, and is no part of the stored message.
+            failure.add_note(for_display(without_assignments(last_lines(self._log, self._log_start))))
+            raise failure
 
     def wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):

@@ -42,7 +42,8 @@ def test_a_cut_link_fails_in_time_and_the_run_then_resumes(user, network, over_s
         assert "Cannot log in to n2" in user("submit", *words, status=2)
     last_row, (restart,), (failure,) = entries_of(run, "row")[-1], entries_of(run, "restart"), entries_of(run, "failed")
     assert f"Node n2 is lost: it has been silent for {TIMEOUT} s" in restart["message"]
-    assert "Could not start on n2: ssh: connect to host" in failure["message"]
+    assert "Could not start on n2: `ssh` exited with status 255" in failure["message"]
+    assert "ssh: connect to host" in (run / "logs/node-1.log").read_text()
     assert restart["time"] > last_row["time"] + TIMEOUT - 2 and user.status(run)["state"] == "failed"
 
     user("submit", *words)
