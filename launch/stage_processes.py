@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from launch.backends.shell import handed_over
 from launch.display import say
 from launch.nodes.base import Node, Nodes
 from launch.processes import Child
 from launch.supervisor import supervise
 from launch.watchers import HangWatch, StopRelay
 from pipeline.config.schema import Config
-from pipeline.config.withheld import private_variables
 from pipeline.run_folder import RunFolder
 from pipeline.variables import expand_environment
 from training.layout import Layout, Machine
@@ -29,7 +29,7 @@ def _on(node: Node) -> str:
 
 def _environment(config: Config, node: Node) -> dict[str, str]:
     """A node of a cluster has `launch.env` from its own script, so no value crosses the agents' links."""
-    return {} if node.name else expand_environment(config.launch.env) | private_variables(config)
+    return {} if node.name else expand_environment(config.launch.env) | handed_over(config)
 
 
 def preprocess_on(nodes: Nodes, config: Config) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 # The names of the environment variables that a job's settings set or read, between spaces.
 PRIVATE_VARIABLE = "MASKWRIGHT_PRIVATE"
 
-# A password may hold a slash. An image's digest also follows an @.
-PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s:@]{0,256}:\S{0,2048}@(?!sha256:)")
+# A password may hold a slash. An image's digest also follows an @, and so may a path after a port, which no bucket has.
+_PORT = r"(?<!s3://)(?<!gs://)[^/\s:@]{1,256}:\d{1,5}/"
+PASSWORD_IN_URL = re.compile(rf"(?<=://)(?!{_PORT})" r"[^/\s:@]{0,256}:\S{0,2048}@(?!sha256:)")
 _USER_IN_URL = re.compile(r"(?<=://)[^/\s:@]{1,2048}@(?!sha256:)")
 _QUERY_IN_URL = re.compile(r"(https?://[^\s?]{1,2048}\?)[^\s'\"`]*[^\s'\"`.,)]")
 SHORTEST_SECRET = 8  # Shorter values, such as `1` and `WARN`, are in any text by chance.

@@ -145,9 +145,13 @@ def _with_profile(layer: Settings) -> Settings:
 
 
 def _with_withheld(written: Settings, given: Settings) -> Settings:
-    """Both layers, over the values that a run's config withholds. One that is given again is no longer missing."""
+    """Both layers, over the values that a run's config withholds. One that is replaced is no longer missing."""
     beneath = recall(written)
-    references = {key: name for key, name in beneath.pop("launch.withheld", {}).items() if key not in written | given}
+    # A mapping's entries only add to those beneath.
+    replaced = {
+        key for key, value in (written | given).items() if not (key in MAPPING_KEYS and isinstance(value, dict))
+    }
+    references = {key: name for key, name in beneath.pop("launch.withheld", {}).items() if key not in replaced}
     if isinstance(written.get("launch.withheld"), dict):
         written = written | {"launch.withheld": references}
     return _override(_override(beneath, written) if beneath else written, given)

@@ -100,8 +100,8 @@ def refuse_if_missing(config: Config) -> None:
     if config.launch.withheld and JOB_VARIABLE not in os.environ:
         raise InputError(
             f"This config withholds {', '.join(config.launch.withheld)}, and the values are not in {state_folder()}, "
-            "as another user or machine started the run. Give those settings again, or use the config that it was "
-            "started from. To go without them, add launch.withheld=null."
+            "as another user or machine started the run. Use the config that it was started from. Or give again all "
+            "that it needs of those settings, and add launch.withheld=null to go without the rest."
         )
 
 

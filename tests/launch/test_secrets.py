@@ -84,7 +84,7 @@ def test_another_user_can_open_a_run_but_not_start_it_without_its_settings(store
     for start in (lambda one: place_command(one, ["train"]), lambda one: submit(one, None, True, None)):
         with pytest.raises(InputError, match=r"withholds launch\.env, launch\.setup, .*preprocess\.options, and"):
             start(opened)
-    assert load_config(str(path), [*PLANTED, *OPTIONS]) == config
+    assert load_config(str(path), [*PLANTED, *OPTIONS, "launch.withheld=null"]) == config
     place_command(load_config(str(path), ["launch.withheld=null"]), ["train"])
 
 
