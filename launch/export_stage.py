@@ -10,16 +10,19 @@ from launch.job import Job
 from pipeline.config.schema import Config
 from pipeline.config.tables import TablesConfig
 from pipeline.errors import DamagedError, InputError
+from pipeline.given_model import EXPORT_MARKER
 from pipeline.hardware import count_cores
 from pipeline.places import place, remove
+from pipeline.run_files import has_run
 from pipeline.run_folder import RunFolder
 from pipeline.shards.manifest import Manifest
+from pipeline.storage import refuse_unless_listed
 from preprocess.task_stage import changed_files
 from training.checkpoints.folder import Checkpoint, step_folder
 from training.export.architectures import architecture_of
 from training.export.folder import export_model, holds_export, marker_of_same_run
 from training.export.vectors import export_vectors
-from training.trained import Scores, Trained, load_trained
+from training.trained import ExportMarker, Scores, Trained, load_trained
 
 
 def can_export(config: Config) -> bool:
@@ -35,13 +38,22 @@ def can_export(config: Config) -> bool:
 
 def export(trained: Trained, folder: Path, run: RunFolder | None = None) -> None:
     """Writes a model's export. It replaces a later step only if `run`, which the model is from, can give that again."""
-    earlier = marker_of_same_run(folder, trained)
+    earlier, real = marker_of_same_run(folder, trained), folder.resolve()
+    if earlier and real.name == "export" and not (run and real == run.export.resolve()) and has_run(real.parent):
+        raise InputError(f"{folder} is the export of another run. Choose another output=FOLDER, or move it away.")
     if earlier and earlier.step > trained.step and not (run and _has_sound_checkpoint(run, earlier.step)):
         raise InputError(
             f"{folder} holds step {earlier.step:,}, of which no sound checkpoint is at hand, so step "
             f"{trained.step:,} does not replace it. Export to another output=FOLDER, or move that one away."
         )
     (export_vectors if isinstance(trained.config.model, TablesConfig) else export_model)(trained, folder)
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuses an export that has been edited, before a run trains on in order to replace it."""
+    if (folder / EXPORT_MARKER).is_file():
+        for file in ExportMarker.load(folder / EXPORT_MARKER).files:
+            refuse_unless_listed(folder, file.path, [file])
 
 
 def _has_sound_checkpoint(run: RunFolder, step: int) -> bool:

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from launch.display import say
+from pipeline.audit.overlap import newly_held_out
 from pipeline.config.changes import data_identity, refuse_fork_changes
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
-from pipeline.errors import InputError
+from pipeline.errors import DamagedError, InputError
 from pipeline.metrics import rewind_metrics
 from pipeline.ownership import remove_marked
-from pipeline.places import is_remote, place
+from pipeline.places import is_remote, place, remove
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from pipeline.storage import staged
@@ -66,6 +68,9 @@ class Origin:
         refuse_fork_changes(marker.config, config)
         self._check_steps(config)
         self._check_shapes(config)
+        splits_same_corpus = config.corpus and config.corpus == marker.config.corpus and not config.data.valid
+        if splits_same_corpus and config.data.valid_fraction > marker.config.data.valid_fraction:
+            raise self._leak("A larger data.valid_fraction holds out documents")
         same_shards = RunFolder.of(config).shards == self._parent.shards and self._parent.manifest.is_file()
         self.shares_data = same_shards and _unmixed(config) == _unmixed(marker.config)
 
@@ -80,6 +85,26 @@ class Origin:
         manifest.check_weights()
         manifest.save(run.manifest)
         return manifest
+
+    def check_validation(self, config: Config, manifest: Manifest) -> None:
+        """Refuses validation documents that the parent trained on. A task's records have no hashes to go by."""
+        if config.tasks or manifest.fingerprint == self._checkpoint.marker.data:
+            return
+        run, parent = RunFolder.of(config), self._parent
+        try:
+            leaks = newly_held_out(manifest, run.shards, Manifest.load(parent.manifest), parent.shards)
+        except DamagedError:
+            say(f"The data of {parent.root} is gone, so the fork may validate on text that it trained on.")
+            return
+        if leaks:
+            remove(run.manifest)  # So that the same output takes other settings.
+            raise self._leak(f"The fork would validate on {leaks:,} documents")
+
+    def _leak(self, documents: str) -> InputError:
+        return InputError(
+            f"{documents} that {self._parent.root} has among its training data, so valid_loss would be too low. "
+            "Keep the parent's data.valid and data.valid_fraction, or give data.valid=PATH with other text."
+        )
 
     def copy_to(self, config: Config, manifest: Manifest) -> None:
         self._check_steps(config)

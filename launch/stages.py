@@ -1,5 +1,6 @@
 """The order of stages. Everything that can be checked is checked before the first one starts."""
 
+import json
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -17,9 +18,10 @@ from launch.requeues import begin_submitted
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
 from pipeline.places import remove
+from pipeline.run_files import MOVES_LOG
 from pipeline.run_folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
-from pipeline.storage import write_text
+from pipeline.storage import append_line, write_text
 from preprocess.curation.curator import Curator
 from preprocess.entities import check_graph, with_pinned_graph
 from preprocess.given_tokenizer import copy_given_tokenizer
@@ -53,6 +55,14 @@ def copy_inputs(config: Config) -> None:
         bring_initial(config, training_texts(config))
     else:
         copy_given_tokenizer(config)
+
+
+def save_config(config: Config) -> None:
+    """Writes the run's config.yaml. A new `output` is noted, so that a later move is not taken for an edit of it."""
+    run = RunFolder.of(config)
+    if run.config.is_file() and f"output: {config.output}\n".encode() not in run.config.read_bytes():
+        append_line(run.logs / MOVES_LOG, json.dumps(config.output))
+    write_text(run.config, as_yaml(config))
 
 
 def check_inputs(config: Config, stages: Collection[str]) -> tuple[Config, Origin | None]:
@@ -110,18 +120,25 @@ def run_placed(config: Config, stages: Collection[str], placement: Placement) ->
             from launch import export_stage
 
         exporting = "export" in stages and export_stage.can_export(config)
+        is_trained = plan and plan.is_done(plan.settle(config, manifest) if manifest else config)
+        if exporting and not (is_trained or placement.is_submitted):  # `submit` has checked.
+            export_stage.check_replaceable(run.export)
 
-        write_text(run.config, as_yaml(config))
+        save_config(config)
         if not placement.is_submitted:
             remove(Submission.path(run))  # This command takes its place.
             copy_inputs(config)
         if origin and not manifest:
             manifest = origin.lend_data(config)
         manifest = provide_data(config, manifest, job, nodes)
+        if origin:
+            origin.check_validation(config, manifest)
         config = config.updated("data", passes=manifest.config.data.passes)
         config = plan.settle(config, manifest) if plan else config
         write_text(run.config, as_yaml(config))
         if plan and "train" in stages:
+            if not plan.checkpoint:
+                remove(run.scores)  # They are of a run that was here before.
             if origin:
                 origin.copy_to(config, manifest)
                 plan = plan.of(config)

@@ -11,13 +11,13 @@ from launch.claim import claim
 from launch.display import say, write_to_log
 from launch.following import refuse_if_submitted
 from launch.placement import say_idle_keys
-from launch.stages import check_inputs, copy_inputs, reconcile
+from launch.stages import check_inputs, copy_inputs, reconcile, save_config
 from pipeline import journal
 from pipeline.config.render import as_yaml
 from pipeline.config.schema import Config
 from pipeline.config.withheld import refuse_if_missing
 from pipeline.errors import InputError
-from pipeline.places import is_remote
+from pipeline.places import is_remote, make_private
 from pipeline.run_folder import RunFolder
 from pipeline.storage import write_text
 
@@ -35,6 +35,10 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
         advice += " It has no export, which `maskwright export` makes." * (not run.export.exists())
         say(f"Nothing is left to submit in {run.root}." + advice * (only != "preprocess"))
         return ""
+    if "train" in stages and run.export.exists():
+        from launch.export_stage import check_replaceable
+
+        check_replaceable(run.export)
     # An object cannot be appended to.
     name = Submission.name_for(run)
     output = Path.cwd() / f"{name}.out" if is_remote(run.root) else run.logs / "job.out"
@@ -48,12 +52,12 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
     backend.check(config, text)
     with claim(run, config=as_yaml(config)):
         refuse_if_submitted(run, is_certain=True)
-        write_text(run.config, as_yaml(config))
+        save_config(config)
         copy_inputs(config)
         heading = "# An edited copy of this was submitted, by --from.\n" if edited else ""
         write_text(run.published().logs / "submitted.txt", heading + backend.record(config))
-        if config.launch.setup and not output.exists():
-            output.touch(0o600)  # The set-up lines print there.
+        if config.launch.setup:
+            make_private(output)  # The set-up lines print there.
         submission.address["output_start"] = str(output.stat().st_size if output.is_file() else 0)
         submission.save(Submission.path(run))
         ids = backend.submit(text)

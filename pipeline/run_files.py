@@ -4,22 +4,25 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISREG
 
 from pipeline.errors import InputError
-from pipeline.places import children, files_under, is_link, is_taken, read_range, remove, remove_if_empty
+from pipeline.places import children, files_under, is_link, is_remote, is_taken, read_range, remove, remove_if_empty
 from pipeline.storage import not_ours
 
 KEY = "[0-9a-f]{32}"  # A hash or a random number of ours, in a file's name.
 CHECKPOINT_FILE = re.compile(r"checkpoint\.json|part-\d{5,}\.safetensors")
 STEP_FOLDER = re.compile(r"step-\d{8,}")
+MOVES_LOG = "moves.log"  # In `logs`: each `output` that the run's config took on after a move.
 
 _HEAD_SIZE = 4096
 _MARKER, _ANY = rb'\{\s*"format_version":', b""
+_BLANK = rb"\Z|\0"  # A full disk leaves an empty file, and a machine's crash one of zeros.
 # The files that a run overwrites, appends to or removes by their names, each with the way in which it begins.
 # The rest have a `KEY` in their names, or are checked against their folder's marker before they are replaced.
 _FILES = {
     "": {
-        r"config\.yaml": rb"format_version:",
+        r"config\.yaml": rb"(?s).*format_version:",
         r"metrics\.jsonl": rb'\{"step": [^}]*("skipped_steps"|\Z)',
         r"scores\.json": _MARKER,
     },
@@ -31,14 +34,13 @@ _FILES = {
     "checkpoints": {r"rollbacks\.json": _MARKER},
     "logs": {
         r"lock": rb" \(process \d+ on ",
-        r"journal\.jsonl": rb'\{"time": [\d.]+, "kind": ',
+        r"journal\.jsonl": rb'(.*\n)?\{"time": [\d.]+, "kind": ',
         r"progress\.(json|new)": rb'\{"task": ',
         r"bad-records\.jsonl": rb'\{"file": ?',
         r"dropped-documents\.jsonl": rb'\{"reason": ?',
         r"(submission|wandb-offline)\.json": _MARKER,
         r"wandb-\w+\.lock": rb"\Z",
-        r"job\.log": rb"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d ",
-        r"(preprocess|wandb|(rank|node|dask)-\d+)\.log|job\.out|submitted\.txt": _ANY,
+        r"(job|moves|preprocess|wandb|(rank|node|dask)-\d+)\.log|job\.out|submitted\.txt": _ANY,
         r"invitation-[\w,-]+\.json": rb'\{"addresses": ',
     },
 }
@@ -65,12 +67,13 @@ def markers_of(root: Path) -> list[Path]:
 
 def check_run_folder(root: Path, config: str | None = None) -> None:
     """Refuses a folder in which a run would change a file of the user's. `config` is about to be written there."""
-    if has_run(root):
+    if has_run(root) or _is_cleared_run(root):
         for path, beginning in _named_files(root):
-            with suppress(FileNotFoundError):  # A live job replaces and removes some of them.
-                # A full disk leaves an empty file.
-                if not _begins_with(path, beginning + rb"|\Z") and is_taken(path):
-                    raise not_ours(path)
+            if beginning == _ANY and is_remote(path):  # It can be no link or folder, and each look is a request.
+                continue
+            # A live job replaces and removes some of them.
+            if not _begins_with(path, beginning + b"|" + _BLANK) and is_taken(path):
+                raise not_ours(path)
         return
     taken = [path for path, _ in _named_files(root)] + scratch_entries(root / ".scratch")
     taken += [root / name for name in _FOLDERS if is_taken(root / name)]
@@ -78,7 +81,8 @@ def check_run_folder(root: Path, config: str | None = None) -> None:
     if not _has_lease(root):
         taken += children(root / "logs" / "lease")
     # A command that was refused leaves its lock, and a user who starts a run over may leave its config.
-    left = [root / "logs" / "lock"] if _begins_as_ours(root, "logs/lock") else []
+    lock = root / "logs" / "lock"
+    left = [lock] if _begins_as_ours(root, "logs/lock") or _begins_with(lock, _BLANK) else []
     if _begins_as_ours(root, "config.yaml") and (root / "config.yaml").read_bytes() == (config or "").encode():
         left.append(root / "config.yaml")
     if name := next((path.relative_to(root) for path in taken if path not in left), None):
@@ -117,6 +121,13 @@ def _named_files(root: Path) -> Iterator[tuple[Path, bytes]]:
             yield from ((path, beginning) for name, beginning in beginnings.items() if re.fullmatch(name, path.name))
 
 
+def _is_cleared_run(root: Path) -> bool:
+    """Whether it holds what is left of a run whose data, checkpoints and logs were removed, to start it over."""
+    return _begins_as_ours(root, "config.yaml") and (
+        _begins_with(root / "tokenizer" / "marker.json", _MARKER) or _begins_as_ours(root, "metrics.jsonl")
+    )
+
+
 def _has_lease(root: Path) -> bool:
     return any(_begins_with(path, rb'\{"host": .*"desk": ') for path in children(root / "logs" / "lease"))
 
@@ -128,4 +139,7 @@ def _begins_as_ours(root: Path, name: str) -> bool:
 
 def _begins_with(path: Path, pattern: bytes) -> bool:
     """Maskwright makes no links, and would write through one to somebody else's file."""
-    return path.is_file() and not is_link(path) and bool(re.match(pattern, read_range(path, 0, _HEAD_SIZE)))
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not is_link(path) and S_ISREG((found := path.stat()).st_mode):
+            return bool(re.match(pattern, read_range(path, 0, min(found.st_size, _HEAD_SIZE))))
+    return False

@@ -1,5 +1,6 @@
 """A trained model with its tokenizer, from a run folder, an export or a transformers checkpoint."""
 
+import os
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +48,7 @@ class ExportMarker(Marker):
     task_files: list[TaskFile] = []  # noqa: RUF012
     scores: dict[str, int | float] = {}  # noqa: RUF012
     missing: list[str] = []  # noqa: RUF012
+    forked_from: str | None = None  # as in `Trained`
 
 
 class Scores(Marker):
@@ -66,6 +68,7 @@ class Trained:
     task_files: list[TaskFile] = field(default_factory=list)
     scores: dict[str, int | float] = field(default_factory=dict)
     missing: set[str] = field(default_factory=set)  # parameters that a transformers checkpoint did not have
+    forked_from: str | None = ""  # The name of a fork's first checkpoint. None where an export does not say.
 
     @property
     def whole(self) -> Model:
@@ -113,6 +116,7 @@ def load_trained(location: str, step: int | None = None) -> Trained:
     marker = checkpoint.marker
     tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
     trained = _untrained(marker.config, checkpoint.step, tokenizer, marker.data, marker.progress.phase)
+    trained = replace(trained, forked_from=os.path.basename(marker.config.fork_from or ""))
     checkpoint.load_weights(trained.whole, averaged=True)
     trained.model.attach_run(tokenizer, run)
     if config.tasks and len(config.tasks) == len(marker.config.tasks):  # Their files may have moved since.
@@ -143,6 +147,7 @@ def _from_export(folder: Path) -> Trained:
     tokenizer.chat_template = read_chat_template(exported, exported.read("tokenizer_config.json") or {})
     weights = load_file(files[EXPORT_WEIGHTS].checked(folder))
     trained = _untrained(marker.config, marker.step, tokenizer, marker.data, marker.phase)
+    trained = replace(trained, forked_from=marker.forked_from)
     if isinstance(marker.config.model, TablesConfig):  # They keep our own names.
         for name, weight in trained.model.state_dict(keep_vars=True).items():
             assign(weight, weights[name])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest import Manifest, Shard
 from pipeline.shards.store import Store
 
 DOCUMENTS_IN_A_PART = 2_000_000
@@ -43,3 +43,29 @@ class Overlap:
                 while len(trained := np.fromfile(file, _RECORD, DOCUMENTS_IN_A_PART)):
                     is_leaked |= np.isin(held_out["hash"], trained["hash"])
             yield held_out[is_leaked]
+
+
+def newly_held_out(now: Manifest, root: Path, before: Manifest, root_before: Path) -> int:
+    """The number of texts that are for validation `now`, and were only for training `before`."""
+
+    def hashes(shard: Shard, folder: Path) -> dict[str, np.ndarray]:
+        store = Store.open(folder, shard.store, shard.removed)
+        return {split: store.text_hash[rows] for split, rows in store.split(shard.held_out_below).items()}
+
+    # No text whose hash is below all thresholds was trained on, so with the same fraction no shard is read.
+    lowest = min(shard.held_out_below for shard in before.shards)
+    known = {(shard.store.content, shard.held_out_below) for shard in before.shards}
+    new = [
+        one
+        for one in now.shards
+        if one.held_out_below > lowest and (one.store.content, one.held_out_below) not in known
+    ]
+    if not new:
+        return 0
+    held_out = np.unique(np.concatenate([hashes(shard, root)["valid"] for shard in new]))
+    found: dict[str, set[int]] = {"train": set(), "valid": set()}
+    for shard in before.shards:
+        for split, own in hashes(shard, root_before).items():
+            is_held_out = held_out.searchsorted(own) < held_out.searchsorted(own, side="right")
+            found[split].update(own[is_held_out].tolist())
+    return len(found["train"] - found["valid"])

@@ -12,7 +12,7 @@ from typing import Any
 from pipeline.config.tree import Settings
 from pipeline.errors import InputError
 from pipeline.places import is_remote, place
-from pipeline.run_files import has_run, markers_of
+from pipeline.run_files import MOVES_LOG, has_run, markers_of
 
 
 def relocated(written: Settings, path: Path, has_other_output: bool) -> Settings:
@@ -51,8 +51,10 @@ def _beside(path: str, before: str, folder: Path) -> Path | None:
 
 
 def _was_at(folder: Path, output: str) -> bool:
-    """Whether `output` is this run's folder by another name, or a place where it made its data or a checkpoint."""
+    """Whether `output` is this run's folder by another name, or a place where a command has worked on it."""
     if not is_remote(folder) and os.path.realpath(os.path.expanduser(output)) == os.path.realpath(folder):
+        return True
+    if (moves := folder / "logs" / MOVES_LOG).is_file() and json.dumps(output).encode() in moves.read_bytes():
         return True
     return any(record.get("config", {}).get("output") == output for record in _records(markers_of(folder)))
 

@@ -15,7 +15,17 @@ from safetensors import safe_open
 from pipeline import events
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, InputError
-from pipeline.places import children, is_link, is_remote, is_taken, move_file, remove, remove_if_empty
+from pipeline.places import (
+    children,
+    files_under,
+    is_link,
+    is_remote,
+    is_taken,
+    move_file,
+    remove,
+    remove_files,
+    remove_if_empty,
+)
 from pipeline.run_files import CHECKPOINT_FILE, checkpoint_files
 from pipeline.run_folder import RunFolder
 from pipeline.storage import Marker, StoredFile, flush, not_ours, temporary_for
@@ -176,8 +186,8 @@ def set_aside_after(run: RunFolder, step: int) -> list[Path]:
 
 def _own_files(folder: Path) -> list[Path]:
     """The marker comes last. Whatever else a user has put into a checkpoint's folder stays where it is."""
-    named = [path for path in children(folder) if CHECKPOINT_FILE.fullmatch(temporary_for(path.name) or path.name)]
-    return [path for path in reversed(named) if path.is_file() and not (is_link(path) or is_link(folder))]
+    named = [folder / name for name in files_under(folder) if CHECKPOINT_FILE.fullmatch(temporary_for(name) or name)]
+    return [path for path in sorted(named, key=str, reverse=True) if not (is_link(path) or is_link(folder))]
 
 
 def _move(source: Path, target: Path) -> None:
@@ -196,6 +206,5 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _remove(folder: Path) -> None:
-    for file in _own_files(folder):
-        remove(file)
+    remove_files(folder, [file.name for file in _own_files(folder)])
     remove_if_empty(folder)

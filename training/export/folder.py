@@ -71,6 +71,7 @@ def write_export(trained: Trained, folder: Path, names: list[str], write: Callab
             task_files=trained.task_files,
             scores=trained.scores,
             missing=sorted(trained.missing),
+            forked_from=trained.forked_from,
         ).save(target / EXPORT_MARKER)
 
 
@@ -89,10 +90,12 @@ def marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
     if not (folder / EXPORT_MARKER).is_file():
         return None
     marker = ExportMarker.load(folder / EXPORT_MARKER)
-    same = marker.data == trained.data and training_identity(marker.config) == training_identity(
-        without_paths(trained.config)
-    )
-    return marker if same else None
+    if marker.forked_from is None:  # It does not say. Up to the step of the fork, a model is the parent's.
+        has_same_origin = f"step-{marker.step:08d}" > (trained.forked_from or "")
+    else:
+        has_same_origin = marker.forked_from == trained.forked_from
+    theirs, ours = ((training_identity(one), one.seed) for one in (marker.config, without_paths(trained.config)))
+    return marker if has_same_origin and marker.data == trained.data and theirs == ours else None
 
 
 def without_paths(config: Config) -> Config:
