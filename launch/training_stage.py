@@ -84,7 +84,8 @@ class TrainingPlan:
             if manifest.fingerprint != self.checkpoint.marker.data:
                 raise InputError(
                     f"{RunFolder.of(config).manifest} lists other data than this run was trained on. "
-                    "Remove it and restore the corpus as it was, or choose a new output."
+                    "Remove it and restore the corpus as it was, or choose a new output. If an earlier release of "
+                    "Maskwright began the run, its `maskwright preprocess` can make the same data again."
                 )
             refuse_training_changes(with_moved_origin(self.checkpoint.marker.config, config), config)
         return config

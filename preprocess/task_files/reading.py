@@ -17,7 +17,7 @@ from preprocess.task_files.columns import Roles, find_roles, word_for
 from preprocess.task_files.conll import conll_format, read_conll, read_conllu
 from preprocess.task_files.fields import read_sheet
 from preprocess.task_files.lines import labelled_format, read_aligned, read_fasttext, read_plain, read_trec
-from preprocess.task_files.sheet import Sheet, quoted, within_limits
+from preprocess.task_files.sheet import MAX_BYTES, RECORD_OVERHEAD, Sheet, quoted, too_large, within_limits
 
 _FOR_TABLES = ["delimiter", "quoted", "header"]
 _CONLL_SUFFIXES = {"conllu": "conllu"} | dict.fromkeys(("conll", "iob", "iob2", "bio", "bmes"), "conll")
@@ -52,6 +52,8 @@ def read_task(files: Sequence[str], task: Task, labelled: bool = True) -> TaskFi
         raise InputError(f"{sheet.file} has no records. Check the path.")
     roles = find_roles(sheet, task, labelled)
     records, unlabelled = build_records(sheet, task, roles)
+    if sum(RECORD_OVERHEAD + sum(map(len, (*record.texts, *record.options))) for record in records) > MAX_BYTES:
+        raise too_large(sheet.file)
     return TaskFile(records, _describe(sheet, storage, task, roles, len(records) + unlabelled), unlabelled)
 
 

@@ -8,6 +8,7 @@ from pipeline.errors import InputError
 
 # A task's file is held in memory. Values are its cells, and the items of their lists, such as words and tags.
 MAX_RECORDS, MAX_VALUES, MAX_BYTES = 1_000_000, 10_000_000, 500_000_000
+RECORD_OVERHEAD = 300  # bytes, counted with the texts that are tokenised
 
 Item = TypeVar("Item")
 
@@ -62,7 +63,8 @@ def within_limits(file: str, weighed: Iterable[tuple[Item, int, int, int]]) -> I
 def too_large(file: str) -> InputError:
     return InputError(
         f"{file} is too large. A task's file may have {MAX_RECORDS:,} records, {MAX_VALUES:,} cells, words and tags, "
-        f"and {MAX_BYTES // 10**6} MB unpacked. Take a sample, or remove unused columns."
+        f"and {MAX_BYTES // 10**6} MB unpacked. So may its texts, with {RECORD_OVERHEAD} bytes added for each record. "
+        "Take a sample, or remove unused columns."
     )
 
 
