@@ -103,7 +103,15 @@ def test_the_export_answers_alike_everywhere_and_has_a_card(tuned, tmp_path):
     theirs = transformers.pipeline("text-classification", str(export))(["a superb meal", "an awful meal"])
     assert [line["prediction"] for line in lines] == [one["label"] for one in theirs] == ["yes", MARKUP]
     assert max(lines[0]["probabilities"].values()) == pytest.approx(theirs[0]["score"], abs=1e-5)
-    assert api.load(export).predict(["a superb meal"])[0]["prediction"] == "yes"
+    assert [one["prediction"] for one in api.load(export).predict([" ", "a superb meal"])] == [None, "yes"]
+
+    (gaps := tmp_path / "gaps.csv").write_text('text\na superb meal\n""\nan awful meal\n')
+    first, empty, last = json_lines(maskwright_here("predict", export, gaps))
+    assert (first["prediction"], empty) == ("yes", {"id": "2", "prediction": None, "empty": True})
+    assert (last["id"], last["prediction"]) == ("3", MARKUP)
+    maskwright_here("embed", export, f"corpus={gaps}", f"output={tmp_path}/gaps.npy")
+    alone = api.load(export).embed(["an awful meal"])
+    np.testing.assert_allclose(np.load(tmp_path / "gaps.npy")[2:], alone, atol=1e-5)
 
     card = (export / "README.md").read_text()
     assert all(word in card for word in (HUB_MODEL, "path: train.tsv", "records: 32", "lr: 0.0003", "accuracy:"))

@@ -141,6 +141,8 @@ def test_evaluate_agrees_with_training_and_takes_other_text(finished, tmp_path):
     (tmp_path / "other.jsonl").write_bytes(jsonl([text[::-1] for text in make_texts(20)]))
     (other,) = json_lines(maskwright("evaluate", finished / "export", f"corpus={tmp_path}/other.jsonl", "--json"))
     assert other["mlm_loss"] > own["mlm_loss"] + 0.5
+    (tmp_path / "test.jsonl").write_bytes(jsonl(["Held out."]))
+    assert "Name the one to score" in maskwright_here("evaluate", finished, f"corpus={tmp_path}", status=2).stderr
 
 
 @pytest.mark.long
