@@ -29,23 +29,30 @@ def corpus_text():
 
 def write_files(folder):
     text, sentences = corpus_text().decode(), [row["text"] for row in rows_of("classify", 200)]
-    labelled = [{"text": one, "label": number % 2} for number, one in enumerate(sentences[:40])]
+    labelled = [{"text": one, "label": number % 2} for number, one in enumerate(sentences[:80])]
     pairs = [row | {"label": number % 3} for number, row in enumerate(rows_of("pairs", 300))]
     choices = [{"prompt": one, "option0": WORDS[0], "option1": WORDS[1], "label": 0} for one in sentences[:4]]
-    tags = [zip(row["tokens"], row["tags"], strict=True) for row in rows_of("tag", 12)]
+    tags = [zip(row["tokens"], row["tags"], strict=True) for row in rows_of("tag", 24)]
+    tagged, scored = ["".join(f"{word}\t{tag}\n" for word, tag in one) for one in tags], rows_of("regress", 16)
+    questions = [f"{'AB'[number % 2] * 3}:x {one}\n" for number, one in enumerate(sentences)]
     contents = {
         "wiki/a.jsonl.gz novels/a.jsonl.gz corpus/wikipedia-00.jsonl.gz my-text/a.jsonl texts/a.jsonl": text,
         "held-out.jsonl text.jsonl": jsonl(make_texts(5, seed=1)).decode(),
-        "train.tsv dev.tsv test.tsv sst-2/train.tsv sst-2/dev.tsv": _table(labelled),
+        "train.tsv sst-2/train.tsv": _table(labelled[:40]),
+        "dev.tsv test.tsv sst-2/dev.tsv": _table(labelled[40:]),
         "new.txt reviews.txt val.en test_2016.en val.de test_2016.de": "".join(f"{one}\n" for one in sentences[:4]),
         "train.en train.de train.en.gz train.de.gz": "".join(f"{one}\n" for one in sentences[4:]),
-        "snli/train.tsv snli/dev.tsv": _table(pairs),
-        "sts-b/train.tsv sts-b/dev.tsv": _table(rows_of("regress", 8)),
+        "snli/train.tsv": _table(pairs[:240]),
+        "snli/dev.tsv": _table(pairs[240:]),
+        "sts-b/train.tsv": _table(scored[:8]),
+        "sts-b/dev.tsv": _table(scored[8:]),
         "qa/train.jsonl": _lines(rows_of("rank", 4)),
         "codah/dev.tsv": _table(choices),
         "exams/dev.jsonl": _lines([{"question": make_texts(1)[0]}]),
-        "trec/train.txt trec/test.txt": "".join(f"{'AB'[i % 2] * 3}:x {one}\n" for i, one in enumerate(sentences)),
-        "wnut17/train.conll wnut17/dev.conll": "\n".join("".join(f"{a}\t{b}\n" for a, b in one) for one in tags),
+        "trec/train.txt": "".join(questions[:160]),
+        "trec/test.txt": "".join(questions[160:]),
+        "wnut17/train.conll": "\n".join(tagged[:12]),
+        "wnut17/dev.conll": "\n".join(tagged[12:]),
         "SimLex-999.txt wordsim353.txt": "".join(f"{WORDS[i]}\t{WORDS[-i]}\t{i}\n" for i in range(1, 20)),
         "triples.tsv fb15k-237/train.tsv.gz": (GRAPH / "triples.tsv").read_text(),
         "names.tsv fb15k-237/entity2text.txt": (GRAPH / "names.tsv").read_text(),

@@ -33,7 +33,7 @@ STAND_INS = {
 # These need a service, or a run that diverged, so are only parsed. Other tests run all but Dataflow and Flink.
 ONLY_PARSED = ("preprocess.runner=", "--before-rollback", "maskwright sync")
 CLAIMS = "config=benchmarks/claims.yaml"  # Twenty runs with a single seed, so a test of its own only reads it.
-OTHER_PROGRAMS = ("source", "mv", "pip", "dask", "docker", "kubectl")
+OTHER_PROGRAMS = ("source", "pip", "dask", "docker", "kubectl")
 FEW_STEPS = ["train.steps=2", "train.batch_size=32", "train.eval_examples=32", "wandb.mode=disabled"]
 
 
