@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from pipeline import __version__
+
 if TYPE_CHECKING:
     from launch.api import Model, Shards, compare, finetune, load, plan, run
     from pipeline.errors import Failure, InputError
 
-__version__ = "0.1.0"
 __all__ = ["Failure", "InputError", "Model", "Shards", "__version__", "compare", "finetune", "load", "plan", "run"]
 
 

@@ -37,7 +37,7 @@ import orjson
 import psutil
 from huggingface_hub import hf_hub_download
 
-from pipeline.storage import digest, staged
+from pipeline.io.storage import digest, staged
 
 TOKENIZER = "google-bert/bert-base-uncased"
 SCALE = 10

@@ -20,18 +20,18 @@ from itertools import islice
 import numpy as np
 import torch
 
-from launch.inspection import stored_examples
+from launch.commands.inspect import stored_examples
 from pipeline.config.entities import EntityObjective
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run.folder import RunFolder, open_run
 from pipeline.samplers.example import Example
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.entity_table import EntityTable
 from pipeline.shards.manifest import Manifest
-from preprocess.entities.graph_files import read_graph, read_triples
-from preprocess.entities.table_stage import transe_settings
-from preprocess.entities.transe import train_transe
+from preprocess.methods.entities.graph_files import read_graph, read_triples
+from preprocess.methods.entities.table_stage import transe_settings
+from preprocess.methods.entities.transe import train_transe
 from training.data.batch import Batch
-from training.trained import load_trained
+from training.inference.load_model import load_trained
 
 ROWS_AT_ONCE = 16
 

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.metrics import read_metrics
-from pipeline.storage import file_sha256
+from pipeline.io.storage import file_sha256
+from pipeline.run.metrics import read_metrics
 
 VICTIMS = ("process 1", "launcher", "process 0", "all")
 MOMENTS = ("saving", "training", "any")

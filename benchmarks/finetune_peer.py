@@ -12,7 +12,7 @@ import transformers
 
 from pipeline.config.tasks import Task
 from preprocess.task_files import read_task
-from training.task_metrics import score
+from training.evaluation.task_metrics import score
 
 CLASSES = {"tag": "AutoModelForTokenClassification", "span": "AutoModelForQuestionAnswering"}
 LONGEST_ANSWER = 30

@@ -29,20 +29,20 @@ import torch
 import transformers
 
 from benchmarks.side_by_side import berts_inputs, spread
-from launch.stages import run_stages
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
 from training.checkpoints.folder import listed_checkpoints
 from training.data.batch import Batch
 from training.data.loader import Loader
-from training.devices import DTYPES, this_machine
+from training.diagnostics.kernel_check import check_kernel, random_inputs, run_both_ways
+from training.diagnostics.kernel_probes import probes
+from training.distributed.devices import DTYPES, this_machine
+from training.distributed.parallel_config import Layout
 from training.export.architectures import architecture_of
-from training.kernel_check import check_kernel, random_inputs, run_both_ways
-from training.kernel_probes import probes
 from training.layers.attention import Call
-from training.layout import Layout
 
 WARM_UP_STEPS = 5
 SETTINGS = ["model.dropout=0", "phases=[]", "data.valid_fraction=0", "data.passes=1", "train.log_every=1"]

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from pipeline.samplers.example import Example
 from training.data.batch import Batch
 from training.export.folder import export_model
-from training.trained import load_trained
+from training.inference.load_model import load_trained
 
 NAMES = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "openai-community/gpt2"]
 CLASSES = {"bert": "BertForPreTraining", "roberta": "RobertaForMaskedLM", "gpt2": "GPT2LMHeadModel"}

@@ -15,11 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from training.data.loader import Loader
-from training.layout import MICRO_BATCH_TOKENS, Layout
+from training.distributed.parallel_config import MICRO_BATCH_TOKENS, Layout
 
 CASES = ["bert:128", "bert:512", "modernbert:1024", "gpt2:1024", "xlnet:512"]
 

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
 from training.data.loader import Loader
-from training.layout import Layout
+from training.distributed.parallel_config import Layout
 
 BATCH_SIZE = 256
 

@@ -17,7 +17,7 @@ import torch
 from pipeline.config.load import load_config
 from pipeline.samplers.example import Example
 from training.data.batch import Batch
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.models import build_model
 
 
@@ -34,7 +34,7 @@ def median_seconds(work: Callable[[], object], warm_up: int, repeats: int) -> fl
 def compare(context: int, windows: int, repeats: int) -> None:
     config = load_config("transformer-xl", ["model.size=mini", f"model.memory={context}"])
     vocab_size, length = config.tokenizer.vocab_size, config.data.seq_len
-    model, carried = build_model(config, vocab_size).eval(), Carried()
+    model, carried = build_model(config, vocab_size).eval(), RecurrentState()
     segment = Batch.of(
         [Example.of(np.random.default_rng(0).integers(vocab_size, size=length), np.arange(length))], True
     )

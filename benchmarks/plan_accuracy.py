@@ -19,8 +19,8 @@ from pathlib import Path
 
 import psutil
 
-from pipeline.metrics import read_metrics
-from pipeline.places import files_under
+from pipeline.io.paths import files_under
+from pipeline.run.metrics import read_metrics
 
 COMMAND = str(Path(sys.executable).with_name("maskwright"))
 COMMON = "train.steps=6 train.warmup=0 train.log_every=1 train.checkpoint_every=2 train.eval_examples=8"

@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launch.stage_processes import ALLOCATOR_SETTINGS, rank_environment
-from pipeline.run_folder import open_run
+from launch.stages.stage_processes import ALLOCATOR_SETTINGS, rank_environment
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from training.data.order import Order, order_of
@@ -39,9 +39,9 @@ def time_saves(root: str, steps: int, repeats: int) -> None:
     from training.callbacks.checkpointing import Checkpointing
     from training.checkpoints.saver import Saver
     from training.data.loader import Loader
-    from training.devices import choose_layout
+    from training.distributed.devices import choose_layout
+    from training.distributed.processes import join_processes
     from training.phase import phases_of
-    from training.processes import join_processes
     from training.progress import Progress
     from training.worker import start_engine
 

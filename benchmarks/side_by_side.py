@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from launch.stage_processes import ALLOCATOR_SETTINGS
+from launch.stages.stage_processes import ALLOCATOR_SETTINGS
 from training.data.batch import Batch
-from training.layers.visibility import Grid
+from training.layers.attention_mask import Grid
 
 MASKWRIGHT = str(Path(sys.executable).with_name("maskwright"))
 

@@ -24,14 +24,14 @@ import numpy as np
 import torch
 
 from benchmarks.meters import Communication, count_traffic
-from launch.stage_processes import rank_environment
+from launch.stages.stage_processes import rank_environment
 from pipeline.config.load import load_config
 from pipeline.config.schema import Config
 from pipeline.samplers.example import Example
 from training.data.batch import Batch
 from training.layers import block, cross_entropy
+from training.layers.attention_mask import Visibility
 from training.layers.linear import without_filler
-from training.layers.visibility import Visibility
 from training.models import build_model
 
 LENGTH = 128
@@ -106,7 +106,7 @@ def loss_bytes(words: int, has_bias: bool, compiled: bool, targets: int = LOSS_T
 
 
 def start_engine(recipe: str, *settings: str) -> Any:
-    from training.devices import choose_layout
+    from training.distributed.devices import choose_layout
     from training.engine import Engine
     from training.phase import phases_of
     from training.progress import Progress
@@ -121,7 +121,10 @@ def step_kernels(recipe: str, compiled: bool) -> int:
     settings = "train.batch_size=2", "train.precision=bf16", f"train.compile={compiled}"
     with closing(start_engine(recipe, *settings)) as engine, without_attention(), without_filler():
         batches, parts = {0: made_up_batch(engine.config, 2)}, cross_entropy.PART_LOGITS
-        with mock.patch.dict(parts, cpu=parts["cuda"]), mock.patch("training.zero._MOST_TO_SUM_IN_FP32", 2**40):
+        with (
+            mock.patch.dict(parts, cpu=parts["cuda"]),
+            mock.patch("training.distributed.zero._MOST_TO_SUM_IN_FP32", 2**40),
+        ):
             traffic = count_traffic(lambda: engine.train_step(batches, 1e-4, np.inf), 2 * LENGTH, compiled)
     return traffic.kernels + 2 * engine.config.model.layers
 
@@ -140,7 +143,7 @@ def communication(zero: int, precision: str) -> tuple[float, int]:
 
 def report_in_group(rank: int, processes: int, folder: str) -> None:
     os.environ.update(rank_environment("cpu", rank, processes))
-    from training.processes import join_processes
+    from training.distributed.processes import join_processes
 
     join_processes("cpu", f"file://{folder}/rendezvous", rank, processes)
     if processes == 1:

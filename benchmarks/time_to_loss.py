@@ -23,12 +23,12 @@ import transformers
 from side_by_side import MASKWRIGHT, berts_inputs, call, choose_attention, spread
 
 from pipeline.errors import Stopped
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.data.loader import Loader, validation_batches
-from training.devices import DTYPES, choose_layout
+from training.distributed.devices import DTYPES, choose_layout
 
 SETTINGS = ["model.size=tiny", "launch.processes=1", "wandb.mode=disabled", "train.log_every=1", "train.eval_every=20"]
 SETTINGS += ["tokenizer.algorithm=bpe"]  # Like BERT's, it keeps no whitespace.

@@ -24,12 +24,12 @@ import torch
 import transformers
 from side_by_side import MASKWRIGHT, berts_inputs, call, choose_attention, spread
 
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.data.loader import Loader
-from training.devices import DTYPES, choose_layout
+from training.distributed.devices import DTYPES, choose_layout
 
 WARM_UP_STEPS = 2
 SETTINGS = ["tokenizer.vocab_size=30528", "data.seq_len=128", "phases=[]", "data.valid_fraction=0", "data.passes=1"]

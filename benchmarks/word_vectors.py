@@ -18,10 +18,10 @@ from pathlib import Path
 import numpy as np
 from gensim.models import KeyedVectors, Word2Vec
 
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
-from preprocess.cooccurrence import known_words
+from preprocess.methods.word_vectors.cooccurrence import known_words
 
 SHARED = ["model.size=mini", "train.epochs=1", "train.log_every=1", "wandb.mode=disabled"]
 SHARED += ["preprocess.workers=1", "launch.processes=1"]

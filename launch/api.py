@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from launch.answering import READING, Questions, score_tasks
-from launch.arguments import as_typed
-from launch.comparing.command import compare as compare_arguments
-from launch.finetuning import finetune as finetune_configs
-from launch.finetuning import finetuning_configs
-from launch.planning.figures import make_plan
-from launch.stages import run_stages
-from launch.transfer import asks_for_transfer, score_transfer
+from launch.commands.arguments import as_typed
+from launch.commands.compare.command import compare as compare_arguments
+from launch.commands.finetune import finetune as finetune_configs
+from launch.commands.finetune import finetuning_configs
+from launch.commands.linear_probe import asks_for_transfer, score_transfer
+from launch.commands.plan.figures import make_plan
+from launch.commands.predict import READING, Questions, score_tasks
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from pipeline.ragged import offsets_of
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.tasks.records import Record
-from training.embedding import Embedder
-from training.trained import load_trained
+from training.inference.embedding import Embedder
+from training.inference.load_model import load_trained
 
 Location = str | PathLike[str]
 _TEXTS_AT_ONCE = 256

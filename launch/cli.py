@@ -9,7 +9,7 @@ import typer
 
 from launch.entry import run_as_program
 from pipeline.errors import Failure, InputError
-from pipeline.places import place
+from pipeline.io.paths import place
 
 app = typer.Typer(
     help="Pretrain a language model from raw text. Start with `maskwright demo`.",
@@ -34,7 +34,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from maskwright import __version__
+        from pipeline import __version__
 
         print(__version__)
         raise typer.Exit
@@ -50,7 +50,7 @@ def _options(
 @app.command()
 def demo(overrides: Overrides = None) -> None:
     """Train a tiny model on built-in text, in about three minutes."""
-    from launch.demo import run_demo
+    from launch.commands.demo import run_demo
 
     run_demo(overrides or [])
 
@@ -69,7 +69,7 @@ def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
 
 
 def _run_stages(config: str, overrides: list[str] | None, *stages: str) -> None:
-    from launch.stages import run_stages
+    from launch.stages.order import run_stages
     from pipeline.config.load import load_config
 
     print(run_stages(load_config(config, overrides or []), stages))
@@ -101,8 +101,8 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate a run's tokens, disk, memory and time, before spending them."""
-    from launch.planning.figures import make_plan
-    from launch.planning.table import describe_plan
+    from launch.commands.plan.figures import make_plan
+    from launch.commands.plan.table import describe_plan
     from pipeline.config.load import load_config
 
     made = make_plan(load_config(config, overrides or []), gpu)
@@ -112,8 +112,8 @@ def plan(
 @app.command()
 def fork(run: Run, overrides: Overrides = None, step: Step = None) -> None:
     """Go on from a kept step in a new output=FOLDER, with other settings."""
-    from launch.forking import fork_config
-    from launch.stages import run_stages
+    from launch.stages.forking import fork_config
+    from launch.stages.order import run_stages
 
     print(run_stages(fork_config(run, step, overrides or []), ("preprocess", "train", "export")))
 
@@ -127,7 +127,7 @@ def submit(
     edited: Annotated[Path | None, typer.Option("--from", help="Submit this edited copy of a dry run.")] = None,
 ) -> None:
     """Run on Slurm, Kubernetes or ssh hosts, in the background."""
-    from launch.submit import submit
+    from launch.commands.submit import submit
     from pipeline.config.load import load_config
 
     print(submit(load_config(config, overrides or []), only, dry_run, edited), end="")
@@ -140,9 +140,9 @@ def logs(
     rank: Annotated[int | None, typer.Option(min=0, help="Show this training process's own output.")] = None,
 ) -> None:
     """Show what a run's jobs have said."""
+    from launch.cluster.job_control import read_log
+    from launch.commands.status import status_of
     from launch.display import printable
-    from launch.following import read_log
-    from launch.status import status_of
 
     for text in read_log(run, rank, follow):
         print(printable(text), end="", flush=True)
@@ -153,7 +153,7 @@ def logs(
 @app.command()
 def cancel(run: Run) -> None:
     """Have the jobs of a run or a comparison save and stop for good."""
-    from launch.following import cancel, runs_in
+    from launch.cluster.job_control import cancel, runs_in
 
     for one in runs_in(run):
         cancel(one)
@@ -162,8 +162,8 @@ def cancel(run: Run) -> None:
 @app.command()
 def status(run: Run, as_json: AsJson = False) -> None:
     """Say where a run stands."""
+    from launch.commands.status import describe_status, status_of
     from launch.display import printable
-    from launch.status import describe_status, status_of
 
     state = status_of(run, for_terminal=True)
     lines = (f"{name:16}{value}" for name, value in describe_status(state).items())
@@ -176,7 +176,7 @@ def report(
     output: Annotated[str | None, typer.Argument(metavar="[output=FILE]", help="If not RUN/report.html.")] = None,
 ) -> None:
     """Write one HTML page with a run's curves, events, data and examples."""
-    from launch.report.run import write_report
+    from launch.commands.report.run import write_report
 
     print(write_report(run, _output_path(output, "FILE") or (place(run) / "report.html").absolute()))
 
@@ -186,7 +186,7 @@ def sync(
     run: Run, follow: Annotated[bool, typer.Option("--follow", help="Go on until training is done.")] = False
 ) -> None:
     """Send a run's metrics to Weights & Biases, from a machine that can reach it."""
-    from launch.sync import sync_run
+    from launch.commands.sync import sync_run
 
     print(sync_run(run, follow))
 
@@ -212,7 +212,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show examples as the model gets them."""
-    from launch import inspection
+    from launch.commands.inspect import show_documents, show_examples, show_step
     from pipeline.shards.dataset import Dataset
 
     limit = rows or (None if as_json else 5)
@@ -225,18 +225,18 @@ def inspect(
     if before_rollback and not step:
         raise InputError("--before-rollback has no effect without --step. Add it.")
     if step:
-        inspection.show_step(run, step, before_rollback, rows, as_json)
+        show_step(run, step, before_rollback, rows, as_json)
     elif documents:
-        inspection.show_documents(run, limit, as_json)
+        show_documents(run, limit, as_json)
     else:
         dataset = Dataset("valid" if valid else "train", (phase or 1) - 1)
-        inspection.show_examples(run, dataset, pass_number or 0, limit, as_json)
+        show_examples(run, dataset, pass_number or 0, limit, as_json)
 
 
 @app.command()
 def verify(run: Run, as_json: AsJson = False) -> None:
     """Check a run's shards and checkpoints, and audit its examples."""
-    from launch.verification import show_verification
+    from launch.commands.verify import show_verification
 
     show_verification(run, as_json)
 
@@ -252,7 +252,7 @@ def export(
     passes: Annotated[int | None, typer.Option(min=1, help="With --data: how many stored passes, if not all.")] = None,
 ) -> None:
     """Write a model for transformers or as word vectors, or examples for other trainers."""
-    from pipeline.given_model import is_run_or_export
+    from pipeline.hub.given_model import is_run_or_export
 
     if data and step is not None:
         raise InputError("--data reads no checkpoint, so --step has no effect. Remove it.")
@@ -262,14 +262,14 @@ def export(
         raise InputError(f"{model} is not a run folder, so there is no place for its export. Add output=FOLDER.")
     folder = _output_path(output, "FOLDER") or place(model) / ("export-data" if data else "export")
     if data:
-        from launch.data_export.folder import export_data
+        from launch.commands.data_export.folder import export_data
 
         export_data(model, folder, passes)
     else:
-        from launch import export_stage
-        from pipeline.run_files import has_run
-        from pipeline.run_folder import open_run
-        from training.trained import load_trained
+        from launch.stages import export_stage
+        from pipeline.run.files import has_run
+        from pipeline.run.folder import open_run
+        from training.inference.load_model import load_trained
 
         export_stage.export(load_trained(model, step), folder, open_run(model)[1] if has_run(place(model)) else None)
     print(folder)
@@ -285,8 +285,8 @@ def fill_mask(
 ) -> None:
     """Predict the masked tokens of a text."""
     from launch.display import show_filled
-    from training.fill_mask import fill_masks
-    from training.trained import load_trained
+    from training.inference.fill_mask import fill_masks
+    from training.inference.load_model import load_trained
 
     for result in fill_masks(load_trained(model, step), texts, top_k):
         print(json.dumps(result)) if as_json else show_filled(result)
@@ -321,9 +321,9 @@ def generate(
             raise InputError(problem)
 
     from launch.display import printable
-    from training.generation.search import Beams, Sampling
-    from training.generation.text import generate_texts
-    from training.trained import load_trained
+    from training.inference.generation.search import Beams, Sampling
+    from training.inference.generation.text import generate_texts
+    from training.inference.load_model import load_trained
 
     sampling = Sampling(temperature or 1.0, top_k, top_p, seed or 0) if samples else None
     search = Beams(beams, 1.0 if length_penalty is None else length_penalty) if beams > 1 else sampling
@@ -339,9 +339,9 @@ def finetune(
     as_json: AsJson = False,
 ) -> None:
     """Teach a model a task: task=classify train_file=… valid_file=… output=…"""
+    from launch.commands.finetune import finetune, finetuning_configs
+    from launch.commands.submit import submit
     from launch.display import show_figures
-    from launch.finetuning import finetune, finetuning_configs
-    from launch.submit import submit
 
     if submits and as_json:
         raise InputError("--json has no effect with --submit. The scores will be in scores.json in the run folder.")
@@ -362,8 +362,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model or its frozen vectors on a task's valid_file=PATH, or its loss on corpus=PATH."""
+    from launch.commands.evaluate import evaluate_model
     from launch.display import show_figures
-    from launch.evaluation import evaluate_model
 
     show_figures(evaluate_model(model, settings or [], step, memory, rows), as_json)
 
@@ -376,8 +376,8 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, as it always does.")] = False,
 ) -> None:
     """Answer each record of a file, as a line of JSON."""
-    from launch.answering import write_predictions
-    from training.trained import load_trained
+    from launch.commands.predict import write_predictions
+    from training.inference.load_model import load_trained
 
     for line in write_predictions(load_trained(model, step).on_best_device(), settings):
         print(line)
@@ -396,11 +396,11 @@ def embed(
     step: Step = None,
 ) -> None:
     """Write a vector for each document, or for each token."""
-    from launch.arguments import layer_numbers
+    from launch.commands.arguments import layer_numbers
 
     numbers = layer_numbers(layers)
 
-    from launch.embedding import embed_corpus
+    from launch.commands.embed import embed_corpus
 
     print(embed_corpus(model, settings, numbers, pool, step))
 
@@ -417,19 +417,19 @@ def compare(
     """Pretrain several methods at one budget, and score each on your tasks."""
     from dataclasses import asdict
 
-    from launch.comparing import command, table
+    from launch.commands.compare import command, table
     from launch.display import printable
 
     results = command.compare(arguments, submits)
     print(json.dumps(asdict(results)) if as_json else printable(table.as_markdown(results)).rstrip())
     if results.failures:
-        raise Failure(f"These failed: {', '.join(results.failures)}. Once mended, the same command goes on.")
+        raise Failure(f"These failed: {', '.join(results.failures)}. Once fixed, the same command goes on.")
 
 
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check this machine's devices, attention kernels and collectives."""
-    from launch.doctor import show_examination
+    from launch.commands.doctor import show_examination
 
     show_examination(as_json)
 

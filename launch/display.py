@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, Task, TaskID, TextColumn, TimeRemainingColumn
 
 from pipeline.errors import Failure
+from pipeline.io.paths import read_range
+from pipeline.io.storage import append_line
 from pipeline.messages import for_display, printable
-from pipeline.places import read_range
-from pipeline.storage import append_line
 
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_BETWEEN_RECORDS = 2

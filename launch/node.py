@@ -7,21 +7,21 @@ import os
 import sys
 from dataclasses import replace
 
-from launch.backends.base import Submission
-from launch.backends.kubernetes import wake_next_job
-from launch.backends.manifests import NODES_VARIABLE
+from launch.cluster.backends.base import Submission
+from launch.cluster.backends.kubernetes import wake_next_job
+from launch.cluster.backends.manifests import NODES_VARIABLE
+from launch.cluster.nodes.agent import Agent, node_index
+from launch.cluster.nodes.cluster import Cluster
+from launch.cluster.nodes.rendezvous import join, unseen
+from launch.cluster.nodes.starter import Starter
+from launch.cluster.placement import Placement, dismissing, numbered_seats, place_command
+from launch.cluster.processes import PYTHON_FLAGS
 from launch.display import write_to_log
 from launch.entry import run_as_program
-from launch.nodes.agent import Agent, node_index
-from launch.nodes.cluster import Cluster
-from launch.nodes.meeting import join, unseen
-from launch.nodes.starter import Starter
-from launch.placement import Placement, dismissing, numbered_seats, place_command
-from launch.processes import PYTHON_FLAGS
-from launch.stages import run_placed
+from launch.stages.order import run_placed
 from pipeline.config.schema import Config
 from pipeline.errors import InputError, Stopped
-from pipeline.run_folder import RunFolder, is_run_folder, open_run
+from pipeline.run.folder import RunFolder, is_run_folder, open_run
 
 
 def main(job: str, root: str) -> None:
@@ -50,7 +50,7 @@ def _scheduled(config: Config, job: str) -> Placement:
     count = int(os.environ[NODES_VARIABLE if launch.backend == "kubernetes" else "SLURM_STEP_NUM_TASKS"])
     if count == 1:
         return Placement()
-    agent = [sys.executable, *PYTHON_FLAGS, "launch.nodes.agent", str(run.root), job, str(launch.node_timeout)]
+    agent = [sys.executable, *PYTHON_FLAGS, "launch.cluster.nodes.agent", str(run.root), job, str(launch.node_timeout)]
     return Placement(Cluster(run, launch, job, numbered_seats(count), [Starter("node 0", agent)], is_scheduled=True))
 
 

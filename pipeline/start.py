@@ -4,7 +4,7 @@ import gc
 import runpy
 import sys
 
-from pipeline.events import print_traceback
+from pipeline.run.events import print_traceback
 
 
 def collect_seldom() -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.config.schema import Config
-from pipeline.run_folder import RunFolder
-from preprocess.groups import Group
+from pipeline.run.folder import RunFolder
+from preprocess.corpus.groups import Group
 
 
 @dataclass(frozen=True)

@@ -8,38 +8,38 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from pipeline import events
 from pipeline.audit.balance import refuse_unbalanced_labels
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hardware import count_cores
-from pipeline.ownership import remove_marked
-from pipeline.places import is_remote, remove
-from pipeline.run_files import KEY, remove_scratch
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.io.ownership import remove_marked
+from pipeline.io.paths import is_remote, remove
+from pipeline.io.storage import Marker, digest, temporary_for
+from pipeline.run import events
+from pipeline.run.files import KEY, remove_scratch
+from pipeline.run.folder import RunFolder, open_run
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest, Shard
-from pipeline.spread import spread_over
-from pipeline.storage import Marker, digest, temporary_for
+from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
-from preprocess.counting_stages import counting_stages
+from preprocess.beam.runners import run_beam
+from preprocess.corpus.groups import Corpus
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
 from preprocess.curation.held_out import held_out_stages
 from preprocess.curation.report import report_dropped
-from preprocess.entities import link_stages, report_graph, table_stages
-from preprocess.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
-from preprocess.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
-from preprocess.groups import Corpus
 from preprocess.job import Job, Stage
-from preprocess.runners import run_beam
-from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading
-from preprocess.stored import stored_groups
-from preprocess.units import report_units, unit_stages
-from preprocess.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
-from preprocess.word_counts import COUNT_WORDS
-from preprocess.word_vectors import vector_stages
+from preprocess.methods.entities import link_stages, report_graph, table_stages
+from preprocess.methods.knowledge import report_units, unit_stages
+from preprocess.methods.word_vectors.counting_stages import counting_stages
+from preprocess.stages.example_stage import WRITE_EXAMPLES, StoredExamples, all_tasks
+from preprocess.stages.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
+from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
+from preprocess.stages.stored import stored_groups
+from preprocess.stages.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
+from preprocess.stages.word_counts import COUNT_WORDS
+from preprocess.stages.word_vectors import vector_stages
 
 _SHARDS_TO_LOOK_AT = 8
 _SECONDS_TO_WRITE_A_FILE = 600

@@ -16,15 +16,16 @@ import numpy as np
 import psutil
 
 from launch import cli
-from launch.stages import run_stages
-from pipeline import journal, recipes
+from launch.stages.order import run_stages
+from pipeline import recipes
 from pipeline.config.load import load_config
 from pipeline.errors import Failure
-from pipeline.marks import SENTENCE, WORD
-from pipeline.metrics import read_metrics
 from pipeline.ragged import Ragged, offsets_of
-from pipeline.run_folder import RunFolder
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.arrow_file import Strings
+from pipeline.shards.marks import SENTENCE, WORD
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Specials
 
@@ -131,7 +132,7 @@ def preprocessing_in_process():
             for task in stage.plan(job):
                 stage.work(job, task)
 
-    return mock.patch("launch.data_stage.preprocess_on", lambda _, config: prepare(config, run_in_turn))
+    return mock.patch("launch.stages.data_stage.preprocess_on", lambda _, config: prepare(config, run_in_turn))
 
 
 def make_texts(count, seed=0):

@@ -6,18 +6,18 @@ import shutil
 
 from safetensors.torch import save_file
 
-from launch.finetuning import finetuning_configs
-from launch.stages import run_stages
-from pipeline.run_folder import open_run
+from launch.commands.finetune import finetuning_configs
+from launch.stages.order import run_stages
+from pipeline.io.storage import StoredFile
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
-from pipeline.storage import StoredFile
 from tests.support import make_texts
 from tests.training import oracle
 from training.checkpoints.folder import MARKER_NAME, CheckpointMarker, step_folder
-from training.initial import load_initial
+from training.checkpoints.warm_start import load_initial
+from training.inference.load_model import Trained
 from training.models import build_model, with_task_heads
 from training.progress import Progress
-from training.trained import Trained
 
 KINDS = ["classify", "regress", "rank", "choice", "tag", "span", "seq2seq"]
 WORDS = sorted({word for text in make_texts(20) for word in text.split() if word.isalpha() and word.islower()})

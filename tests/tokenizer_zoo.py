@@ -10,7 +10,7 @@ from hypothesis import strategies
 
 from pipeline.config.schema import TokenizerConfig
 from pipeline.tokenizer.pretrained import load_pretrained
-from preprocess.vocabulary import train_tokenizer
+from preprocess.stages.vocabulary import train_tokenizer
 
 TRAINED = ["bpe", "bpe-lowercase", "unigram"]
 BYTE_LEVEL = ["byte_bpe", "byte_bpe-lowercase"]

@@ -11,23 +11,23 @@ import torch.distributed as dist
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
-from pipeline.draws import derive_key
+from pipeline.rng import derive_key
 from training.data.batch import Batch
-from training.deepspeed_config import deepspeed_config
+from training.distributed.deepspeed_config import deepspeed_config
+from training.distributed.parallel_config import Layout
+from training.distributed.partitions import dealt_matrices, flat_groups, shape_of
+from training.distributed.processes import side_group
+from training.distributed.zero import own_share, read_norm_through, squared_norm, start_deepspeed
 from training.layers.block import Block
 from training.layers.cross_entropy import Score
 from training.layers.dropout import FusedDropout
 from training.layers.regions import compiling
-from training.layers.state import Carried
-from training.layout import Layout
+from training.layers.state import RecurrentState
 from training.models.base import Model
-from training.optimizer import MOMENTS, build_optimizer, initial_moments
-from training.partitions import dealt_matrices, flat_groups, shape_of
+from training.optim.optimizer import MOMENTS, build_optimizer, initial_moments
+from training.optim.schedule import layer_share, mean_share, staged_share
 from training.phase import Phase
-from training.processes import side_group
 from training.progress import Progress
-from training.schedule import layer_share, mean_share, staged_share
-from training.zero import own_share, read_norm_through, squared_norm, start_deepspeed
 
 # From a step count this high, Adam's bias corrections are exactly 1.
 _UNCORRECTED_STEP = 1e12
@@ -40,7 +40,9 @@ class Engine:
     def __init__(self, model: Model, phase: Phase, layout: Layout, progress: Progress) -> None:
         config = phase.config
         self.model, self.phase, self.config, self.layout, self.progress = model, phase, config, layout, progress
-        self.carried: dict[int, Carried] = defaultdict(Carried)  # by the micro-batch's index in the global batch
+        self.carried: dict[int, RecurrentState] = defaultdict(
+            RecurrentState
+        )  # by the micro-batch's index in the global batch
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if layout.device == "cuda" else torch.device("cpu")
         )
@@ -105,7 +107,7 @@ class Engine:
         return _means(self._sums, counts) | {"grad_norm": self._norm}
 
     @torch.no_grad()
-    def score(self, batch: Batch, carried: Carried) -> dict[str, Score]:
+    def score(self, batch: Batch, carried: RecurrentState) -> dict[str, Score]:
         """Without dropout, and uncompiled. All processes must call it equally often."""
         self.model.eval()
         return self._engine(batch.to(self.device), carried)
@@ -113,7 +115,7 @@ class Engine:
     def evaluate(self, batches: list[tuple[Batch, bool]]) -> dict[str, float]:
         """Means over the batches that count, on all processes."""
         sums: _Sums = {}
-        carried = Carried()
+        carried = RecurrentState()
         for batch, counts_in in batches:
             _add(sums, self.score(batch, carried), counts_in)
         counts = self._count_everywhere((batch for batch, counts_in in batches if counts_in), sums)

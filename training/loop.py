@@ -6,8 +6,8 @@ from contextlib import closing
 
 from training.data.loader import Loader
 from training.engine import Engine
-from training.guard import norm_limit
 from training.phase import rate_at
+from training.stability.loss_spikes import norm_limit
 
 Row = dict[str, float]
 

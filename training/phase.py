@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from pipeline.config.schema import Config
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
-from training.schedule import Horizon, learning_rate
+from training.optim.schedule import Horizon, learning_rate
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from training.schedule import Horizon
+from training.optim.schedule import Horizon
 
 
 class Health(BaseModel):

@@ -9,11 +9,11 @@ from contextlib import closing, nullcontext
 
 import torch.distributed as dist
 
-from pipeline import events
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, Stopped
-from pipeline.places import place
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.io.paths import place
+from pipeline.run import events
+from pipeline.run.folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from training.callbacks.checkpointing import Checkpointing
 from training.callbacks.control import Control, listen_for_stop_signals
@@ -23,28 +23,28 @@ from training.callbacks.metrics import MetricsLog
 from training.callbacks.progress import ProgressReport
 from training.callbacks.samples import Samples
 from training.callbacks.validation import Validation
-from training.checkpoints.carried import regroup_rows
 from training.checkpoints.folder import Checkpoint, step_folder
+from training.checkpoints.recurrent_state import regroup_rows
 from training.checkpoints.saver import Saver
-from training.collective_test import meet_and_test
+from training.checkpoints.warm_start import load_initial
 from training.data.batch import Batch
 from training.data.loader import Loader, count_tokens
-from training.deepspeed_config import deepspeed_config
-from training.devices import micro_batch_within
+from training.diagnostics.kernel_check import settle_kernels
+from training.distributed.collective_test import meet_and_test
+from training.distributed.deepspeed_config import deepspeed_config
+from training.distributed.devices import micro_batch_within
+from training.distributed.parallel_config import Layout
+from training.distributed.partitions import partitioning_blocks
+from training.distributed.processes import join_processes
 from training.engine import Engine
-from training.initial import load_initial
-from training.kernel_check import settle_kernels
-from training.layout import Layout
 from training.loop import Callback, train
 from training.models import build_model, with_task_heads
 from training.monitoring.heartbeat import count_pass, start_heartbeat
 from training.monitoring.utilisation import rehearse
-from training.partitions import partitioning_blocks
 from training.phase import Phase, phases_of
-from training.processes import join_processes
 from training.progress import Health, Progress
-from training.recovery import roll_back
-from training.rollbacks import Rollbacks
+from training.stability.recovery import roll_back
+from training.stability.rollbacks import Rollbacks
 
 _MOST_TOKENS_TO_CHECK = 16_384
 

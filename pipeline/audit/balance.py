@@ -20,7 +20,7 @@ from pipeline.ragged import Columns
 from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
-from pipeline.spread import spread_over
+from pipeline.strided_sample import spread_over
 
 # Of one answer. BERT's pairs are two thirds random if every document has two sentences, and less with more.
 MOST_OF_AN_ANSWER = 0.8

@@ -8,10 +8,10 @@ import numpy as np
 from pipeline.audit.figures import Figure
 from pipeline.audit.sample import StoredPass
 from pipeline.config.tables import CooccurrenceObjective
-from pipeline.marks import PARAGRAPH
 from pipeline.samplers.windows import WindowSampler
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.marks import PARAGRAPH
 from pipeline.tokenizer.base import Tokenizer
 
 _FLOAT32_ROOM = 1e-6

@@ -17,12 +17,12 @@ from pipeline.config.objectives import (
     random_pair_label,
 )
 from pipeline.config.recurrent import BidirectionalObjective, TranslationObjective
-from pipeline.marks import PARAGRAPH
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.continual import ContinualSampler
 from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.sentences import SentenceTasksSampler
+from pipeline.shards.marks import PARAGRAPH
 
 _MODES = ("bidirectional", "left_to_right", "right_to_left", "sequence_to_sequence")
 

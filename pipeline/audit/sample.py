@@ -10,12 +10,12 @@ import numpy as np
 
 from pipeline.audit.integrity import REBUILD
 from pipeline.errors import DamagedError
-from pipeline.marks import SEPARATOR, SPECIAL
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.samplers.base import Sampler
 from pipeline.samplers.layout import Rows
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.marks import SEPARATOR, SPECIAL
 from pipeline.shards.store import Store
 
 MOST_PASSES = 16  # of single shards

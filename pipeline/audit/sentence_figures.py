@@ -7,8 +7,8 @@ import numpy as np
 from pipeline.audit.figures import Figure
 from pipeline.audit.sample import StoredPass
 from pipeline.config.sentences import INFERENCE, NEIGHBOURS, RELATIONS, REPLIES, SentenceTasksObjective
-from pipeline.marks import PARAGRAPH, SENTENCE, TURN
 from pipeline.samplers.sentences import SentenceTasksSampler, relations_at, sentences_in_a_row
+from pipeline.shards.marks import PARAGRAPH, SENTENCE, TURN
 
 
 def sentence_figures(passes: Sequence[StoredPass], sampler: SentenceTasksSampler) -> Iterator[Figure]:

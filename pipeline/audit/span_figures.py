@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.audit.figures import Figure, room_for_coins
 from pipeline.audit.sample import Sample
 from pipeline.config.objectives import BaseObjective, MaskedObjective, PermutationObjective
-from pipeline.marks import IN_ENTITY, IN_PHRASE, WORD
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, WORD
 
 # For the maskings that take a unit whole: the mark that joins a word to the one before.
 JOINING = {"word": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}

@@ -8,9 +8,9 @@ from pipeline.audit.figures import Figure, room_for_coins
 from pipeline.audit.sample import Sample
 from pipeline.audit.span_figures import JOINING, span_figures, unit_starts
 from pipeline.config.objectives import FragmentObjective, PermutationObjective
-from pipeline.marks import WORD
 from pipeline.samplers.base import Sampler
-from pipeline.samplers.masking import AT_RANDOM, NEAREST_WITH_SPECIALS, UP, MaskedSampler
+from pipeline.samplers.masked import AT_RANDOM, NEAREST_WITH_SPECIALS, UP, MaskedSampler
+from pipeline.shards.marks import WORD
 
 
 def target_figures(sample: Sample, sampler: Sampler) -> Iterator[Figure]:

@@ -7,12 +7,12 @@ import numpy as np
 from pipeline.audit.figures import Figure
 from pipeline.audit.sample import StoredPass
 from pipeline.config.continual import CLASSES, TASKS
-from pipeline.marks import RESPONSE, SPECIAL
 from pipeline.ragged import Ragged
 from pipeline.samplers.connectives import find_connectives
 from pipeline.samplers.continual import ContinualSampler, occur_elsewhere
 from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.task_cuts import ADJACENT, CLICKED, ORDERS, OTHER_DOCUMENT, RANDOM, SAME_DOCUMENT, SHOWN
+from pipeline.shards.marks import RESPONSE, SPECIAL
 
 
 def task_figures(passes: Sequence[StoredPass], sampler: ContinualSampler) -> Iterator[Figure]:

@@ -27,8 +27,8 @@ from pipeline.config.sentences import SentenceTasksObjective
 from pipeline.config.tables import CooccurrenceObjective, ParagraphObjective, WindowObjective
 from pipeline.config.tree import Settings, flatten, sections_in
 from pipeline.errors import InputError
-from pipeline.places import place
-from pipeline.storage import Marker, StoredFile
+from pipeline.io.paths import place
+from pipeline.io.storage import Marker, StoredFile
 
 INITIAL_MARKER = "marker.json"
 
@@ -66,7 +66,7 @@ class InitialMarker(Marker):
 def settled_tokenizer(defaults: Settings, output: str | None) -> Settings:
     """A recipe's `defaults`, but for a run whose data is in `bpe`, as `modernbert`'s was by default."""
     from pipeline.config.load import read_yaml_file
-    from pipeline.run_folder import RunFolder
+    from pipeline.run.folder import RunFolder
 
     if not output or defaults.get("tokenizer.algorithm") != "byte_bpe":
         return defaults
@@ -80,8 +80,8 @@ def settled_tokenizer(defaults: Settings, output: str | None) -> Settings:
 def origin_of(name: str, output: str | None) -> Config:
     """From the run's own copy once that is pinned, so that it resumes with neither the hub nor the original."""
     # Both read configs, and so import this module.
-    from pipeline.given_model import config_of
-    from pipeline.run_folder import RunFolder
+    from pipeline.hub.given_model import config_of
+    from pipeline.run.folder import RunFolder
 
     if output:
         root = place(output)

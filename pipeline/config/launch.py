@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainSeri
 
 from pipeline.config.runner import SECRET_NAME, as_words
 from pipeline.config.section import Auto, Count, Seconds, SiteSection, Text
-from pipeline.variables import names_in
+from pipeline.config.variables import names_in
 
 PRIVATE_NAME = "^[0-9a-f]{32}$"  # of a file that keeps a withheld value
 

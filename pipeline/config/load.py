@@ -18,6 +18,7 @@ from pipeline.config.relocation import relocated
 from pipeline.config.schema import Config
 from pipeline.config.sentences import ENCODER_SHAPES
 from pipeline.config.source import as_sources
+from pipeline.config.suggestions import did_you_mean
 from pipeline.config.tree import (
     MAPPING_KEYS,
     SOURCE_KEYS,
@@ -30,11 +31,10 @@ from pipeline.config.tree import (
 )
 from pipeline.config.withheld import PRIVATE_KEYS, recall, refuse_passwords
 from pipeline.errors import InputError
-from pipeline.model_files import is_hub_name
-from pipeline.nested import MOST_CHARACTERS, TooLarge, parse_yaml
-from pipeline.places import is_remote, place, read_range
-from pipeline.storage import check_format_version
-from pipeline.suggestions import did_you_mean
+from pipeline.hub.model_files import is_hub_name
+from pipeline.io.nested import MOST_CHARACTERS, TooLarge, parse_yaml
+from pipeline.io.paths import is_remote, place, read_range
+from pipeline.io.storage import check_format_version
 
 FORMAT_VERSION = 1
 _LOCAL_KEYS = (*SIDE_FILE_KEYS, "objective.expansion", "launch.hostfile")
@@ -258,7 +258,7 @@ def read_yaml_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is beyond the limits of a config: {error}. Make it smaller.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{path}, line {line}: {error.problem}. Mend the YAML there.") from None
+        raise InputError(f"{path}, line {line}: {error.problem}. Fix the YAML there.") from None
     except (yaml.YAMLError, ValueError, OSError) as error:
         raise InputError(f"{path} cannot be read as YAML: {error}") from None
     if not isinstance(tree, dict):

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from pipeline.nested import MOST_LEVELS, TooLarge, parse_yaml
+from pipeline.io.nested import MOST_LEVELS, TooLarge, parse_yaml
 
 # With the ZeRO stage that each needs. Others may move the curve, or lay the weights out so that a checkpoint gets the
 # wrong ones without any error, as `round_robin_gradients` does.

@@ -11,8 +11,8 @@ from typing import Any
 
 from pipeline.config.tree import Settings
 from pipeline.errors import InputError
-from pipeline.places import is_remote, place
-from pipeline.run_files import MOVES_LOG, has_run, markers_of
+from pipeline.io.paths import is_remote, place
+from pipeline.run.files import MOVES_LOG, has_run, markers_of
 
 
 def relocated(written: Settings, path: Path, has_other_output: bool) -> Settings:

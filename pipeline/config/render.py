@@ -14,7 +14,7 @@ from pipeline.config.schema import Config
 from pipeline.config.tree import nest, schema_fields, settings_of
 from pipeline.config.withheld import withhold
 from pipeline.errors import InputError
-from pipeline.nested import TooLarge, check_yaml
+from pipeline.io.nested import TooLarge, check_yaml
 
 
 def as_yaml(config: Config) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from pipeline.config.section import Auto, Count, Seconds, SiteSection, Text
-from pipeline.variables import VARIABLE
+from pipeline.config.variables import VARIABLE
 
 # Nothing that we store depends on these. They catch the plainest cases before a scheduler or a runner gets them.
 SECRET_NAME = r"secret(?!s?_?manager)|passw|token(?!i)|(?:access|account|api|private).?key|connection.?string"

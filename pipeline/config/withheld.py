@@ -13,15 +13,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.cache import cache_folder
 from pipeline.config.launch import PRIVATE_NAME
 from pipeline.config.schema import Config
 from pipeline.config.tree import Settings, nest, settings_of
+from pipeline.config.variables import VARIABLE, names_in
 from pipeline.errors import InputError
-from pipeline.home import can_write, state_folder
+from pipeline.io.cache import cache_folder
+from pipeline.io.home import can_write, state_folder
+from pipeline.io.storage import staged
 from pipeline.messages import PASSWORD_IN_URL, PRIVATE_VARIABLE
-from pipeline.storage import staged
-from pipeline.variables import VARIABLE, names_in
 
 # They hold text of any kind, which we only hand on.
 PRIVATE_KEYS = (

@@ -9,14 +9,14 @@ import numpy as np
 
 from pipeline.config.objectives import BaseObjective
 from pipeline.config.schema import Config
-from pipeline.draws import derive_key, permutation
 from pipeline.ragged import Columns, Ragged
+from pipeline.rng import derive_key, permutation
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import BACKWARDS, Rows, lay_out
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import Store
-from pipeline.spelling import spell_unknown
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.spelling import spell_unknown
 
 Settings = TypeVar("Settings", bound=BaseObjective)
 Plan = dict[str, Any]  # One example's stored columns.

@@ -6,12 +6,12 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import CausalObjective, NextTokenObjective, SummaryObjective
-from pipeline.marks import PARAGRAPH, SENTENCE, SEPARATOR, SEQUENCE, WORD
 from pipeline.ragged import Columns, Ragged
 from pipeline.samplers.base import Cuts, Plan, Sampler, for_many_rows
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import CLS_BEFORE, SEGMENT, SEP_AFTER, Rows, as_arrays, new_ranges
 from pipeline.samplers.stream import Stream, add_stretch, stream_of
+from pipeline.shards.marks import PARAGRAPH, SENTENCE, SEPARATOR, SEQUENCE, WORD
 from pipeline.shards.store import Store
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from pipeline.config.schema import Config
 from pipeline.config.tables import CooccurrenceObjective
-from pipeline.marks import SEQUENCE, WORD
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import Rows
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.marks import SEQUENCE, WORD
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
 

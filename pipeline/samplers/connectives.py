@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pipeline.marks import SENTENCE, WORD
+from pipeline.shards.marks import SENTENCE, WORD
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
 

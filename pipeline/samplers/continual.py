@@ -7,16 +7,16 @@ from numba import njit
 
 from pipeline.config.continual import CLASSES, TASKS, WORD_TASKS, ContinualObjective
 from pipeline.config.schema import Config
-from pipeline.marks import QUERY, SPECIAL, TURN, UPPERCASE, WORD
 from pipeline.ragged import Columns, Ragged, offsets_of
 from pipeline.samplers.base import Cuts, Plan
 from pipeline.samplers.connectives import find_connectives
 from pipeline.samplers.example import NO_LABEL, NO_TARGET, Example
 from pipeline.samplers.layout import Rows
-from pipeline.samplers.masking import MaskedSampler
+from pipeline.samplers.masked import MaskedSampler
 from pipeline.samplers.targets import pack_chosen
 from pipeline.samplers.task_cuts import DISCOURSE, FRAME, RELEVANCE, TaskCuts, cut_searches, cut_text, split_long
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.marks import QUERY, SPECIAL, TURN, UPPERCASE, WORD
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
 

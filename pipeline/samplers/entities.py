@@ -10,8 +10,8 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.entities import EntityObjective
-from pipeline.draws import below, open_stream, uniform
 from pipeline.ragged import Columns, Ragged, offsets_of
+from pipeline.rng import below, open_stream, uniform
 from pipeline.samplers.base import Cuts, Plan
 from pipeline.samplers.example import NO_TARGET, Example
 from pipeline.samplers.layout import Rows

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.marks import MASKED, SEQUENCE
+from pipeline.shards.marks import MASKED, SEQUENCE
 
 NO_LABEL = 255  # The row has no such label, and adds nothing to its loss.
 NO_TARGET = -1  # The same for a token, in an extra whose name ends in `_target`.

@@ -4,12 +4,12 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import FragmentObjective
-from pipeline.draws import below, open_stream, uniform
-from pipeline.marks import MASKED
 from pipeline.ragged import Columns, Ragged, offsets_of
+from pipeline.rng import below, open_stream, uniform
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import CLS_BEFORE, SEP_AFTER, Rows
+from pipeline.shards.marks import MASKED
 from pipeline.shards.store import Store
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import KnowledgeObjective
-from pipeline.draws import below, open_stream, uniform
-from pipeline.marks import RESPONSE, TURN
 from pipeline.ragged import Ragged, offsets_of
+from pipeline.rng import below, open_stream, uniform
 from pipeline.samplers.base import Cuts
 from pipeline.samplers.example import NO_LABEL
 from pipeline.samplers.layout import as_arrays, new_ranges
 from pipeline.samplers.pairs import PairSampler, Text, draw_partner
+from pipeline.shards.marks import RESPONSE, TURN
 from pipeline.shards.store import Store
 
 _QUERY_SEGMENT, _RESPONSE_SEGMENT = 2, 3

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numba import njit
 
-from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, SEPARATOR, SEQUENCE, SPECIAL, WORD
 from pipeline.ragged import Ragged
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, SEPARATOR, SEQUENCE, SPECIAL, WORD
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Specials
 

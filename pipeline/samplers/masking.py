@@ -1,102 +1,183 @@
-"""What all masked methods share: how many targets an example has, and which way they are chosen."""
+"""Ways to choose the targets of masked examples.
 
-from dataclasses import replace
-from functools import cached_property
-from typing import ClassVar, TypeVar
+Each takes examples laid end to end, and returns for every token its input id if it is a target, or else -1. A target
+is masked (80%), replaced by a token drawn from `pool` (10%), or kept. An example draws by its entry in `numbers`.
+"""
 
 import numpy as np
 from numba import njit
 
-from pipeline.config.objectives import MaskedObjective
-from pipeline.draws import open_stream, uniform
-from pipeline.marks import IN_ENTITY, IN_PHRASE, SPECIAL
-from pipeline.ragged import Columns
-from pipeline.samplers import selection
-from pipeline.samplers.base import Plan, Sampler, for_many_rows
-from pipeline.samplers.example import Example
-from pipeline.samplers.layout import CLS_BEFORE, SEP_AFTER, Rows
-from pipeline.samplers.targets import pack_chosen, positions_of
-
-Settings = TypeVar("Settings", bound=MaskedObjective)
-
-# How the mask rate times an example's length becomes a whole number. BERT alone counts the special tokens.
-NEAREST, NEAREST_WITH_SPECIALS, UP, AT_RANDOM = range(4)
-# Tokens further into a span get no boundary loss.
-BOUNDARY_REACH = 15
-
-_UNIT_MARKS = {"basic": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}
-_BY_BUDGET = {"token": selection.choose_tokens, "word": selection.choose_words, "ngram": selection.choose_ngrams}
+from pipeline.rng import below, draw_next, open_stream, uniform, weighted
+from pipeline.shards.marks import SPECIAL, WORD
 
 
-class MaskedSampler(Sampler[Settings]):
-    FIRST_RANGE = CLS_BEFORE
-    EVERY_RANGE = SEP_AFTER
-    ROUNDING: ClassVar[int] = NEAREST
-    DRAWS_SPECIALS: ClassVar[bool] = True  # Whether a random replacement may be a special token.
-
-    @for_many_rows
-    def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
-        """`target_bits` has a bit for each token; `replacements` has the input id of each target, in order."""
-        objective, masking = self.objective, self.objective.masking
-        # A token of the shard is a draw by corpus frequency.
-        pool = rows.store.tokens.values if masking == "span" else self._vocabulary
-        key, numbers = self.key("corrupt", pass_number, shard), rows.numbers(first_row)
-        shared = rows.tokens, rows.marks, rows.offsets, self.tokenizer.specials.mask, pool, key, numbers
-        if not objective.masks:
-            shown = np.full(len(rows.tokens), -1, np.int32)
-        elif masking in _UNIT_MARKS:
-            shown = selection.choose_units(*shared, objective.mask_rate, _UNIT_MARKS[masking])
-        else:
-            cap = objective.max_predictions or self.seq_len
-            budgets = _budgets(rows.marks, rows.offsets, objective.mask_rate, self.ROUNDING, cap, key + 1, numbers)
-            if masking == "span":
-                weights = selection.span_length_weights(objective.span_stop or 0.2, objective.span_words or 10)
-                shown = selection.choose_spans(*shared, budgets, weights)
-            else:
-                shown = _BY_BUDGET[masking](*shared, budgets)
-        bits, replacements = pack_chosen(shown, rows.offsets, rows.tokens.dtype)
-        return {"target_bits": bits, "replacements": replacements}
-
-    @cached_property
-    def _vocabulary(self) -> np.ndarray:
-        ids = np.arange(self.tokenizer.vocab_size, dtype=np.uint32)
-        return ids if self.DRAWS_SPECIALS else np.delete(ids, self.tokenizer.specials.ids)
-
-    @for_many_rows
-    def fill(self, row: Rows, plan: Plan) -> Example:
-        targets = positions_of(plan["target_bits"], row.offsets)
-        input_ids = row.tokens.copy()
-        input_ids[targets] = plan["replacements"]
-        example = Example(row.tokens, input_ids, row.marks, row.segments, targets, row.tokens[targets])
-        return replace(example, boundaries=_boundaries(example)) if self.objective.span_boundary else example
-
-    @property
-    def repeats_corruption(self) -> bool:
-        return self.objective.static_masks
+@njit(cache=True, inline="always")
+def disguise(stream: np.ndarray, fate: float, token: int, mask_id: int, pool: np.ndarray) -> int:
+    return mask_id if fate < 0.8 else int(np.int64(token if fate < 0.9 else pool[below(stream, len(pool))]))
 
 
-def _boundaries(example: Example) -> np.ndarray:
-    """For the targets of spans that have text on both sides."""
-    spans, targets = example.spans, example.target_positions
-    start, end = spans.repeat(spans[:, 1] - spans[:, 0], axis=0).T
-    enclosed = (example.marks[start - 1] | example.marks[end]) & SPECIAL == 0
-    return np.column_stack([targets, start - 1, end])[enclosed & (targets - start < BOUNDARY_REACH)]
+@njit(cache=True)
+def _find(marks: np.ndarray, start: int, end: int, required: int) -> np.ndarray:
+    """The text's tokens in `marks[start:end]` that have the `required` marks."""
+    found, count = np.empty(end - start, np.int64), 0
+    for position in range(start, end):
+        found[count] = position  # Overwritten unless it counts, which saves a branch.
+        count += marks[position] & (SPECIAL | required) == required
+    return found[:count]
 
 
 @njit(cache=True, nogil=True)
-def _budgets(
-    marks: np.ndarray, offsets: np.ndarray, rate: float, rounding: int, cap: int, key: int, numbers: np.ndarray
+def choose_tokens(
+    tokens: np.ndarray,
+    marks: np.ndarray,
+    offsets: np.ndarray,
+    mask_id: int,
+    pool: np.ndarray,
+    key: int,
+    numbers: np.ndarray,
+    budgets: np.ndarray,
 ) -> np.ndarray:
-    budgets = np.empty(len(offsets) - 1, np.int64)
-    for row in range(len(budgets)):
-        text = 0
-        for mark in marks[offsets[row] : offsets[row + 1]]:
-            text += not mark & SPECIAL
-        if rounding == AT_RANDOM:
-            wanted = np.floor(rate * text + uniform(open_stream(key, numbers[row])))
-        elif rounding == UP:
-            wanted = np.ceil(rate * text - 1e-9)
-        else:
-            wanted = max(1.0, np.rint(rate * (text if rounding == NEAREST else offsets[row + 1] - offsets[row])))
-        budgets[row] = min(int(wanted), cap, text)
-    return budgets
+    shown = np.full(len(tokens), -1, np.int32)
+    for row, budget in enumerate(budgets):
+        stream = open_stream(key, numbers[row])
+        candidates = _find(marks, offsets[row], offsets[row + 1], 0)
+        for done in range(budget):
+            position = draw_next(stream, candidates, done)
+            shown[position] = disguise(stream, uniform(stream), tokens[position], mask_id, pool)
+    return shown
+
+
+@njit(cache=True, nogil=True)
+def choose_words(
+    tokens: np.ndarray,
+    marks: np.ndarray,
+    offsets: np.ndarray,
+    mask_id: int,
+    pool: np.ndarray,
+    key: int,
+    numbers: np.ndarray,
+    budgets: np.ndarray,
+) -> np.ndarray:
+    """Words in random order, passing over any that would exceed the budget."""
+    shown = np.full(len(tokens), -1, np.int32)
+    for row, left in enumerate(budgets):
+        stream = open_stream(key, numbers[row])
+        words = _find(marks, offsets[row], offsets[row + 1], WORD)
+        for done in range(len(words)):
+            start = draw_next(stream, words, done)
+            end = start + 1
+            while end < offsets[row + 1] and not marks[end] & WORD:
+                end += 1
+            if end - start <= left:
+                left -= end - start
+                for position in range(start, end):
+                    shown[position] = disguise(stream, uniform(stream), tokens[position], mask_id, pool)
+            if not left:
+                break
+    return shown
+
+
+def span_length_weights(stop: float, longest: int) -> np.ndarray:
+    """Cumulative, for lengths of 1 to `longest` words. The geometric law is renormalised, not clamped."""
+    return np.cumsum((1 - stop) ** np.arange(longest))
+
+
+@njit(cache=True, nogil=True)
+def choose_spans(
+    tokens: np.ndarray,
+    marks: np.ndarray,
+    offsets: np.ndarray,
+    mask_id: int,
+    pool: np.ndarray,
+    key: int,
+    numbers: np.ndarray,
+    budgets: np.ndarray,
+    length_weights: np.ndarray,
+) -> np.ndarray:
+    """Runs of words up to exactly the budget. Runs that touch are one span, whose tokens share a fate."""
+    shown = np.full(len(tokens), -1, np.int32)
+    for row, left in enumerate(budgets):
+        stream = open_stream(key, numbers[row])
+        first, end = offsets[row], offsets[row + 1]
+        while left:
+            words = 1 + weighted(stream, length_weights)
+            position = first + below(stream, end - first)
+            if shown[position] >= 0 or marks[position] & SPECIAL:
+                continue
+            while not marks[position] & WORD:
+                position -= 1
+            while left and position < end and not marks[position] & SPECIAL:
+                words -= marks[position] & WORD != 0
+                if words < 0:
+                    break
+                left -= shown[position] < 0
+                shown[position] = 0
+                position += 1
+        fate = 0.0
+        for position in range(first, end):
+            if shown[position] >= 0:
+                fate = fate if position > first and shown[position - 1] >= 0 else uniform(stream)
+                shown[position] = disguise(stream, fate, tokens[position], mask_id, pool)
+    return shown
+
+
+@njit(cache=True, nogil=True)
+def choose_ngrams(
+    tokens: np.ndarray,
+    marks: np.ndarray,
+    offsets: np.ndarray,
+    mask_id: int,
+    pool: np.ndarray,
+    key: int,
+    numbers: np.ndarray,
+    budgets: np.ndarray,
+) -> np.ndarray:
+    """One token (80%) or two or three at a time. What exceeds the budget is dropped at random."""
+    shown = np.full(len(tokens), -1, np.int32)
+    for row, budget in enumerate(budgets):
+        stream = open_stream(key, numbers[row])
+        candidates = _find(marks, offsets[row], offsets[row + 1], 0)
+        picked, count, done = np.empty(budget + 2, np.int64), 0, 0
+        while count < budget:
+            start = draw_next(stream, candidates, done)
+            done += 1
+            if shown[start] >= 0:
+                continue
+            for position in range(start, start + (1 if uniform(stream) < 0.8 else 2 + below(stream, 2))):
+                if position == offsets[row + 1] or marks[position] & SPECIAL:
+                    break
+                if shown[position] < 0:
+                    shown[position], picked[count] = 0, position
+                    count += 1
+        for done in range(count):
+            position = draw_next(stream, picked[:count], done)
+            kept = done < budget
+            shown[position] = disguise(stream, uniform(stream), tokens[position], mask_id, pool) if kept else -1
+    return shown
+
+
+@njit(cache=True, nogil=True)
+def choose_units(
+    tokens: np.ndarray,
+    marks: np.ndarray,
+    offsets: np.ndarray,
+    mask_id: int,
+    pool: np.ndarray,
+    key: int,
+    numbers: np.ndarray,
+    rate: float,
+    inside: int,
+) -> np.ndarray:
+    """A coin for each unit: a word, or the words that the mark `inside` joins. Without a mark, for each token."""
+    shown = np.full(len(tokens), -1, np.int32)
+    for row in range(len(offsets) - 1):
+        stream = open_stream(key, numbers[row])
+        selected = False
+        for position in range(offsets[row], offsets[row + 1]):
+            if marks[position] & SPECIAL:
+                continue
+            if not inside or marks[position] & (WORD | inside) == WORD:
+                selected = uniform(stream) < rate
+            if selected:
+                shown[position] = disguise(stream, uniform(stream), tokens[position], mask_id, pool)
+    return shown

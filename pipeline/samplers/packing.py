@@ -6,11 +6,11 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import MaskedObjective
-from pipeline.marks import PARAGRAPH, SENTENCE, WORD
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Cuts
 from pipeline.samplers.layout import CLS_BEFORE, NEW_SEQUENCE, SEP_AFTER, SEP_AFTER_LINES, as_arrays, new_ranges
-from pipeline.samplers.masking import AT_RANDOM, UP, MaskedSampler
+from pipeline.samplers.masked import AT_RANDOM, UP, MaskedSampler
+from pipeline.shards.marks import PARAGRAPH, SENTENCE, WORD
 from pipeline.shards.store import Store
 
 

@@ -6,11 +6,11 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import PairedObjective
-from pipeline.draws import below, open_stream, uniform
 from pipeline.ragged import Ragged
+from pipeline.rng import below, open_stream, uniform
 from pipeline.samplers.base import Cuts
 from pipeline.samplers.layout import Range, as_arrays, new_ranges
-from pipeline.samplers.masking import NEAREST_WITH_SPECIALS, MaskedSampler
+from pipeline.samplers.masked import NEAREST_WITH_SPECIALS, MaskedSampler
 from pipeline.shards.store import Store
 
 Settings = TypeVar("Settings", bound=PairedObjective)

@@ -4,14 +4,14 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import PermutationObjective
-from pipeline.draws import below, draw_next, open_stream, uniform, weighted
-from pipeline.marks import SEPARATOR, SPECIAL, WORD
 from pipeline.ragged import Columns, Ragged, offsets_of
+from pipeline.rng import below, draw_next, open_stream, uniform, weighted
 from pipeline.samplers.base import Cuts, Plan, Sampler, for_many_rows
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import BACKWARDS, CLS_AFTER, SEP_AFTER, Range, Rows, as_arrays, new_ranges
 from pipeline.samplers.stream import Stream, add_stretch, stream_of
 from pipeline.samplers.targets import pack_chosen, positions_of
+from pipeline.shards.marks import SEPARATOR, SPECIAL, WORD
 from pipeline.shards.store import Store
 
 # Cumulative, for spans of 1 to 5 tokens.

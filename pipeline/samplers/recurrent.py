@@ -7,14 +7,14 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.recurrent import BidirectionalObjective, RegularisedObjective, SentenceObjective
-from pipeline.draws import open_stream, uniform
-from pipeline.marks import SENTENCE, SPECIAL
 from pipeline.ragged import Ragged
+from pipeline.rng import open_stream, uniform
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.causal import CausalSampler, predicting_next
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import BACKWARDS, CLS_BEFORE, NEW_SEQUENCE, OPENS_DOCUMENT, Rows, as_arrays, new_ranges
 from pipeline.samplers.stream import Stream, add_stretch, stream_of
+from pipeline.shards.marks import SENTENCE, SPECIAL
 from pipeline.shards.store import Store
 
 _SHORTEST_WINDOW, _SHARE_HALVED = 5, 0.05

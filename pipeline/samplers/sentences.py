@@ -11,13 +11,13 @@ import numpy as np
 
 from pipeline.config.schema import Config
 from pipeline.config.sentences import INFERENCE, NEIGHBOURS, RELATIONS, REPLIES, SentenceTasksObjective
-from pipeline.draws import permutation
-from pipeline.marks import PARAGRAPH, RESPONSE, TURN
 from pipeline.ragged import Ragged
+from pipeline.rng import permutation
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.samplers.layout import CLS_BEFORE, NEW_SEQUENCE, SEP_AFTER, Rows
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.marks import PARAGRAPH, RESPONSE, TURN
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
 

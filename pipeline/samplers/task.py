@@ -8,14 +8,14 @@ import numpy as np
 from pipeline.config.objectives import BaseObjective, FragmentObjective, NextTokenObjective, UnifiedObjective
 from pipeline.config.recurrent import BidirectionalObjective
 from pipeline.config.schema import Config
-from pipeline.draws import derive_key, permutation
-from pipeline.marks import MASKED, SEQUENCE
 from pipeline.ragged import Columns
+from pipeline.rng import derive_key, permutation
 from pipeline.samplers.base import Filler, Plan
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import Rows
 from pipeline.samplers.unified import levels_of
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.marks import MASKED, SEQUENCE
 from pipeline.tokenizer.base import Tokenizer
 
 _CLOZE_RATE = 0.7  # UniLM's, for the target of a fine-tuning

@@ -10,10 +10,10 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.continual import CLASSES, TASKS
-from pipeline.draws import below, open_stream, uniform
-from pipeline.marks import RESPONSE, WORD
+from pipeline.rng import below, open_stream, uniform
 from pipeline.samplers.layout import Range, as_arrays, new_ranges
 from pipeline.samplers.pairs import Text, draw_partner
+from pipeline.shards.marks import RESPONSE, WORD
 
 REORDERING, DISTANCE, DISCOURSE, RELEVANCE = map(TASKS.index, CLASSES)
 ADJACENT, SAME_DOCUMENT, OTHER_DOCUMENT = range(3)

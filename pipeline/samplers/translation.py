@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from pipeline.config.recurrent import TranslationObjective
-from pipeline.marks import PARAGRAPH
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import CLS_BEFORE, NEW_SEQUENCE, SEP_AFTER, Rows
+from pipeline.shards.marks import PARAGRAPH
 from pipeline.shards.store import Store
 
 _SPECIALS = 3

@@ -6,12 +6,12 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import UnifiedObjective
-from pipeline.draws import open_stream, weighted
 from pipeline.ragged import Ragged
+from pipeline.rng import open_stream, weighted
 from pipeline.samplers.base import Cuts, Plan, for_many_rows
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.samplers.layout import Rows, as_arrays, new_ranges
-from pipeline.samplers.masking import NEAREST
+from pipeline.samplers.masked import NEAREST
 from pipeline.samplers.pairs import PairSampler, Text, add_pair, draw_target, gather
 from pipeline.shards.store import Store
 

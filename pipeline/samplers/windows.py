@@ -13,14 +13,14 @@ from numba import njit
 
 from pipeline.config.schema import Config
 from pipeline.config.tables import DocumentTablesConfig, SampledObjective, WindowObjective
-from pipeline.draws import below, mix, open_stream, uniform
-from pipeline.marks import PARAGRAPH, SEQUENCE
 from pipeline.ragged import Columns, Ragged
+from pipeline.rng import below, mix, open_stream, uniform
 from pipeline.samplers.base import Cuts, Plan, Sampler
 from pipeline.samplers.example import Example
 from pipeline.samplers.layout import NEW_SEQUENCE, Rows, as_arrays, new_ranges
 from pipeline.samplers.targets import pack_chosen, positions_of
 from pipeline.shards.dataset import Dataset
+from pipeline.shards.marks import PARAGRAPH, SEQUENCE
 from pipeline.shards.store import Store
 from pipeline.shards.word_counts import WordCounts
 from pipeline.tokenizer.base import Tokenizer

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import DamagedError
+from pipeline.io.storage import StoredFile, check_format_version, staged
 from pipeline.ragged import Columns, Ragged
-from pipeline.storage import StoredFile, check_format_version, staged
 
 FORMAT_VERSION = 1
 

@@ -10,12 +10,12 @@ from pydantic import BaseModel
 
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.places import files_under
-from pipeline.run_folder import RunFolder
+from pipeline.io.paths import files_under
+from pipeline.io.storage import Marker, StoredFile, digest
+from pipeline.run.folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import ALL_HASHES, Store
-from pipeline.storage import Marker, StoredFile, digest
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
 

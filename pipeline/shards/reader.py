@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.hardware import count_cores
 from pipeline.ragged import Columns, Ragged, offsets_of
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.samplers import build_filler
 from pipeline.samplers.example import Example
 from pipeline.shards.columns import LABEL, columns_of, divide, join, take

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from pipeline.marks import SENTENCE
 from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile, Strings
+from pipeline.shards.marks import SENTENCE
 from pipeline.shards.word_counts import WordCounts
 
 REMOVALS = ("duplicate", "near_duplicate", "in_validation")

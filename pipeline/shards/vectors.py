@@ -5,9 +5,9 @@ from typing import cast
 import numpy as np
 
 from pipeline.errors import DamagedError
-from pipeline.run_folder import RunFolder
+from pipeline.io.storage import Marker
+from pipeline.run.folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile, Strings
-from pipeline.storage import Marker
 
 _MARKER = "word-vectors.json"
 _EXPANSION = "expansion.json"

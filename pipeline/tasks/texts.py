@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.marks import SENTENCE, WORD
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.arrow_file import Strings
+from pipeline.shards.marks import SENTENCE, WORD
 from pipeline.shards.store import Store
-from pipeline.spelling import spelling_columns
 from pipeline.tasks.framing import Part
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.spelling import spelling_columns
 
 _CHARACTERS_AT_ONCE = 500_000
 

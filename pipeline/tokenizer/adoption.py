@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, models
 
-from pipeline import events
 from pipeline.errors import InputError
+from pipeline.run import events
 from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
 from pipeline.tokenizer.classes import apply_settings
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
@@ -114,16 +114,16 @@ class Adoption:
         """The library gives a new token the number of pieces as its id, which after a gap is another's."""
         taken = set(vocabulary.values())
         if len(taken) < len(vocabulary):
-            raise InputError(f"{self.title} gives two pieces the same id. Mend it, or fetch it again.")
+            raise InputError(f"{self.title} gives two pieces the same id. Fix it, or fetch it again.")
         if max(taken) >= MOST_IDS:
-            raise InputError(f"{self.title} has the id {max(taken):,}, and the limit is {MOST_IDS:,} ids. Mend it.")
+            raise InputError(f"{self.title} has the id {max(taken):,}, and the limit is {MOST_IDS:,} ids. Fix it.")
         for token in set(range(max(taken))) - taken:
             vocabulary.setdefault(added[token]["content"] if token in added else _unused(token), token)
 
     def _contradiction(self, name: str, token: int, found: int | None) -> InputError:
         return InputError(
             f"{self.title} has the added token {name!r} as id {token}, but its vocabulary gives it {found}. A model "
-            "may have been trained with either. Mend the added tokens, or save the tokenizer again."
+            "may have been trained with either. Fix the added tokens, or save the tokenizer again."
         )
 
     def _has_room(self, size: int) -> bool:

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from pipeline.errors import DamagedError
-from pipeline.storage import Marker, StoredFile, digest, staged
+from pipeline.io.storage import Marker, StoredFile, digest, staged
 from pipeline.tokenizer.base import Specials, Tokenizer
 from pipeline.tokenizer.chat import ChatTemplate
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer

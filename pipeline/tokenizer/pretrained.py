@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline.errors import InputError
-from pipeline.model_files import ModelFiles, is_hub_name
-from pipeline.places import place
+from pipeline.hub.model_files import ModelFiles, is_hub_name
+from pipeline.hub.transformers_config import CONFIG_FILE
+from pipeline.io.paths import place
 from pipeline.tokenizer import vocabulary_files
 from pipeline.tokenizer.adoption import MOST_IDS, Adoption
 from pipeline.tokenizer.base import Tokenizer
@@ -13,7 +14,6 @@ from pipeline.tokenizer.classes import CLASSES, NEED_CODE
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
 from pipeline.tokenizer.settings import GENERIC, Settings, read_chat_template
 from pipeline.tokenizer.vocabulary_files import ACCEPTED
-from pipeline.transformers_config import CONFIG_FILE
 
 _MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _OLDER_FILES = (*_MODEL_FILES, "vocab.txt", "vocab.json")

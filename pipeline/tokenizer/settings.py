@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pipeline.errors import InputError
-from pipeline.model_files import ModelFiles
+from pipeline.hub.model_files import ModelFiles
+from pipeline.hub.transformers_config import CONFIG_FILE, TheirConfig
 from pipeline.tokenizer.chat import TEMPLATE_FILE, ChatTemplate
-from pipeline.transformers_config import CONFIG_FILE, TheirConfig
 
 GENERIC = "generic"  # The class that runs a tokenizer.json as it is.
 

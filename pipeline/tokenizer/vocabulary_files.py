@@ -9,8 +9,8 @@ import sentencepiece
 from google.protobuf.message import DecodeError
 from tokenizers import models
 
-from pipeline import events
 from pipeline.errors import InputError
+from pipeline.run import events
 from pipeline.tokenizer.conversion import possible_merges
 from pipeline.tokenizer.model_proto import ModelProto, ModelType, PieceType
 from pipeline.tokenizer.settings import Settings, added_entry
@@ -45,7 +45,7 @@ def read_wordpiece(file: Path, title: str, settings: Settings) -> Spec:
     if unknown not in pieces:
         raise InputError(f"{title} is not a WordPiece vocabulary: no line is {unknown}. {ACCEPTED}")
     if "" in pieces:
-        raise InputError(f"{title}, line {pieces.index('') + 1} is blank, and a piece's id is its line. Mend the file.")
+        raise InputError(f"{title}, line {pieces.index('') + 1} is blank, and a piece's id is its line. Fix the file.")
     lowercase = not any(piece.isalpha() and piece.isascii() and not piece.islower() for piece in pieces)
     if "do_lower_case" not in settings.values:
         casing = "no capital letters, so text is lower-cased" if lowercase else "capital letters, so case is kept"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pipeline.slices import character_start
+from pipeline.tokenizer.slices import character_start
 
 WINDOW_SIZE = 2**19
 _OVERLAP = 2**13

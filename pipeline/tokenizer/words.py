@@ -9,9 +9,9 @@ import numpy as np
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers
 
-from pipeline.slices import slices_of
 from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
 from pipeline.tokenizer.huggingface_json import WORD_PATTERN, HuggingFaceTokenizer
+from pipeline.tokenizer.slices import slices_of
 
 _SPECIALS = {role: names[0] for role, names in SPECIAL_NAMES.items()}
 _TEXT_PER_COUNT = 8_000_000  # bytes of distinct runs

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pipeline.config.source import Source
 from pipeline.errors import InputError
-from pipeline.nested import parse_json
-from pipeline.places import place
+from pipeline.io.nested import parse_json
+from pipeline.io.paths import place
 from preprocess.readers.files import Context, InputFile, files_of, real_name
 from preprocess.readers.head import BY_SUFFIX
 

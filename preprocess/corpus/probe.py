@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from itertools import islice
 
-from pipeline import events
 from pipeline.config.source import Source
 from pipeline.errors import InputError
-from pipeline.spread import spread_over
+from pipeline.run import events
+from pipeline.strided_sample import spread_over
 from preprocess.corpus.annotations import KINDS
 from preprocess.corpus.detect import detect_form
 from preprocess.corpus.document import CorpusForm, Document

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipeline.config.schema import Config
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
 from preprocess.readers.files import InputFile

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.storage import digest
+from pipeline.io.storage import digest
 from preprocess.job import Job
-from preprocess.stored import StoredShard, stored_groups
+from preprocess.stages.stored import StoredShard, stored_groups
 
 # Part of the side files' key: raise it with any change to what is removed.
 _RULES_VERSION = 1

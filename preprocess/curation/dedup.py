@@ -13,15 +13,15 @@ import numpy as np
 from pydantic import BaseModel
 
 from pipeline.config.schema import Config
-from pipeline.places import files_under
+from pipeline.io.paths import files_under
+from pipeline.io.storage import Marker
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import ALL_HASHES, DUPLICATE, NEAR_DUPLICATE, REMOVALS, Store
-from pipeline.storage import Marker
 from pipeline.tokenizer.folder import current_tokenizer
+from preprocess.beam.shuffle import Partition, Shuffle, as_records
 from preprocess.curation import minhash
 from preprocess.curation.blocks import Block, blocks_of
 from preprocess.job import Job, Stage
-from preprocess.shuffle import Partition, Shuffle, as_records
 
 _KEYS_IN_A_PARTITION = 500_000
 _SIGNATURES_IN_A_FILE = 200_000  # A much-copied document is sent to each of its copies.

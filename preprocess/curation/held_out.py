@@ -13,16 +13,16 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.config.tables import CooccurrenceObjective
-from pipeline.places import files_under
+from pipeline.io.paths import files_under
+from pipeline.io.storage import Marker, digest
 from pipeline.shards.store import ALL_HASHES, IN_VALIDATION, Store
-from pipeline.storage import Marker, digest
+from preprocess.beam.reduce import Counts
+from preprocess.beam.shuffle import Partition, Shuffle, as_records
+from preprocess.corpus.groups import Group
 from preprocess.curation import dedup
 from preprocess.curation.dedup import Removed, write_side_file
-from preprocess.groups import Group
 from preprocess.job import Job, Stage
-from preprocess.reduce import Counts
-from preprocess.shuffle import Partition, Shuffle, as_records
-from preprocess.stored import StoredShard, load_markers, stored_groups
+from preprocess.stages.stored import StoredShard, load_markers, stored_groups
 
 # Part of the side files' key: raise it with any change to what is removed.
 _RULES_VERSION = 1

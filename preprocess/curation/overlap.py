@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import events
 from pipeline.config.curation import CurateConfig
 from pipeline.errors import InputError
+from pipeline.run import events
+from preprocess.beam.reduce import Counts
 from preprocess.corpus.documents import read_whole_file
 from preprocess.corpus.folders import list_files
 from preprocess.curation.words import read_words, runs_of
 from preprocess.readers.files import InputFile
-from preprocess.reduce import Counts
 
 _USUAL_LENGTH = 13
 # A shorter text is matched whole. Below this, it would turn up anywhere.

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 import orjson
 
-from pipeline import events
-from pipeline.places import remove
+from pipeline.io.paths import remove
+from pipeline.io.storage import staged
+from pipeline.run import events
 from pipeline.shards.store import IN_VALIDATION, REMOVALS
-from pipeline.spread import spread_over
-from pipeline.storage import staged
+from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import current_tokenizer
 from preprocess.curation.curator import FILTERS
 from preprocess.curation.dropped_sample import EXCERPT_SIZE, MOST_OF_A_REASON, DroppedSample
 from preprocess.curation.held_out import SplitShard, split_shards
 from preprocess.job import Job
-from preprocess.stored import stored_groups
+from preprocess.stages.stored import stored_groups
 
 _FILES_FOR_A_REASON = 8
 

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pipeline.config.source import Source
 from pipeline.errors import InputError
-from pipeline.places import is_remote, place, store_of
+from pipeline.io.paths import is_remote, place, store_of
 from pipeline.tokenizer.chat import ChatTemplate
 
 _SUFFIX = re.compile(r"(?:\.([^./]+?))?(?:\.(?:gz|gzip|zst|zstd|bz2|xz))?$")

@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import Crash, InputError
-from pipeline.places import read_range
+from pipeline.io.paths import read_range
 from preprocess.readers.files import InputFile, size_and_version
 
 UTF8 = "utf-8"

@@ -111,10 +111,10 @@ class Network(ExitStack):
     def cut(self):
         """Loses every packet between the nodes. A link that is down would tell the sender; a wrong MAC does not."""
         peers = {"n1": ADDRESSES["n2"], "n2": ADDRESSES["n1"]}
-        with ExitStack() as mend:
+        with ExitStack() as fix:
             for node, peer in peers.items():
                 self._ip(node, f"neighbour replace {peer} lladdr 02:00:00:00:00:00 nud permanent dev eth0")
-                mend.callback(self._ip, node, f"neighbour delete {peer} dev eth0")
+                fix.callback(self._ip, node, f"neighbour delete {peer} dev eth0")
             yield
 
     def pids(self, node):

@@ -56,7 +56,7 @@ def test_a_lost_agent_or_launcher_leaves_no_worker(user, over_ssh, bert_run):
     launcher = user.start("train", *over_ssh(bert_run, train__steps=10**6))
     user.wait_for_step(bert_run, 45)
     before = user.workers("n2")
-    next(worker for worker in before if "launch.nodes.agent" in worker.cmdline()).kill()
+    next(worker for worker in before if "launch.cluster.nodes.agent" in worker.cmdline()).kill()
     wait_until_gone(before)
     restart = wait_until(lambda: entries_of(bert_run, "restart"))[0]
     assert "Node n2 is lost" in restart["message"]

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from pipeline.metrics import read_metrics
+from pipeline.run.metrics import read_metrics
 from tests.support import COMMAND, settings, steady, wait_until
 
 STEPS = 160
@@ -82,7 +82,7 @@ class User:
         found = []
         for pid in (pid for node in nodes or ("n1", "n2") for pid in self.network.pids(node)):
             try:
-                if {"pipeline.start", "launch.nodes.agent", "launch.node"} & set(psutil.Process(pid).cmdline()):
+                if {"pipeline.start", "launch.cluster.nodes.agent", "launch.node"} & set(psutil.Process(pid).cmdline()):
                     found.append(psutil.Process(pid))
             except psutil.NoSuchProcess:
                 pass

@@ -5,10 +5,10 @@ from unittest import mock
 
 from safetensors.torch import save_file
 
-from pipeline.metrics import append_metrics, rewind_metrics
-from pipeline.run_folder import RunFolder
+from pipeline.io.storage import StoredFile, staged
+from pipeline.run.folder import RunFolder
+from pipeline.run.metrics import append_metrics, rewind_metrics
 from pipeline.shards.manifest import Manifest
-from pipeline.storage import StoredFile, staged
 from tests.support import preprocessing_in_process
 from training.checkpoints.folder import CheckpointMarker, finish, step_folder, step_of, unfinished_folder
 from training.checkpoints.retention import prune
@@ -20,7 +20,7 @@ PART = "part-00000.safetensors"
 
 @contextmanager
 def in_this_process():
-    with preprocessing_in_process(), mock.patch("launch.training_stage.train_on", _save_each_step):
+    with preprocessing_in_process(), mock.patch("launch.stages.training_stage.train_on", _save_each_step):
         yield
 
 

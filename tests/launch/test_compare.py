@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from pipeline.hardware import count_cores
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
+from pipeline.run.metrics import read_metrics
 from tests.support import maskwright, maskwright_here, settings, start, wait_until
 from tests.tasks import task_of
 from tests.training import oracle
 from tests.training.wandb_log import read_records
-from training.trained import load_trained
+from training.inference.load_model import load_trained
 
 pytestmark = pytest.mark.long
 
@@ -48,8 +48,8 @@ def compared(corpus, tmp_path_factory):
     (obstacle := root / "members/gpt2/seed-1").write_text("")
     failed = maskwright(*command, status=1)
     obstacle.unlink()
-    mended = maskwright(*command)
-    return SimpleNamespace(root=root, command=command, failed=failed, mended=mended, results=json.loads(mended.stdout))
+    fixed = maskwright(*command)
+    return SimpleNamespace(root=root, command=command, failed=failed, fixed=fixed, results=json.loads(fixed.stdout))
 
 
 def test_a_failed_member_loses_no_other_and_only_it_is_done_again(compared):
@@ -57,7 +57,7 @@ def test_a_failed_member_loses_no_other_and_only_it_is_done_again(compared):
     assert list(first["failures"]) == ["gpt2/seed-1/pretraining"] and first["unfinished"] == 2
     assert [len(one["scores"]["classify"]["values"]) for one in first["members"]] == [2, 2, 1, 2]
     assert "── roberta/seed-0" not in compared.failed.stderr
-    assert compared.mended.stderr.count("Trained to step") == 1
+    assert compared.fixed.stderr.count("Trained to step") == 1
     assert (compared.results["failures"], compared.results["unfinished"]) == ({}, 0)
 
 

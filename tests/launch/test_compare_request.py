@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.stats import tukey_hsd
 
-from launch.comparing.command import compare
-from launch.comparing.noise import Spread, differences
-from launch.comparing.request import read_comparison
-from launch.comparing.results import Results
-from launch.comparing.table import as_markdown
+from launch.commands.compare.command import compare
+from launch.commands.compare.noise import Spread, differences
+from launch.commands.compare.request import read_comparison
+from launch.commands.compare.results import Results
+from launch.commands.compare.table import as_markdown
 from pipeline.errors import InputError
 
 TASK = ["task=classify", "train_file=trec/train.txt", "valid_file=trec/test.txt"]

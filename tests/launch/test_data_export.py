@@ -13,19 +13,19 @@ import torch.nn.functional as F
 import transformers
 
 from launch import cli
-from launch.data_export import folder as data_export
-from launch.data_export.folder import MARKER_NAME, export_data
-from launch.inspection import stored_examples
-from launch.verification import verify_run
+from launch.commands.data_export import folder as data_export
+from launch.commands.data_export.folder import MARKER_NAME, export_data
+from launch.commands.inspect import stored_examples
+from launch.commands.verify import verify_run
 from pipeline.errors import InputError
-from pipeline.places import copy_file, files_under, place
-from pipeline.run_folder import open_run
+from pipeline.io.paths import copy_file, files_under, place
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from tests.support import prepare_here
 from tests.training import oracle
 from training.data.batch import Batch
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 
 
 def rows_of(folder, split="train", phase=1):
@@ -102,7 +102,7 @@ def test_transformers_computes_our_loss(prepared, corpus, tmp_path, name):
 def test_xlnet_computes_our_loss_along_strands(prepared, tmp_path):
     root = prepared("xlnet")
     trained = oracle.randomised(root)
-    theirs, carried, memory = oracle.in_transformers(trained, tmp_path / "model"), Carried(), None
+    theirs, carried, memory = oracle.in_transformers(trained, tmp_path / "model"), RecurrentState(), None
     export_data(root, tmp_path / "data", passes=1)
     rows = rows_of(tmp_path / "data")[:8]
     assert [row["continues"] for row in rows] == [False, True, True, True] * 2
@@ -195,12 +195,14 @@ def test_a_flag_that_cannot_hold_is_refused(prepared, tmp_path, flags, message):
 
 
 def test_the_command_needs_no_torch(prepared, tmp_path, monkeypatch, capsys):
-    script = "import sys; sys.modules['torch'] = None; import launch.data_export.folder, launch.verification"
+    script = (
+        "import sys; sys.modules['torch'] = None; import launch.commands.data_export.folder, launch.commands.verify"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)
     root = shutil.copytree(prepared("gpt2"), tmp_path / "run")
     capsys.readouterr()
     with monkeypatch.context() as patch:
-        for module in ("torch", "training.trained"):
+        for module in ("torch", "training.inference.load_model"):
             patch.setitem(sys.modules, module, None)
         cli.export(str(root), data=True)
     assert capsys.readouterr().out == f"{root}/export-data\n"

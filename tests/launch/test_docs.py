@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from launch.inspection import show_examples
-from launch.stages import run_stages
+from launch.commands.inspect import show_examples
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.shards.dataset import Dataset
 from tests.support import preprocessing_in_process

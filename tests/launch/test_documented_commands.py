@@ -10,9 +10,9 @@ import pytest
 import typer
 
 from launch import cli
-from launch.comparing.request import read_comparison
+from launch.commands.compare.request import read_comparison
 from pipeline.config.load import load_config
-from pipeline.places import place
+from pipeline.io.paths import place
 from tests.launch.documented_files import corpus_text, write_files
 from tests.support import maskwright_here, preprocessing_in_process
 from tests.tasks import pretrained

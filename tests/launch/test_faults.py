@@ -12,10 +12,10 @@ from unittest import mock
 import pytest
 
 from benchmarks.fault_drill import drill, workers_of
-from launch.stages import run_stages
-from launch.status import status_of
+from launch.commands.status import status_of
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
-from pipeline.storage import file_sha256
+from pipeline.io.storage import file_sha256
 from tests.launch.reference_run import STEPS, arguments
 from tests.support import COMMAND, entries_of, maskwright, start, steady, wait_until, wait_until_gone
 from tests.training.wandb_log import history_of, read_records
@@ -163,6 +163,6 @@ def test_a_rate_that_always_diverges_fails_after_its_rollbacks(bert_run):
     assert not (bert_run / "export").exists()
     alerts = [record.alert.title for record in read_records(bert_run) if record.HasField("alert")]
     assert alerts == ["Rolled back", "Rolled back", "Failed"]
-    with mock.patch("launch.training_stage.train_on"):
+    with mock.patch("launch.stages.training_stage.train_on"):
         run_stages(load_config("bert", arguments(bert_run)[2:]), ["train"])
     assert not (bert_run / "checkpoints" / "rollbacks.json").exists()

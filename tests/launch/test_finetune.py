@@ -18,7 +18,7 @@ import maskwright as api
 from tests.support import json_lines, jsonl, make_texts, maskwright, maskwright_here
 from tests.tasks import prepare_finetuning, pretrained, rows_of, task_of
 from tests.training import oracle
-from training.trained import load_trained
+from training.inference.load_model import load_trained
 
 HUB_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 GOOD, BAD = ["good", "great", "lovely", "superb"], ["bad", "awful", "dull", "poor"]
@@ -188,7 +188,7 @@ def test_embeddings_are_transformers_hidden_states(recipe, prepared, tmp_path):
 
 
 def test_embed_streams_long_documents_whole_to_either_format(prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr("launch.embedding._BYTES_AT_ONCE", 1000)
+    monkeypatch.setattr("launch.commands.embed._BYTES_AT_ONCE", 1000)
     model, texts = pretrained(prepared("bert"), tmp_path / "model"), make_texts(12)
     (corpus := tmp_path / "texts.jsonl").write_bytes(jsonl(texts))
     for pool in ("mean", "none"):

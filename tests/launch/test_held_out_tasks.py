@@ -5,16 +5,16 @@ import random
 
 import pytest
 
-from launch.comparing.command import compare
-from launch.transfer import read_transfer
+from launch.commands.compare.command import compare
+from launch.commands.linear_probe import read_transfer
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.tasks.records import Record
-from preprocess.task_stage import prepare_tasks
+from preprocess.stages.task_stage import prepare_tasks
 from tests.tasks import KINDS, prepare_finetuning, pretrained, rows_of, task_of
-from training.transfer import _held_out
+from training.evaluation.linear_probe import _held_out
 
 
 @pytest.fixture(scope="module")

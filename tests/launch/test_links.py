@@ -4,24 +4,24 @@ from queue import SimpleQueue
 
 import pytest
 
-from launch.nodes import meeting
-from launch.nodes.link import Link, prove
+from launch.cluster.nodes import rendezvous
+from launch.cluster.nodes.link import Link, prove
 from pipeline.errors import InputError
-from training.collective_test import rounds, verdict
+from training.distributed.collective_test import rounds, verdict
 
 
 @pytest.fixture(autouse=True)
 def loopback_only(monkeypatch):
-    monkeypatch.setenv(meeting.ADDRESS_VARIABLE, "127.0.0.1")
-    monkeypatch.setattr(meeting, "interfaces", dict)
+    monkeypatch.setenv(rendezvous.ADDRESS_VARIABLE, "127.0.0.1")
+    monkeypatch.setattr(rendezvous, "interfaces", dict)
 
 
 def test_only_a_node_that_can_read_the_invitation_joins(tmp_path):
     welcomed = SimpleQueue()
-    with meeting.inviting(str(tmp_path), "job", welcomed.put):
+    with rendezvous.inviting(str(tmp_path), "job", welcomed.put):
         (invitation,) = tmp_path.glob("logs/*")
         assert stat.S_IMODE(invitation.stat().st_mode) == 0o600
-        node = meeting.join(str(tmp_path), "job", 30, is_expected=True)
+        node = rendezvous.join(str(tmp_path), "job", 30, is_expected=True)
         launcher = welcomed.get(timeout=30)
         with (
             socket.create_connection(node.getpeername()) as stranger,
@@ -30,7 +30,7 @@ def test_only_a_node_that_can_read_the_invitation_joins(tmp_path):
             prove(stranger, b"guessed", is_launcher=False)
     assert welcomed.empty() and not invitation.exists()
     with pytest.raises(InputError, match="does not see the run folder"):
-        meeting.join(str(tmp_path), "job", 0.1, is_expected=True)
+        rendezvous.join(str(tmp_path), "job", 0.1, is_expected=True)
 
     ours, theirs = Link(launcher, 30, print), Link(node, 30, print)
     ours.send("large", text="é" * 3_000_000)

@@ -8,26 +8,26 @@ from unittest import mock
 
 import pytest
 
-from launch import lease
-from launch.claim import claim, is_claimed
-from launch.status import status_of
-from launch.verification import verify_run
+from launch.commands.status import status_of
+from launch.commands.verify import verify_run
+from launch.stages import lease
+from launch.stages.run_lock import claim, is_claimed
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.errors import DamagedError, InputError
-from pipeline.metrics import read_metrics
-from pipeline.places import copy_file, files_under, place
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.io.paths import copy_file, files_under, place
+from pipeline.io.storage import write_text
+from pipeline.run.folder import RunFolder, open_run
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
-from pipeline.storage import write_text
 from tests.launch.reference_run import arguments
 from tests.support import jsonl, make_texts, maskwright, prepare_here, wait_until
 from tests.training import oracle
 from training.checkpoints.folder import saved_folders
 from training.data.loader import Loader
+from training.distributed.parallel_config import Layout
 from training.export.folder import export_model
-from training.layout import Layout
-from training.trained import load_trained
+from training.inference.load_model import load_trained
 
 
 def upload(folder, url):

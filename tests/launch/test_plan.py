@@ -11,21 +11,21 @@ import torch
 from torch.profiler import profile
 
 import maskwright as api
-from launch.planning import data as planning_data
-from launch.planning.disk import count_checkpoints
-from launch.training_stage import TrainingPlan
+from launch.commands.plan import data as planning_data
+from launch.commands.plan.disk import count_checkpoints
+from launch.stages.training_stage import TrainingPlan
 from pipeline.config.load import load_config
 from pipeline.config.schema import TrainConfig
 from pipeline.errors import InputError
-from pipeline.places import files_under
-from pipeline.run_folder import open_run
+from pipeline.io.paths import files_under
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
-from preprocess import corpus_sample
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
+from preprocess.stages import corpus_sample
 from tests.support import json_lines, jsonl, make_texts, maskwright_here, prepare_here, settings
 from training.data.loader import Loader, count_tokens
-from training.layers.state import Carried
-from training.layout import Layout, Machine
+from training.distributed.parallel_config import Layout, Machine
+from training.layers.state import RecurrentState
 from training.models import build_model
 from training.monitoring.flops import count_flops
 from training.phase import Phase
@@ -47,7 +47,7 @@ def test_the_traced_pass_is_the_real_one(prepared, recipe):
     vocab_size = manifest.load_tokenizer(run).vocab_size
     weights, traced = trace(config, layout, manifest, run, 0, vocab_size)
 
-    model, carried, loader = build_model(config, vocab_size), Carried(), Loader(manifest, run, 8, layout, 0)
+    model, carried, loader = build_model(config, vocab_size), RecurrentState(), Loader(manifest, run, 8, layout, 0)
     model.fit_to_corpus(lambda: count_tokens(manifest, run, vocab_size))
     model.attach_data(manifest, run)
     batch = max((loader.micro_batches(step)[0] for step in range(31, -1, -1)), key=lambda one: len(one.input_ids))

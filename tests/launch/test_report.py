@@ -6,13 +6,13 @@ from html.parser import HTMLParser
 
 import pytest
 
-from launch.report.charts import BOTTOM, TOP, chart_of
-from launch.report.run import write_report
-from launch.status import status_of
-from pipeline import journal
+from launch.commands.report.charts import BOTTOM, TOP, chart_of
+from launch.commands.report.run import write_report
+from launch.commands.status import status_of
 from pipeline.errors import InputError
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import open_run
+from pipeline.run import journal
+from pipeline.run.folder import open_run
+from pipeline.run.metrics import read_metrics
 from tests.launch.reference_run import STEPS
 from tests.support import json_lines, make_texts, maskwright, prepare_here
 

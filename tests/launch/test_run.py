@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from launch.forking import fork_config
-from launch.stages import run_stages
+from launch.stages.forking import fork_config
+from launch.stages.order import run_stages
 from pipeline.errors import InputError
-from pipeline.metrics import read_metrics
+from pipeline.run.metrics import read_metrics
 from tests.launch.reference_run import STEPS, arguments
 from tests.support import (
     entries_of,
@@ -22,7 +22,7 @@ from tests.support import (
     settings,
     steady,
 )
-from training.trained import load_trained
+from training.inference.load_model import load_trained
 
 
 def test_the_run_folder(finished):

@@ -12,26 +12,26 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launch.backends import backend_of
-from launch.backends.base import Submission
-from launch.backends.shell import export_lines
-from launch.backends.ssh import ssh_starters
-from launch.comparing.request import read_comparison
-from launch.nodes.starter import Starter
-from launch.placement import place_command
-from launch.report.run import write_report
-from launch.submit import submit
-from pipeline import events
+from launch.cluster.backends import backend_of
+from launch.cluster.backends.base import Submission
+from launch.cluster.backends.shell import export_lines
+from launch.cluster.backends.ssh import ssh_starters
+from launch.cluster.nodes.starter import Starter
+from launch.cluster.placement import place_command
+from launch.commands.compare.request import read_comparison
+from launch.commands.report.run import write_report
+from launch.commands.submit import submit
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.config.tree import nest, settings_of
+from pipeline.config.variables import expand_environment
 from pipeline.config.withheld import JOB_VARIABLE, private_variables
 from pipeline.errors import Failure, InputError
-from pipeline.run_folder import open_run
+from pipeline.run import events
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
-from pipeline.variables import expand_environment
+from preprocess.beam.runners.task_store import Mailbox
 from preprocess.job import Job
-from preprocess.runners.mailbox import Mailbox
 from tests.support import maskwright, maskwright_here, settings
 from tests.training.wandb_log import read_records
 from training.export.folder import without_paths

@@ -9,24 +9,24 @@ from pathlib import Path
 import pytest
 import yaml
 
-from launch.backends.base import Submission
-from launch.backends.manifests import manifests
-from launch.backends.slurm_script import batch_script
-from launch.backends.ssh import read_hostfile, ssh_starters
-from launch.following import cancel, read_log
-from launch.job import working_on
-from launch.nodes.base import ThisMachine
-from launch.placement import place_command
-from launch.requeues import begin_submitted
-from launch.status import status_of
-from launch.submit import submit
-from pipeline import journal
+from launch.cluster.backends.base import Submission
+from launch.cluster.backends.manifests import manifests
+from launch.cluster.backends.slurm_script import batch_script
+from launch.cluster.backends.ssh import read_hostfile, ssh_starters
+from launch.cluster.job_control import cancel, read_log
+from launch.cluster.nodes.base import ThisMachine
+from launch.cluster.placement import place_command
+from launch.cluster.requeues import begin_submitted
+from launch.commands.status import status_of
+from launch.commands.submit import submit
+from launch.stages.job import working_on
 from pipeline.config.load import load_config
 from pipeline.errors import Failure, InputError
-from pipeline.run_folder import open_run
+from pipeline.run import journal
+from pipeline.run.folder import open_run
 from tests.support import settings
-from training.devices import choose_layout
-from training.layout import Machine
+from training.distributed.devices import choose_layout
+from training.distributed.parallel_config import Machine
 
 DOCS = Path(__file__).parents[2] / "docs"
 AWKWARD = """a b'c"d$HOME$(id)`id`;#"""

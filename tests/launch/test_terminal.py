@@ -10,9 +10,9 @@ from contextlib import suppress
 import pytest
 
 from launch.display import ProgressDisplay, show_figures
-from pipeline import events
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
+from pipeline.run import events
 
 CLEAR, SPELLED = "\x1b[2J\x9b\r", r"\x1b[2J\x9b"
 

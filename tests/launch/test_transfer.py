@@ -15,15 +15,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import maskwright as api
-from launch.transfer import score_transfer
+from launch.commands.linear_probe import score_transfer
 from pipeline.config.load import load_config
 from pipeline.errors import Failure, InputError
 from pipeline.ragged import Ragged
 from pipeline.tokenizer.words import word_tokenizer
 from tests.support import json_lines, maskwright_here
-from training.embedding import Embedder
+from training.inference.embedding import Embedder
+from training.inference.load_model import Trained
 from training.models.text_encoder import TextEncoder
-from training.trained import Trained
 
 HUB_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 WORDS = [first + second for first in ("ba", "do", "ki", "lu", "me", "no") for second in ("pa", "ri", "so", "tu", "vy")]

@@ -15,10 +15,10 @@ from unittest import mock
 import pytest
 
 from launch import cli
-from pipeline.cache import cached
 from pipeline.errors import Failure
-from pipeline.places import copy_file, files_under, place, remove
-from pipeline.run_folder import open_run
+from pipeline.io.cache import cached
+from pipeline.io.paths import copy_file, files_under, place, remove
+from pipeline.run.folder import open_run
 from tests.launch.stand_in_training import PART, in_this_process
 from tests.support import jsonl, make_texts, maskwright, maskwright_here, settings
 from tests.tasks import task_of
@@ -108,9 +108,9 @@ RUNS = ("preprocess", "run", "finetune", "fork", "submit", "demo")
 def _no_job_and_a_small_demo():
     topics = [(f"topic:{number}", text) for number, text in enumerate(make_texts(30))]
     with (
-        mock.patch("launch.demo._documents", lambda: topics),
-        mock.patch("launch.backends.background.Background.submit", return_value=["1"]),
-        mock.patch("launch.backends.background.Background.live_jobs", return_value=[]),
+        mock.patch("launch.commands.demo._documents", lambda: topics),
+        mock.patch("launch.cluster.backends.background.Background.submit", return_value=["1"]),
+        mock.patch("launch.cluster.backends.background.Background.live_jobs", return_value=[]),
     ):
         yield
 

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from launch.status import status_of
-from pipeline.metrics import read_metrics
+from launch.commands.status import status_of
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
 from tests.launch.reference_run import STEPS, arguments
 from tests.launch.wandb_server import KEY, Service

@@ -7,10 +7,10 @@ import numpy as np
 from hypothesis import strategies
 
 from pipeline.config.load import load_config
-from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.samplers import build_sampler
 from pipeline.shards.dataset import TRAIN
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
 from tests.support import PLAIN_VOCABULARY, make_store
 
 CLS, SEP, MASK, EOD = 2, 3, 4, PLAIN_VOCABULARY.specials.eod

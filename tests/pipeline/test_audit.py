@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from launch.verification import show_verification, verify_run
+from launch.commands.verify import show_verification, verify_run
 from pipeline.audit import overlap, sample
 from pipeline.audit.cut_figures import cut_figures
 from pipeline.audit.integrity import audit
@@ -17,7 +17,7 @@ from pipeline.config.load import load_config
 from pipeline.config.objectives import ShiftedObjective
 from pipeline.errors import DamagedError, Failure
 from pipeline.ragged import Ragged
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers import build_sampler
 from pipeline.samplers.pairs import PairSampler
 from pipeline.shards.arrow_file import ArrowFile

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from launch.verification import verify_run
+from launch.commands.verify import verify_run
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from pipeline.samplers import build_sampler

@@ -7,12 +7,12 @@ import transformers
 from hypothesis import given
 
 from pipeline.config.load import load_config
-from pipeline.marks import UPPERCASE, WORD
+from pipeline.shards.marks import UPPERCASE, WORD
 from pipeline.tokenizer.chat import ChatTemplate
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from pipeline.tokenizer.framing import tokenizer_files
 from pipeline.tokenizer.pretrained import load_pretrained
-from preprocess.encode import DocumentEncoder
+from preprocess.tokenize.encode import DocumentEncoder
 from tests.support import settings as small
 from tests.tokenizer_zoo import awkward_text
 

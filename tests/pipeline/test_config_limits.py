@@ -8,13 +8,13 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launch.comparing.request import read_comparison
-from pipeline import nested
+from launch.commands.compare.request import read_comparison
 from pipeline.config.load import check_keys, load_config
 from pipeline.config.render import as_yaml
 from pipeline.errors import InputError
-from pipeline.model_files import read_object
-from pipeline.nested import TooLarge, check_yaml, parse_json
+from pipeline.hub.model_files import read_object
+from pipeline.io import nested
+from pipeline.io.nested import TooLarge, check_yaml, parse_json
 
 
 def chain(first, link, count):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from launch.inspection import stored_examples
-from launch.verification import verify_run
+from launch.commands.inspect import stored_examples
+from launch.commands.verify import verify_run
 from pipeline.audit.cut_figures import cut_figures
 from pipeline.audit.sample import StoredPass
 from pipeline.config.continual import CLASSES, TASKS, mixes_of
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers import build_sampler
 from pipeline.samplers.connectives import RELATIONS
 from pipeline.samplers.example import NO_LABEL, NO_TARGET
@@ -22,8 +22,8 @@ from pipeline.samplers.task_cuts import ORDERS
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from preprocess.corpus.document import Document
-from preprocess.encode import DocumentEncoder
-from preprocess.store_stage import build_store
+from preprocess.stages.store_stage import build_store
+from preprocess.tokenize.encode import DocumentEncoder
 from tests.pipeline.sampling import (
     any_prose,
     cut_all,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from pipeline.marks import PARAGRAPH, RESPONSE, SENTENCE, SEQUENCE, TURN, WORD
+from pipeline.shards.marks import PARAGRAPH, RESPONSE, SENTENCE, SEQUENCE, TURN, WORD
 from tests.pipeline.sampling import (
     CLS,
     FIRST_ID,

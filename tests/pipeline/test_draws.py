@@ -1,7 +1,7 @@
 import numpy as np
 from hypothesis import given, strategies
 
-from pipeline.draws import mix, permutation, permute
+from pipeline.rng import mix, permutation, permute
 
 
 def test_mix_is_splitmix64():

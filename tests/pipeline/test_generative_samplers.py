@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from pipeline.marks import MASKED, PARAGRAPH, SENTENCE, SEQUENCE, WORD
+from pipeline.shards.marks import MASKED, PARAGRAPH, SENTENCE, SEQUENCE, WORD
 from tests.pipeline.sampling import (
     CLS,
     EOD,

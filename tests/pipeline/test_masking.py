@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies
 
-from pipeline.marks import IN_ENTITY, IN_PHRASE, WORD
 from pipeline.ragged import Ragged
 from pipeline.samplers.base import Cuts
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, WORD
 from tests.pipeline.sampling import (
     EOD,
     FIRST_ID,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from pipeline.marks import SENTENCE, WORD
+from pipeline.shards.marks import SENTENCE, WORD
 from tests.pipeline.sampling import (
     CLS,
     EOD,

@@ -5,18 +5,18 @@ from itertools import islice
 import pyarrow as pa
 import pytest
 
-from launch.verification import verify_run
+from launch.commands.verify import verify_run
 from pipeline import recipes
 from pipeline.audit.integrity import audit
 from pipeline.config.objectives import ShiftedObjective
 from pipeline.errors import DamagedError, InputError
-from pipeline.run_folder import open_run
+from pipeline.io.storage import staged
+from pipeline.run.folder import open_run
 from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import TRAIN, Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from pipeline.storage import staged
 from tests.support import jsonl, make_texts, prepare_here
 
 

@@ -10,7 +10,7 @@ from pipeline.config.schema import TokenizerConfig
 from pipeline.errors import DamagedError, InputError
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
-from preprocess.vocabulary import train_tokenizer
+from preprocess.stages.vocabulary import train_tokenizer
 from tests.support import make_texts
 from tests.tokenizer_zoo import BYTE_LEVEL, CHINESE, GIVEN_SENTENCEPIECE, KINDS, LINES, TRAINED, awkward_text
 

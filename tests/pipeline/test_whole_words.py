@@ -12,8 +12,8 @@ from pipeline.samplers import build_sampler
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.store import Store
-from preprocess.chinese import ChineseSegmenter
-from preprocess.encode import DocumentEncoder
+from preprocess.tokenize.chinese import ChineseSegmenter
+from preprocess.tokenize.encode import DocumentEncoder
 from tests.pipeline.sampling import examples_of
 from tests.support import make_store, tokens_and_marks
 from tests.tokenizer_zoo import KINDS

@@ -64,9 +64,9 @@ async def _serve(kind, address=None, threads=None):
 
 
 def _drive(root):
-    from pipeline.run_folder import open_run
+    from pipeline.run.folder import open_run
+    from preprocess.beam.runners.local import listen_on_loopback
     from preprocess.prepare import prepare
-    from preprocess.runners.local import listen_on_loopback
 
     print(os.getpid(), "-", flush=True)
     os.dup2(2, 1)
@@ -76,7 +76,7 @@ def _drive(root):
 
 def _heed_holds():
     """While a run folder has a file `hold`, tokenising waits once as many groups are done as the file says."""
-    from preprocess import store_stage
+    from preprocess.stages import store_stage
 
     open_group = store_stage.GroupReader
 
@@ -92,10 +92,6 @@ def _heed_holds():
 def _fork_on_order():
     import dask
     import distributed.utils
-
-    import preprocess.prepare
-    import preprocess.runners.dask_cluster
-    import preprocess.runners.local  # noqa: F401
 
     distributed.utils._get_ip = lambda *_, **__: "127.0.0.1"  # It would ask for the route to a public address.
     dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})

@@ -5,8 +5,8 @@ import signal
 import time
 from functools import partial
 
-from pipeline import events
 from pipeline.errors import InputError
+from pipeline.run import events
 from preprocess.job import Stage
 
 

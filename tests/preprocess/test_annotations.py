@@ -11,19 +11,19 @@ from hypothesis import given, strategies
 from pipeline.config.load import load_config
 from pipeline.config.source import Source
 from pipeline.errors import InputError
-from pipeline.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, PARAGRAPH, RESPONSE, SENTENCE, TURN, WORD
 from pipeline.tokenizer.folder import save_tokenizer
-from preprocess.chinese import ChineseSegmenter
 from preprocess.corpus import probe
 from preprocess.corpus.detect import detect_form
 from preprocess.corpus.documents import read_documents
 from preprocess.corpus.folders import list_files
-from preprocess.encode import DocumentEncoder
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
 from preprocess.job import Job
 from preprocess.readers.cursor import Piece
-from preprocess.store_stage import TOKENISE
-from preprocess.stored import StoredGroup, marker_paths
+from preprocess.stages.store_stage import TOKENISE
+from preprocess.stages.stored import StoredGroup, marker_paths
+from preprocess.tokenize.chinese import ChineseSegmenter
+from preprocess.tokenize.encode import DocumentEncoder
 from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import awkward_text, split_tokens
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from launch.stages import run_stages
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.places import place
-from pipeline.run_folder import open_run
+from pipeline.io.paths import place
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import save_tokenizer
 from preprocess.corpus.detect import detect_form
 from preprocess.corpus.documents import read_whole_file
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
 from tests.preprocess.corpus_files import columnar, listed, read, rows, table, wet_record, wiki
 from tests.support import jsonl, make_texts, preprocessing_in_process
 

@@ -9,14 +9,14 @@ from unittest import mock
 import psutil
 import pytest
 
-from launch.inspection import show_documents
-from launch.verification import verify_run
+from launch.commands.inspect import show_documents
+from launch.commands.verify import verify_run
 from pipeline import recipes
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
 from pipeline.shards.manifest import Manifest
-from preprocess.encode import DocumentEncoder
+from preprocess.tokenize.encode import DocumentEncoder
 from tests.support import (
     RECURRENT,
     SENTENCE_ENCODERS,

@@ -12,15 +12,15 @@ from hypothesis import given, strategies
 from pipeline.config.load import load_config
 from pipeline.config.schema import DataConfig
 from pipeline.errors import InputError
-from pipeline.marks import WORD
 from pipeline.ragged import offsets_of
+from pipeline.shards.marks import WORD
 from pipeline.tokenizer.folder import save_tokenizer
-from preprocess.chinese import ChineseSegmenter
-from preprocess.encode import DocumentEncoder
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
 from preprocess.job import Job
-from preprocess.segment import mark_text
-from preprocess.stored import marker_paths
+from preprocess.stages.stored import marker_paths
+from preprocess.tokenize.chinese import ChineseSegmenter
+from preprocess.tokenize.encode import DocumentEncoder
+from preprocess.tokenize.segment import mark_text
 from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import awkward_text, split_tokens
 

@@ -12,13 +12,13 @@ from hypothesis import given, strategies
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
+from preprocess.beam.shuffle import Partition, Shuffle, as_records
 from preprocess.curation import blocks, dedup, minhash
 from preprocess.curation.curator import Curator
 from preprocess.curation.words import read_words, runs_of
-from preprocess.shuffle import Partition, Shuffle, as_records
 from tests.support import jsonl, make_texts, prepare_here
 
 PLAIN = "The ferry leaves the harbour at seven, and the passengers watch the town grow small behind them."

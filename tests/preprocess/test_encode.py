@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from pipeline.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
-from preprocess.encode import DocumentEncoder
-from preprocess.segment import mark_text
-from preprocess.word_table import WordTable
+from pipeline.shards.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
+from preprocess.tokenize.encode import DocumentEncoder
+from preprocess.tokenize.segment import mark_text
+from preprocess.tokenize.word_table import WordTable
 from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import KINDS, awkward_text
 

@@ -7,14 +7,14 @@ import shutil
 import numpy as np
 import pytest
 
-from launch.stages import run_stages
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.entity_table import EntityTable
 from pipeline.shards.manifest import Manifest
-from preprocess.entities.graph_files import Graph, read_graph, read_names
-from preprocess.entities.transe import train_transe
+from preprocess.methods.entities.graph_files import Graph, read_graph, read_names
+from preprocess.methods.entities.transe import train_transe
 from tests.support import GRAPH, preprocessing_in_process, settings
 
 TRIPLES = (

@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 
-from launch.verification import verify_run
+from launch.commands.verify import verify_run
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
 from tests.support import jsonl, make_texts, prepare_here
 
 TEXTS = list(dict.fromkeys(make_texts(130)))

@@ -10,18 +10,18 @@ import pytest
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.places import place, remove
+from pipeline.io.paths import place, remove
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import save_tokenizer
-from preprocess import groups as grouping
-from preprocess.chunks import all_groups
-from preprocess.group_reader import GroupReader
-from preprocess.groups import Corpus
+from preprocess.corpus import groups as grouping
+from preprocess.corpus.chunks import all_groups
+from preprocess.corpus.group_reader import GroupReader
+from preprocess.corpus.groups import Corpus
 from preprocess.job import Job
 from preprocess.readers import streams
-from preprocess.store_stage import READING_STAGES, TOKENISE, report_reading
-from preprocess.stored import stored_groups
-from preprocess.vocabulary import SAMPLE
+from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
+from preprocess.stages.stored import stored_groups
+from preprocess.stages.vocabulary import SAMPLE
 from tests.preprocess.corpus_files import columnar, listed, rows, written
 from tests.support import jsonl, make_texts
 

@@ -8,12 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from pipeline import slices
 from pipeline.config.schema import DataConfig, TokenizerConfig
-from pipeline.tokenizer import base, windows, words
+from pipeline.tokenizer import base, slices, windows, words
 from pipeline.tokenizer.folder import save_tokenizer
-from preprocess import chinese, encode
-from preprocess.trainers import memory
+from preprocess.tokenize import chinese, encode
+from preprocess.tokenize.trainers import memory
 from tests.tokenizer_zoo import CHINESE, LINES
 
 SIZE = 9000
@@ -93,7 +92,7 @@ def test_eight_megabytes_without_spaces_take_little_memory(tokenizers_by_kind, t
     script = """if True:
         import base64, pathlib, random, sys
         from pipeline.tokenizer.folder import load_tokenizer
-        from preprocess.encode import DocumentEncoder
+        from preprocess.tokenize.encode import DocumentEncoder
         text = base64.b64encode(random.Random(0).randbytes(6_000_000))
         DocumentEncoder(load_tokenizer(pathlib.Path(sys.argv[1]))).columns([text])
         print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])

@@ -17,15 +17,15 @@ from apache_beam.transforms.environments import Environment
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.errors import Failure, InputError
-from preprocess.graph import add_stages
-from preprocess.groups import Corpus
+from preprocess.beam.graph import add_stages
+from preprocess.beam.runners import check_runner, run_beam
+from preprocess.beam.runners.installation import versions
+from preprocess.beam.runners.portable import new_pipeline
+from preprocess.beam.runners.relay import posted
+from preprocess.beam.runners.wheel import build_wheel
+from preprocess.corpus.groups import Corpus
 from preprocess.job import Job
-from preprocess.runners import check_runner, run_beam
-from preprocess.runners.installation import versions
-from preprocess.runners.portable import new_pipeline
-from preprocess.runners.relay import posted
-from preprocess.runners.wheel import build_wheel
-from preprocess.store_stage import TOKENISE
+from preprocess.stages.store_stage import TOKENISE
 from tests.support import settings
 
 GOOGLE = "--project=my-project --region=europe-west4"
@@ -105,7 +105,8 @@ sys.path.insert(0, {str(site)!r})
 import preprocess.prepare
 assert "apache_beam" not in sys.modules, "the launcher's checks would wait for Beam"
 from pipeline.config.load import load_config
-from preprocess.runners import installation, wheel
+from preprocess.beam.runners import installation
+from preprocess.beam.runners import wheel
 load_config("bert")
 wheel.build_wheel(pathlib.Path("again"))
 packages = "pipeline", "preprocess", "launch", "training", "maskwright"
@@ -146,7 +147,7 @@ print(installation.versions())
     ],
 )
 def test_what_cannot_work_is_refused_before_any_work(monkeypatch, preprocess, changes, message):
-    monkeypatch.setattr("preprocess.runners.checks._is_installed", lambda _: False)
+    monkeypatch.setattr("preprocess.beam.runners.checks._is_installed", lambda _: False)
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("JAVA_HOME", raising=False)
     with pytest.raises(InputError, match=message):

@@ -11,7 +11,7 @@ from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from preprocess.corpus.detect import detect_form
 from preprocess.corpus.documents import read_documents
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
 from preprocess.readers.cursor import Piece
 from tests.preprocess.corpus_files import listed, read, wet_record, written
 from tests.support import jsonl, make_texts

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from preprocess.reduce import Counts, Reduction
+from preprocess.beam.reduce import Counts, Reduction
 
 
 def as_dict(counts):

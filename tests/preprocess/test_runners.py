@@ -17,14 +17,14 @@ from distributed import Client
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
 from pipeline.errors import DamagedError, Failure, InputError
-from pipeline.run_folder import open_run
+from pipeline.io.storage import write_text
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
-from pipeline.storage import write_text
-from preprocess.groups import Corpus
+from preprocess.beam.runners import run_beam
+from preprocess.beam.runners.relay import posted
+from preprocess.beam.runners.task_store import SILENT_SECONDS
+from preprocess.corpus.groups import Corpus
 from preprocess.job import Job
-from preprocess.runners import run_beam
-from preprocess.runners.mailbox import SILENT_SECONDS
-from preprocess.runners.relay import posted
 from tests.preprocess import probe_stages as probes
 from tests.preprocess.cluster import Cluster
 from tests.support import jsonl, make_texts, maskwright, settings, wait_until, wait_until_gone
@@ -207,7 +207,7 @@ def test_a_cluster_with_too_few_workers(dask, make_job, patient_clients, present
 
 def test_machines_without_our_package_or_with_another_version(dask, make_job):
     def uninstall():
-        sys.modules["preprocess.runners"] = None
+        sys.modules["preprocess.beam.runners"] = None
 
     def downgrade():
         sys.modules["maskwright"].__version__ = "0.0.1"
@@ -247,7 +247,10 @@ def test_the_first_plan_stands_and_an_abandoned_or_altered_job_stops(make_job):
         mailbox.work(0, 0, tasks[0])
         assert mailbox.plan(0) == tasks and len(tasks) == 3
         later = SimpleNamespace(time=lambda: time.time() + SILENT_SECONDS)
-        with mock.patch("preprocess.runners.mailbox.time", later), pytest.raises(Failure, match="no sign of the"):
+        with (
+            mock.patch("preprocess.beam.runners.task_store.time", later),
+            pytest.raises(Failure, match="no sign of the"),
+        ):
             mailbox.work(0, 1, tasks[1])
         mailbox.path("0/plan").write_bytes(bytes(32) + pickle.dumps([]))
         with pytest.raises(DamagedError, match="not what this job wrote"):

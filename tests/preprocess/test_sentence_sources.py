@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from launch.inspection import stored_examples
+from launch.commands.inspect import stored_examples
 from pipeline.audit.cut_figures import cut_figures
 from pipeline.audit.sample import StoredPass
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from preprocess.corpus.detect import detect_form

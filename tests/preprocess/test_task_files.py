@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.config.tasks import Task
 from pipeline.errors import InputError
-from pipeline.places import place
+from pipeline.io.paths import place
 from pipeline.tasks.records import Answer
 from preprocess.task_files import read_task
 

@@ -13,16 +13,16 @@ import pytest
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.marks import IN_ENTITY, IN_PHRASE, WORD
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, WORD
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import cached_tokenizer, save_tokenizer, tokenizer_digest
 from pipeline.tokenizer.pretrained import load_pretrained
-from preprocess.groups import Corpus
+from preprocess.corpus.groups import Corpus
 from preprocess.job import Job
-from preprocess.store_stage import TOKENISE
-from preprocess.units import check_units, report_units, unit_files, unit_stages
-from preprocess.units.list_file import read_list
-from preprocess.units.side_files import UnitPlan
+from preprocess.methods.knowledge import check_units, report_units, unit_files, unit_stages
+from preprocess.methods.knowledge.list_file import read_list
+from preprocess.methods.knowledge.side_files import UnitPlan
+from preprocess.stages.store_stage import TOKENISE
 from tests.support import jsonl
 
 BOTH = IN_PHRASE | IN_ENTITY

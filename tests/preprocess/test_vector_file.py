@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pipeline.errors import InputError
-from preprocess.vector_file import read_vectors
+from preprocess.readers.vector_file import read_vectors
 
 NAMES = ["1984", ". . .", "at name@domain.com", "café", "\xa0"]
 VECTORS = np.arange(15, dtype=np.float32).reshape(5, 3) / 4 - 1

@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.config.load import load_config
 from pipeline.tokenizer.folder import load_tokenizer
-from preprocess.encode import DocumentEncoder
+from preprocess.tokenize.encode import DocumentEncoder
 from tests.support import jsonl, prepare_here
 
 ODD = ["  \tlead", "a\r\n\x0cb\rc\n\n\n", "x\x00 ▁y", "[EOD] [MASK] a[CLS]", "\uffff special 4\uffff", "e\u0301\xa0 "]

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
-from pipeline.spelling import END_WORD
+from pipeline.tokenizer.spelling import END_WORD
 from tests.pipeline.sampling import cut_all, examples_of, sampler_for, sentences, store_of
 from tests.support import jsonl, make_texts, maskwright, prepare_here, settings
 
@@ -33,7 +33,7 @@ def test_beam_counts_every_word_and_sorts_them_by_frequency(corpus, prepared, tm
     texts = [text for count, seed in ((120, 1), (110, 2), (5, 3), (5, 4), (5, 5)) for text in make_texts(count, seed)]
     counts = Counter(re.findall(r"\w+|\S", " ".join(texts)))
     maskwright("preprocess", "elmo", *settings("elmo", corpus=corpus, output=tmp_path / "beam", preprocess__workers=2))
-    with mock.patch("preprocess.word_counts._PARTITION_SIZE", 300):
+    with mock.patch("preprocess.stages.word_counts._PARTITION_SIZE", 300):
         prepare_here("elmo", corpus=corpus, output=tmp_path / "parts", tokenizer__vocab_size=300)
     for name, size in (("beam", 301), ("parts", 300)):
         run = open_run(tmp_path / name)[1]

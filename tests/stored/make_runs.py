@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 
 from pipeline.config import load
+from pipeline.io.storage import Marker
 from pipeline.shards import arrow_file
-from pipeline.storage import Marker
 from tests.support import json_lines, jsonl, make_texts, maskwright, maskwright_here, settings
 from tests.tasks import task_of
 

@@ -15,10 +15,10 @@ from unittest import mock
 
 from safetensors.torch import load_file
 
-from launch.stage_processes import ALLOCATOR_SETTINGS, rank_environment
+from launch.stages.stage_processes import ALLOCATOR_SETTINGS, rank_environment
 from pipeline.errors import Stopped
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
+from pipeline.run.metrics import read_metrics
 from tests.support import wait_until
 
 # ZeRO 3 would keep tensors as small as the tests' whole, and so behave as it does for no real model.
@@ -83,9 +83,9 @@ def main(job):
     from training import worker
     from training.callbacks import control
     from training.checkpoints.folder import Checkpoint, latest_checkpoint
-    from training.devices import choose_layout
+    from training.distributed.devices import choose_layout
+    from training.distributed.processes import join_processes
     from training.layers import regions
-    from training.processes import join_processes
 
     rank, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     join_processes(os.environ["DS_ACCELERATOR"], f"file://{job}.rendezvous", rank, processes)

@@ -7,15 +7,15 @@ import torch.nn.functional as F
 import transformers
 
 from pipeline.config.load import load_config
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers.example import NO_LABEL
 from pipeline.shards.manifest import Manifest
 from tests.support import settings
 from training.data.loader import Loader, count_tokens
+from training.distributed.parallel_config import Layout
 from training.export.folder import export_model
-from training.layout import Layout
+from training.inference.load_model import Trained
 from training.models import build_model
-from training.trained import Trained
 
 
 def untrained(root, config=None, randomise=False):

@@ -12,17 +12,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeline import recipes
 from pipeline.errors import Failure, InputError
-from pipeline.marks import SEQUENCE
 from pipeline.samplers.example import Example
+from pipeline.shards.marks import SEQUENCE
 from tests.training import oracle
 from training.data.batch import Batch
-from training.kernel_check import check_kernel, settle_kernels
-from training.kernel_probes import probes
+from training.diagnostics.kernel_check import check_kernel, settle_kernels
+from training.diagnostics.kernel_probes import probes
 from training.layers import attention, flex, kernels
 from training.layers.attention import AVOID_VARIABLE, KERNELS, attend, avoided, rehearsal
+from training.layers.attention_mask import Visibility
 from training.layers.grid import Grid
-from training.layers.state import Carried
-from training.layers.visibility import Visibility
+from training.layers.state import RecurrentState
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 COMPILED = flex._compiled
@@ -126,7 +126,7 @@ def test_each_recipe_has_a_fused_kernel_that_matches_the_reference(prepared, fus
     model = oracle.randomised(prepared(name)).model
 
     def logits():
-        carried = Carried()
+        carried = RecurrentState()
         return [model.logits(oracle.whole_batch(prepared(name), step), carried) for step in range(3)]
 
     def by_definition(query, key, value, pattern, dropout, bias):
@@ -145,7 +145,7 @@ def test_each_recipe_has_a_fused_kernel_that_matches_the_reference(prepared, fus
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_the_fused_calls_fit_together_on_meta(prepared, fused, flex_anywhere, name):
     """It has no values, so whatever would wait for a GPU fails here."""
-    model, carried = oracle.randomised(prepared(name)).model.to(META), Carried()
+    model, carried = oracle.randomised(prepared(name)).model.to(META), RecurrentState()
     stack = model.decoder if name == "mass" else model.encoder
     for step in range(2):
         states = model.target_states(oracle.whole_batch(prepared(name), step).to(META), carried)

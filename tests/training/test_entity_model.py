@@ -9,14 +9,14 @@ import torch.nn.functional as F
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run.folder import RunFolder, open_run
 from pipeline.shards.manifest import Manifest
 from tests.tasks import pretrained
 from tests.training import oracle, reference
+from training.checkpoints.warm_start import bring_initial, load_initial
 from training.export.architectures import architecture_of
-from training.initial import bring_initial, load_initial
+from training.inference.load_model import load_trained
 from training.models import build_model
-from training.trained import load_trained
 
 
 @pytest.fixture(scope="module")

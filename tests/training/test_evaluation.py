@@ -4,15 +4,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from tests.support import RECURRENT, jsonl, make_texts, prepare_here
 from tests.training import oracle, reference
 from training.data.loader import validation_batches
-from training.evaluation import evaluate
-from training.layers.state import Carried
+from training.evaluation.held_out_loss import evaluate
+from training.layers.state import RecurrentState
 
 
 def evaluated(model, root, dataset=VALID, limit=None):
@@ -65,7 +65,7 @@ def test_the_whole_validation_set_scores_as_in_training(prepared, recipe):
     root, changes = prepared(recipe), {"model__memory": 0} if recipe == "transformer-xl" else {}
     if recipe == "ulmfit":
         pytest.skip("`evaluate` carries its state past the strands' ends, as test_recurrent.py checks")
-    model, (_, run), carried = oracle.randomised(root, **changes).model, open_run(root), Carried()
+    model, (_, run), carried = oracle.randomised(root, **changes).model, open_run(root), RecurrentState()
     layout = oracle.one_process(5 * Manifest.of(run).config.rows_together)
     batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 10**6, layout, rank=0)]
     total = sum(model(batch, carried)[model.TERM].loss.item() for batch in batches)

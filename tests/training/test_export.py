@@ -6,15 +6,15 @@ import transformers
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from tests.support import prepare_here, settings
 from tests.tokenizer_zoo import KINDS
 from tests.training import oracle
 from training.export.folder import export_model
-from training.fill_mask import fill_masks
-from training.layers.state import Carried
+from training.inference.fill_mask import fill_masks
+from training.inference.load_model import Trained, load_trained
+from training.layers.state import RecurrentState
 from training.models import build_model
-from training.trained import Trained, load_trained
 
 
 def assert_reloads_whole(trained, folder):
@@ -73,7 +73,7 @@ def test_isolated_documents_match_gpt2_on_each_alone(corpus, tmp_path):
 @torch.no_grad()
 def test_xlnet_matches_transformers_along_a_strand_in_both_directions(prepared, tmp_path):
     trained = oracle.randomised(prepared("xlnet"), model__layers=3)
-    theirs, carried, memories = oracle.in_transformers(trained, tmp_path), Carried(), {}
+    theirs, carried, memories = oracle.in_transformers(trained, tmp_path), RecurrentState(), {}
     for step in range(4):
         batch = oracle.whole_batch(prepared("xlnet"), step)
         assert set(batch.directions.tolist()) == {-1, 1}

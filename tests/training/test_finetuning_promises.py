@@ -7,19 +7,19 @@ from itertools import pairwise
 import pytest
 import torch
 
-from launch.forking import Origin, fork_config
-from launch.stages import run_stages
+from launch.stages.forking import Origin, fork_config
+from launch.stages.order import run_stages
 from pipeline.config.render import as_yaml
-from pipeline.metrics import read_metrics
-from pipeline.run_folder import RunFolder, open_run
+from pipeline.run.folder import RunFolder, open_run
+from pipeline.run.metrics import read_metrics
 from pipeline.shards.manifest import Manifest
 from tests.tasks import before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
 from tests.training.group import final_state, run_in_group
 from training.checkpoints.folder import latest_checkpoint
 from training.data.loader import Loader
+from training.inference.load_model import load_trained
 from training.phase import in_steps
-from training.trained import load_trained
 
 pytestmark = pytest.mark.long
 

@@ -11,10 +11,10 @@ from pipeline.samplers.example import Example
 from pipeline.samplers.unified import levels_of
 from tests.training import oracle, reference
 from training.data.batch import Batch
-from training.fill_mask import fill_masks
-from training.generation.search import Beams, Sampling, beam_search
-from training.generation.text import generate_texts
-from training.generation.writers import start_writing
+from training.inference.fill_mask import fill_masks
+from training.inference.generation.decoders import start_writing
+from training.inference.generation.search import Beams, Sampling, beam_search
+from training.inference.generation.text import generate_texts
 
 PROMPT = "Bado kime ruta."
 

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, strategies
 
 from pipeline.config.load import load_config
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from tests.training.oracle import one_process
-from training import guard
 from training.checkpoints.folder import MARKER_NAME, CheckpointMarker, saved_folders, step_folder, step_of
 from training.checkpoints.retention import prune
 from training.progress import Health, Progress
-from training.rollbacks import Rollback, Rollbacks
+from training.stability import loss_spikes
+from training.stability.rollbacks import Rollback, Rollbacks
 
 TRAIN = load_config("bert").train
 
@@ -22,9 +22,9 @@ def verdicts(points, may_overflow=False):
     """The steps that are skipped as outliers, and the one at which a divergence is declared."""
     health, skipped = Health(), []
     for step, (loss, norm) in enumerate(points):
-        skipped += [step] * (guard.norm_limit(health, TRAIN) < norm < math.inf)
-        guard.observe(health, TRAIN, loss, norm, may_overflow)
-        if guard.has_diverged(health, TRAIN, loss, is_last=False):
+        skipped += [step] * (loss_spikes.norm_limit(health, TRAIN) < norm < math.inf)
+        loss_spikes.observe(health, TRAIN, loss, norm, may_overflow)
+        if loss_spikes.has_diverged(health, TRAIN, loss, is_last=False):
             return skipped, step
     return skipped, None
 

@@ -12,19 +12,19 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.config.load import load_config
 from pipeline.errors import DamagedError, InputError
-from pipeline.places import copy_file, place
-from pipeline.run_folder import RunFolder
+from pipeline.io.paths import copy_file, place
+from pipeline.run.folder import RunFolder
 from pipeline.samplers.example import Example
 from pipeline.tokenizer.folder import load_tokenizer
 from tests.checkpoint_zoo import SIZE, TYPES, save_checkpoint, tokenizer_of
 from tests.support import make_texts
+from training.checkpoints.from_hf import load_transformers
+from training.checkpoints.warm_start import bring_initial, load_initial
 from training.data.batch import Batch
 from training.export.folder import export_model
-from training.generation.text import generate_texts
-from training.importing import load_transformers
-from training.initial import bring_initial, load_initial
+from training.inference.generation.text import generate_texts
+from training.inference.load_model import Trained, load_trained
 from training.models import build_model
-from training.trained import Trained, load_trained
 
 TEXT = make_texts(1, seed=9)[0][:60] + " Café, ``so''."
 IDS, SEGMENTS = np.arange(20) * 7 + 10, (np.arange(20) > 11).astype(int)

@@ -3,8 +3,8 @@ import torch
 
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from training.devices import choose_layout, fastest_precision
-from training.layout import Machine
+from training.distributed.devices import choose_layout, fastest_precision
+from training.distributed.parallel_config import Machine
 
 
 def layout_for(*overrides, earlier=None):

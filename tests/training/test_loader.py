@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers.causal import CausalSampler
 from pipeline.samplers.example import Example
 from pipeline.samplers.targets import positions_of
@@ -16,7 +16,7 @@ from pipeline.shards.reader import ExampleReader
 from training.data.batch import Batch
 from training.data.loader import Loader
 from training.data.order import training_order
-from training.layout import Layout
+from training.distributed.parallel_config import Layout
 
 BATCH_SIZE, ROWS = 24, range(12, 24)
 SECOND_OF_TWO = Layout(device="cpu", processes=2, zero=0, precision="fp32", micro_batch_size=4)

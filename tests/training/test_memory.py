@@ -11,13 +11,13 @@ from pipeline.errors import InputError
 from tests.support import COMMAND, entries_of, settings
 from tests.training import oracle
 from training.checkpoints.folder import Checkpoint
-from training.devices import choose_layout
+from training.distributed.devices import choose_layout
 
 BUCKET = "train.deepspeed.zero_optimization.reduce_bucket_size"
 
 
 def given_to_deepspeed(*overrides, recipe="bert"):
-    from training.deepspeed_config import deepspeed_config
+    from training.distributed.deepspeed_config import deepspeed_config
 
     config = load_config(recipe, overrides)
     return deepspeed_config(config.train, choose_layout(config))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies
 
-from launch.inspection import show_step
+from launch.commands.inspect import show_step
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from tests.support import jsonl, make_texts, prepare_here

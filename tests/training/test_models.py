@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.config.load import load_config
-from pipeline.marks import MASKED
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.marks import MASKED
 from pipeline.shards.reader import ExampleReader
 from tests.support import RECURRENT, SENTENCE_ENCODERS, TABLES
 from tests.training import oracle, reference
 from training.data.batch import Batch
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.models import build_model
 from training.monitoring.flops import model_flops
 
@@ -108,7 +108,7 @@ def test_the_decoder_sees_only_the_fragment_before_each_target(prepared):
 @torch.no_grad()
 def test_xlnets_memory_holds_nothing_of_the_text_ahead(prepared):
     model, batch = oracle.randomised(prepared("xlnet")).model, oracle.whole_batch(prepared("xlnet"))
-    memories = [Carried(), Carried()]
+    memories = [RecurrentState(), RecurrentState()]
     model(batch, memories[0])
     model(replace(batch, input_ids=torch.where(batch.positions >= 24, 7, batch.input_ids)), memories[1])
     torch.testing.assert_close(*(memory.tensors for memory in memories), atol=0, rtol=0)
@@ -145,7 +145,7 @@ def test_causal_models_match_their_definitions(prepared, recipe_name, changes):
 @torch.no_grad()
 def test_with_enough_memory_segments_equal_a_single_pass(prepared):
     model = oracle.randomised(prepared("transformer-xl"), model__memory=96, **PLAIN_SOFTMAX).model
-    ids, carried = torch.randint(400, (48 * 3 - 5,)), Carried()
+    ids, carried = torch.randint(400, (48 * 3 - 5,)), RecurrentState()
     by_segment = [
         model.logits(all_predicted(segment.tolist(), continues=index > 0), carried)
         for index, segment in enumerate(ids.split(48))
@@ -250,7 +250,7 @@ def test_a_batch_with_no_target_has_a_finite_loss_and_every_gradient(prepared, r
     _, run = open_run(prepared(recipe))
     reader, model = ExampleReader(Manifest.of(run), run, TRAIN), oracle.untrained(prepared(recipe)).model
     batch = Batch.of([reader.read(0, 0, row).without_targets() for row in range(2)])
-    losses = [score.loss for score in model(batch, Carried()).values()]
+    losses = [score.loss for score in model(batch, RecurrentState()).values()]
     sum(losses).backward()
     assert not any(losses) and not any(model.counts(batch).values())
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
@@ -260,7 +260,7 @@ def test_a_batch_with_no_target_has_a_finite_loss_and_every_gradient(prepared, r
 def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
     model, results = oracle.untrained(prepared(recipe), randomise=recipe in TABLES).model, []  # Zeros round to zeros.
     for enabled in (False, True):
-        carried = Carried()
+        carried = RecurrentState()
         for step in range(2):
             with torch.autocast("cpu", dtype, enabled):
                 scores = model(oracle.whole_batch(prepared(recipe), step, 2), carried)
@@ -272,8 +272,8 @@ def test_every_model_runs_in_sixteen_bits(prepared, recipe, dtype):
 
 def test_no_model_waits_for_its_device(prepared, recipe):
     """On `meta`, reading a value fails, and so does a tensor that was made on the wrong device."""
-    model, carried = oracle.randomised(prepared(recipe)).model.train(), Carried()
-    model(oracle.whole_batch(prepared(recipe)), Carried())  # Adaptive softmax takes its ranks to the host once.
+    model, carried = oracle.randomised(prepared(recipe)).model.train(), RecurrentState()
+    model(oracle.whole_batch(prepared(recipe)), RecurrentState())  # Adaptive softmax takes its ranks to the host once.
     model.to("meta")
     for step in range(2):
         scores = model(oracle.whole_batch(prepared(recipe), step).to(torch.device("meta")), carried)

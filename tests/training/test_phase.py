@@ -1,8 +1,8 @@
 import pytest
 
 from pipeline.config.load import load_config
+from training.optim.schedule import Horizon
 from training.phase import phases_of
-from training.schedule import Horizon
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,14 @@ import torch
 
 from pipeline import recipes
 from pipeline.config.load import load_config
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
 from tests.support import RECURRENT, SENTENCE_ENCODERS, TABLES, dropouts, settings
 from tests.training import oracle
 from tests.training.group import curve, final_state, run_in_group
 from training.checkpoints.folder import Checkpoint
 from training.data.loader import validation_batches
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 
 pytestmark = pytest.mark.long
 
@@ -173,7 +173,7 @@ def assert_identical(first, second):
 def plain_torch(root, recipe):
     """Curves of a plain loop over whole batches: with transformers' model for two recipes, else with ours."""
     config, (_, run) = load_config(recipe, settings_of(recipe, {})), open_run(root)
-    trained, carried = oracle.untrained(root, config), Carried()
+    trained, carried = oracle.untrained(root, config), RecurrentState()
     model = (
         oracle.in_transformers(trained, root.parent / "oracle") if recipe in ("bert", "modernbert") else trained.model
     )
@@ -263,7 +263,7 @@ def test_a_checkpoint_holds_every_rows_memory(runs, recipe_name, tokens):
 def test_other_optimizers_agree_with_torchs_across_a_resume(runs, prepared, kind):
     recipe, changes = OPTIMIZERS[kind]
     config = load_config(recipe, settings_of(recipe, changes))
-    model, carried, losses, kept = oracle.untrained(prepared(recipe), config).model.train(), Carried(), [], []
+    model, carried, losses, kept = oracle.untrained(prepared(recipe), config).model.train(), RecurrentState(), [], []
     groups = [{"params": [one], "weight_decay": 0.3 * (one.ndim > 1)} for one in model.parameters()]
     optimizer = (
         torch.optim.SGD(groups)

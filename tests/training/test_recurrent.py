@@ -12,7 +12,7 @@ from torch import nn
 from pipeline.config.changes import refuse_fork_changes
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers.example import Example
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
@@ -21,18 +21,18 @@ from tests.support import dropouts, prepare_here
 from tests.tasks import before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
 from training.data.batch import Batch
-from training.devices import choose_layout
-from training.embedding import Embedder
-from training.evaluation import evaluate
-from training.generation.search import Beams
-from training.generation.text import generate_texts
+from training.distributed.devices import choose_layout
+from training.evaluation.held_out_loss import evaluate
+from training.inference.embedding import Embedder
+from training.inference.generation.search import Beams
+from training.inference.generation.text import generate_texts
 from training.layers.lstm import Lstm
 from training.layers.sampled_softmax import draw_log_uniform, sampled_loss
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.models.pooling_heads import GroupedBatchNorm
 from training.monitoring.flops import count_flops
+from training.optim.schedule import Horizon, staged_share
 from training.phase import phases_of, rate_at
-from training.schedule import Horizon, staged_share
 
 
 def assert_close(ours, expected):
@@ -136,7 +136,7 @@ def test_a_carried_state_reads_on_as_one_long_row(prepared):
     logits = model.logits(rows_of(np.concatenate([window.tokens for window in windows])))
     whole = F.cross_entropy(logits, torch.tensor(np.concatenate([window.target_ids for window in windows])).long())
     assert evaluate(model, Manifest.of(run), run, TRAIN, 6)["loss"] == pytest.approx(whole.item(), abs=1e-5)
-    carried = Carried()
+    carried = RecurrentState()
     model(rows_of([7, 8], [9, 10, 11, 12]), carried)
     assert_close(model.logits(rows_of([13], [14], continues=True), carried)[0], model.logits(rows_of([7, 8, 13]))[-1])
 

@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounter
 from torch._inductor import compile_fx
 from torch._subclasses import FakeTensorMode
 
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
@@ -17,7 +17,7 @@ from tests.training import oracle
 from training.data.batch import Batch
 from training.data.loader import Loader
 from training.layers import regions
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def counter(monkeypatch):
 def loss_and_gradients(model, batch, compiled):
     torch.manual_seed(0)
     with regions.compiling(256) if compiled else nullcontext(), torch.autocast("cpu", torch.bfloat16):
-        loss = sum(score.loss for score in model(batch, Carried()).values())
+        loss = sum(score.loss for score in model(batch, RecurrentState()).values())
     return loss, torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
 
 
@@ -75,7 +75,7 @@ def test_dropout_does_not_depend_on_the_micro_batch(prepared, name):
     def loss_of(size, step_key):
         batches = Loader(Manifest.of(run), run, 8, oracle.one_process(size), 0).micro_batches(0)
         keyed = [batch.with_token_keys(step_key, index * size) for index, batch in batches.items()]
-        return sum(score.loss for batch in keyed for score in model(batch, Carried()).values()).item()
+        return sum(score.loss for batch in keyed for score in model(batch, RecurrentState()).values()).item()
 
     assert loss_of(2, step_key=0) == pytest.approx(loss_of(8, step_key=0), rel=1e-5)
     assert loss_of(8, step_key=1) != pytest.approx(loss_of(8, step_key=0), rel=1e-4)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from pipeline.config.schema import TrainConfig
-from training.schedule import Horizon, learning_rate
+from training.optim.schedule import Horizon, learning_rate
 
 
 def rates(schedule, *horizons, warmup=0.1):

@@ -13,13 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from launch.task_mix import describe_tasks
-from launch.verification import verify_run
+from launch.commands.verify import verify_run
+from launch.stages.task_mix import describe_tasks
 from pipeline.config.changes import refuse_fork_changes
 from pipeline.config.load import load_config
 from pipeline.config.sentences import INFERENCE, NEIGHBOURS, PARSING, REPLIES, TRANSLATION
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
@@ -31,10 +31,10 @@ from tests.training.group import curve, final_state, run_in_group
 from training.data.batch import Batch
 from training.data.loader import Loader
 from training.data.order import training_order
-from training.devices import choose_layout
-from training.evaluation import evaluate
-from training.fill_mask import fill_masks
-from training.generation.writers import start_writing
+from training.distributed.devices import choose_layout
+from training.evaluation.held_out_loss import evaluate
+from training.inference.fill_mask import fill_masks
+from training.inference.generation.decoders import start_writing
 from training.layers.gru import ConditionalGru
 from training.models import build_model
 from training.models.sentence_encoders import Pooling

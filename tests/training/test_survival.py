@@ -7,21 +7,21 @@ from unittest import mock
 import pytest
 import torch
 
-from launch.forking import fork_config
-from launch.inspection import show_step
-from launch.stages import run_stages
+from launch.commands.inspect import show_step
+from launch.stages.forking import fork_config
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
 from tests.support import entries_of, jsonl, make_texts, prepare_here, preprocessing_in_process, settings, steady
 from tests.training import oracle
 from tests.training.group import curve, final_state, run_in_group
 from training.checkpoints.folder import Checkpoint, listed_checkpoints, step_folder
 from training.data.loader import Loader, validation_batches
-from training.layers.state import Carried
-from training.rollbacks import Rollbacks
-from training.trained import load_trained
+from training.inference.load_model import load_trained
+from training.layers.state import RecurrentState
+from training.stability.rollbacks import Rollbacks
 
 pytestmark = pytest.mark.long
 
@@ -57,7 +57,7 @@ def runs(corpus, prepared, tmp_path_factory):
     def fork(name, parent, step, *overrides):
         """The launcher's part happens here, and the training in the group."""
         config = fork_config(str(folder / parent), step, [f"output={folder / name}", *overrides])
-        with preprocessing_in_process(), mock.patch("launch.training_stage.train_on"):
+        with preprocessing_in_process(), mock.patch("launch.stages.training_stage.train_on"):
             run_stages(config, ["preprocess", "train"])
         return {"recipe": str(folder / name / "config.yaml"), "settings": []}
 
@@ -224,7 +224,7 @@ def test_a_fork_takes_its_own_settings_from_its_step_on(runs):
 
 @pytest.mark.parametrize("name", ["bert", "xlnet"])
 def test_accuracy_and_samples_are_those_of_the_models_logits(runs, name):
-    trained, (_, run), carried = load_trained(str(runs / name)), open_run(runs / name), Carried()
+    trained, (_, run), carried = load_trained(str(runs / name)), open_run(runs / name), RecurrentState()
     batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 13, oracle.one_process(13), 0)]
     guesses = torch.cat([trained.model.logits(batch, carried).argmax(1) for batch in batches])
     answers = torch.cat([batch.target_ids for batch in batches])

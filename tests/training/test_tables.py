@@ -13,21 +13,21 @@ import torch
 import torch.nn.functional as F
 from gensim.models import KeyedVectors
 
-from launch.export_stage import export
-from launch.stages import run_stages
-from launch.verification import verify_run
+from launch.commands.verify import verify_run
+from launch.stages.export_stage import export
+from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
-from pipeline.marks import PARAGRAPH
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import TRAIN, VALID
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.marks import PARAGRAPH
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.vectors import load_vectors
 from pipeline.shards.word_counts import WordCounts
-from preprocess import cooccurrence, counting_stages
-from preprocess.reduce import Reduction
+from preprocess.beam.reduce import Reduction
+from preprocess.methods.word_vectors import cooccurrence, counting_stages
 from tests.pipeline.sampling import FIRST_ID, examples_of, random_marks, sampler_for, sentences, store_of
 from tests.support import (
     TABLES,
@@ -41,11 +41,11 @@ from tests.support import (
     settings,
 )
 from tests.training import oracle
+from training.checkpoints.warm_start import load_initial
 from training.data.batch import Batch
-from training.initial import load_initial
+from training.inference.load_model import load_trained
 from training.models import build_model, document_tables
 from training.planning.trace import trace
-from training.trained import load_trained
 
 KEEP_ALL = "objective.subsample=0"
 

@@ -7,7 +7,7 @@ import pytest
 from pipeline.config.tasks import Task
 from pipeline.errors import InputError
 from pipeline.tasks.records import Answer, Record
-from training.task_metrics import check_installed, score
+from training.evaluation.task_metrics import check_installed, score
 
 
 def scored(task, gold, predictions, **settings):

@@ -6,16 +6,16 @@ import torch
 import transformers
 
 from pipeline.errors import InputError
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 from pipeline.shards.manifest import Manifest
 from preprocess.task_files import read_task
 from tests.support import SENTENCE_ENCODERS, TABLES, dropouts
 from tests.tasks import KINDS, before_first_step, prepare_finetuning, pretrained, task_of
 from tests.training import oracle
-from training import task_metrics
 from training.data.loader import Loader
-from training.prediction import predict
-from training.trained import load_trained
+from training.evaluation import task_metrics
+from training.inference.load_model import load_trained
+from training.inference.prediction import predict
 
 WRITERS = {"gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "mass", "unilm", "ulmfit", "siatl"}
 ONE_OF_EACH_CLASS = ["bert", "ernie", "ernie2", "roberta", "modernbert", "gpt", "gpt2", "llama", "xlnet"]

@@ -6,11 +6,11 @@ import torch.distributed as dist
 
 from pipeline.config.schema import Config
 from pipeline.errors import Stopped
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from training.callbacks.control import Control
-from training.checkpoints.carried import name_rows
 from training.checkpoints.folder import CheckpointMarker
+from training.checkpoints.recurrent_state import name_rows
 from training.checkpoints.retention import prune
 from training.checkpoints.saver import Saver
 from training.engine import Engine

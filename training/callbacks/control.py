@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from pipeline.errors import STOP_SIGNALS
 from training.checkpoints.saver import Saver
+from training.distributed.processes import side_group
 from training.engine import Engine
 from training.loop import Row
 from training.monitoring.utilisation import peak_memory
-from training.processes import side_group
 
 _SECONDS_TO_EXIT = 5
 # Assumed until a save has been timed: a weight and two moments for each parameter, to a slow network disk.

@@ -4,8 +4,8 @@ import statistics
 
 import torch.distributed as dist
 
-from pipeline import journal
-from pipeline.run_folder import RunFolder
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
 from training.callbacks.control import Control
 from training.engine import Engine
 from training.loop import Row

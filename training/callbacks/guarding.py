@@ -4,12 +4,12 @@ import math
 
 import torch.distributed as dist
 
-from pipeline import journal
-from pipeline.run_folder import RunFolder
-from training import guard
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
 from training.callbacks.validation import Validation
 from training.engine import Engine
 from training.loop import Row
+from training.stability import loss_spikes
 
 _MOST_REPORTS_IN_A_ROW = 3
 
@@ -28,8 +28,8 @@ class Guarding:
         health, is_last = progress.health, progress.step == engine.phase.steps.stop
         may_overflow = row.get("loss_scale", 1) > 1
         self._report_skip(row, may_overflow)
-        guard.observe(health, train, row["loss"], row["grad_norm"], may_overflow)
-        if guard.has_diverged(health, train, row["loss"], is_last):
+        loss_spikes.observe(health, train, row["loss"], row["grad_norm"], may_overflow)
+        if loss_spikes.has_diverged(health, train, row["loss"], is_last):
             if not math.isfinite(row["loss"] + row["grad_norm"]):
                 raise Diverged(f"The loss or its gradient is not finite, after {health.troubled_steps} bad steps,")
             if (valid_loss := self._unharmed_valid_loss()) is None:

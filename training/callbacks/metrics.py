@@ -1,8 +1,8 @@
 """Chooses the steps to log, and logs them."""
 
-from pipeline import journal
-from pipeline.metrics import append_metrics, as_json_values, rewind_metrics
-from pipeline.run_folder import RunFolder
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
+from pipeline.run.metrics import append_metrics, as_json_values, rewind_metrics
 from training.engine import Engine
 from training.loop import Row, is_due
 

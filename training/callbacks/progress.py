@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-from pipeline import events
+from pipeline.run import events
 from training.engine import Engine
 from training.loop import Row
 

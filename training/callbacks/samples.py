@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from pipeline import journal
 from pipeline.config.objectives import ShiftedObjective
-from pipeline.run_folder import RunFolder
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
 from training.engine import Engine
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.loop import Row
 
 _TARGETS = 12
@@ -29,7 +29,7 @@ class Samples:
     def __call__(self, row: Row) -> None:
         if "valid_loss" not in row:
             return
-        scores = self._engine.score(self._batch, Carried())
+        scores = self._engine.score(self._batch, RecurrentState())
         for guesses in (score.guesses for score in scores.values() if score.guesses is not None):
             if dist.get_rank() == 0:
                 samples = list(map(self._describe, self._shown.tolist(), guesses.tolist()))

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from pipeline.config.tables import CooccurrenceObjective
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from training.data.loader import validation_batches

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Self
 from pydantic import field_validator
 from safetensors import safe_open
 
-from pipeline import events
 from pipeline.config.schema import Config
 from pipeline.errors import DamagedError, InputError
-from pipeline.places import (
+from pipeline.io.paths import (
     children,
     files_under,
     is_link,
@@ -26,10 +25,11 @@ from pipeline.places import (
     remove_files,
     remove_if_empty,
 )
-from pipeline.run_files import CHECKPOINT_FILE, checkpoint_files
-from pipeline.run_folder import RunFolder
-from pipeline.storage import Marker, StoredFile, flush, not_ours, temporary_for
-from training.layout import Layout
+from pipeline.io.storage import Marker, StoredFile, flush, not_ours, temporary_for
+from pipeline.run import events
+from pipeline.run.files import CHECKPOINT_FILE, checkpoint_files
+from pipeline.run.folder import RunFolder
+from training.distributed.parallel_config import Layout
 from training.progress import Progress
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Checkpoint:
 
     def load_weights(self, model: "nn.Module", averaged: bool = False) -> None:
         """Averaged SGD's mean is the model to use, though training goes on from the weights."""
-        from training.partitions import assign
+        from training.distributed.partitions import assign
 
         with self.tensors() as readers:
             for name, weight in model.state_dict(keep_vars=True).items():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pipeline.config.schema import TrainConfig
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from training.checkpoints.folder import Checkpoint, discard, listed_checkpoints
 
 

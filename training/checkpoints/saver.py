@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeline import journal
-from pipeline.run_folder import RunFolder
-from pipeline.storage import StoredFile, staged
+from pipeline.io.storage import StoredFile, staged
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
 from training.checkpoints.folder import CheckpointMarker, finish, step_folder, unfinished_folder
-from training.processes import side_group
-from training.tensor_file import save_tensors
+from training.checkpoints.tensor_file import save_tensors
+from training.distributed.processes import side_group
 
 
 class Saver:

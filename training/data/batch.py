@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.draws import mix_each
-from pipeline.marks import SEQUENCE
 from pipeline.ragged import Ragged
+from pipeline.rng import mix_each
 from pipeline.samplers.example import Example
 from pipeline.shards.columns import EXTRA, LABEL, POSITIONS, columns_of, shift
+from pipeline.shards.marks import SEQUENCE
 
 KEY_LIMIT = 2**31 - 1
 

@@ -7,19 +7,19 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from pipeline.draws import derive_key
-from pipeline.places import is_remote
-from pipeline.run_folder import RunFolder
+from pipeline.io.paths import is_remote
+from pipeline.rng import derive_key
+from pipeline.run.folder import RunFolder
 from pipeline.shards.columns import between
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.store import Store
-from pipeline.spread import spread_over
+from pipeline.strided_sample import spread_over
 from training.data.batch import Batch
 from training.data.order import WINDOW, Order, order_of, training_order
-from training.layout import Layout
-from training.rollbacks import Rollbacks
+from training.distributed.parallel_config import Layout
+from training.stability.rollbacks import Rollbacks
 
 _BLOCKS_AHEAD = 2
 # Steps are read in blocks, as a visit to a shard costs about as much for a hundred rows as for one.

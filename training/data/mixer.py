@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.draws import derive_key
+from pipeline.rng import derive_key
 
 
 class Mixer:

@@ -15,8 +15,8 @@ import numpy as np
 
 from pipeline.config.objectives import StreamObjective
 from pipeline.config.sentences import SentenceTasksObjective
-from pipeline.draws import derive_key, permutation, permute
 from pipeline.ragged import offsets_of
+from pipeline.rng import derive_key, permutation, permute
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.sentence_mix import parts_of

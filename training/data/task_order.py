@@ -4,8 +4,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from pipeline.draws import derive_key, permutation, permute
 from pipeline.ragged import offsets_of
+from pipeline.rng import derive_key, permutation, permute
 from training.data.address import Address
 
 

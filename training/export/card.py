@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from pipeline.config.schema import Config
-from training.trained import Trained
+from training.inference.load_model import Trained
 
 
 def model_card(trained: Trained, config: Config, class_name: str) -> str:

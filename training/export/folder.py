@@ -6,21 +6,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pipeline import events
 from pipeline.config.changes import training_identity
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.load import PATH_KEYS
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config, WandbConfig
 from pipeline.errors import InputError
-from pipeline.given_model import EXPORT_MARKER
-from pipeline.places import children, is_taken
-from pipeline.storage import StoredFile, staged, temporary_for
+from pipeline.hub.given_model import EXPORT_MARKER
+from pipeline.io.paths import children, is_taken
+from pipeline.io.storage import StoredFile, staged, temporary_for
+from pipeline.run import events
 from pipeline.tokenizer.framing import tokenizer_files
+from training.checkpoints.tensor_file import save_tensors
 from training.export.card import model_card
 from training.export.task_classes import class_of
-from training.tensor_file import save_tensors
-from training.trained import EXPORT_HEADS, EXPORT_WEIGHTS, ExportMarker, Trained
+from training.inference.load_model import EXPORT_HEADS, EXPORT_WEIGHTS, ExportMarker, Trained
 
 
 def export_model(trained: Trained, folder: Path) -> None:

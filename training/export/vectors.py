@@ -9,8 +9,8 @@ from safetensors.torch import save
 
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from training.export.folder import write_export
+from training.inference.load_model import EXPORT_WEIGHTS, Trained
 from training.models.word_tables import TableModel
-from training.trained import EXPORT_WEIGHTS, Trained
 
 _WOULD_DIVIDE = re.compile(r"[\s\x00-\x1f\ufeff]")
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pipeline import events
 from pipeline.errors import InputError
+from pipeline.run import events
+from training.layers.attention_mask import Pattern
 from training.layers.flex import CannotCompile, flex
 from training.layers.kernels import products, sdpa, varlen_flash
-from training.layers.visibility import Pattern
 
 KERNELS: dict[str, Callable[[Tensor, Tensor, Tensor, Pattern, float, Tensor | None], Tensor]] = {
     "varlen_flash": varlen_flash,

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from pipeline.config.model import TransformerConfig
 from training.data.batch import keys_at
 from training.layers.attention import attend
+from training.layers.attention_mask import Grid, Visibility
 from training.layers.distances import Distances
 from training.layers.dropout import FusedDropout
 from training.layers.linear import TokenLinear
@@ -22,7 +23,6 @@ from training.layers.norms import layer_norm
 from training.layers.positions import rotate
 from training.layers.regions import region
 from training.layers.state import Cache, Memory
-from training.layers.visibility import Grid, Visibility
 
 
 def _gelu_tanh(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.recurrent import BilmConfig
-from pipeline.spelling import CHARACTERS
+from pipeline.tokenizer.spelling import CHARACTERS
 
 _GATE_BIAS = -2.0  # A highway starts by passing its input on.
 

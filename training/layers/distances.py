@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from training.layers.attention_mask import Pattern, Visibility, once
 from training.layers.positions import sinusoids
-from training.layers.visibility import Pattern, Visibility, once
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.draws import derive_key
+from pipeline.rng import derive_key
 from training.data.batch import KEY_LIMIT
 
 _LEVELS = 2**16  # Rates are rounded to a multiple of one over this.

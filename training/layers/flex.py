@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from training.layers.attention_mask import Pattern, once
 from training.layers.kernels import in_rows
-from training.layers.visibility import Pattern, once
 
 _BLOCK = 128  # With fewer queries, Flex would change to its kernel for decoding.
 _NARROWEST_HEAD = 16

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch, keys_at
 from training.layers.attention import attend
+from training.layers.attention_mask import Visibility
 from training.layers.block import Context, PlainBlock
 from training.layers.dropout import FusedDropout
 from training.layers.norms import LayerNorm
 from training.layers.regions import region
-from training.layers.visibility import Visibility
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from training.layers.visibility import Pattern
+from training.layers.attention_mask import Pattern
 
 
 def in_rows(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor, Tensor]:

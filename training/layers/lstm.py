@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from training.data.batch import Batch
-from training.layers.state import Cache, Carried
+from training.layers.state import Cache, RecurrentState
 
 State = tuple[Tensor, Tensor]  # the output and the cells
 _SHUT = 1e4  # What no gate's own input can outweigh, and fp16 still holds.
@@ -97,7 +97,7 @@ class Lstm(nn.Module):
 class States:
     """Where a stack's layers start, and where they leave their states: for the next window, or the next token."""
 
-    def __init__(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> None:
+    def __init__(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> None:
         self._before, self._cache = carried.tensors if carried and batch.continues else {}, cache
         self._after: dict[str, Tensor] = {}
         if carried:

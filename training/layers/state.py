@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Carried:
+class RecurrentState:
     """What the rows of a micro-batch take from one step to the next. Each tensor is [R, ...]."""
 
     def __init__(self, tensors: dict[str, Tensor] | None = None) -> None:
@@ -17,7 +17,7 @@ class Carried:
 class Memory:
     """Each layer's last `size` inputs. A segment adds its first `advance` tokens."""
 
-    def __init__(self, carried: Carried, continues: bool, size: int, advance: int) -> None:
+    def __init__(self, carried: RecurrentState, continues: bool, size: int, advance: int) -> None:
         self._before, self._size, self._advance = carried.tensors if continues else {}, size, advance
         self._after: dict[str, Tensor] = {}
         carried.tensors = self._after

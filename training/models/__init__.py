@@ -9,7 +9,7 @@ from pipeline.config.continual import ContinualObjective
 from pipeline.config.entities import EntityObjective
 from pipeline.config.objectives import FragmentObjective, MaskedObjective, NextTokenObjective, PermutationObjective
 from pipeline.config.schema import Config
-from pipeline.draws import derive_key
+from pipeline.rng import derive_key
 from training.models.base import Model
 from training.models.bidirectional_lm import BidirectionalLM
 from training.models.causal_lm import CausalLM

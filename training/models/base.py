@@ -7,12 +7,12 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor, nn
 
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 
 _LAYER = r"(.*\.blocks\.\d+)\.|.*encoder\.(?:tokens|positions|segments|tasks|embedding_norm)\."
 
@@ -23,7 +23,7 @@ class Model(nn.Module, ABC):
         """For each loss term, the predictions in `batch`. The loop divides by their sum over the global batch."""
 
     @abstractmethod
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         """The same terms, each summed over its predictions. A model of streams reads and renews `carried`."""
 
     def depths(self) -> dict[str, int]:

@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 from pipeline.config.recurrent import BilmConfig
 from pipeline.config.schema import Config
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
-from pipeline.spelling import WORD_LENGTH, spell_vocabulary
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.spelling import WORD_LENGTH, spell_vocabulary
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.characters import CharacterCnn
 from training.layers.cross_entropy import Score
 from training.layers.dropout import dropout
 from training.layers.lstm import Lstm, States, reverse_rows
 from training.layers.sampled_softmax import draw_log_uniform, sampled_loss
-from training.layers.state import Cache, Carried
-from training.layers.visibility import Grid
+from training.layers.state import Cache, RecurrentState
 from training.models.language_model import LanguageModel
 
 _MOST_SAMPLES, _WORDS_FOR_A_SAMPLE = 8192, 10
@@ -116,7 +116,7 @@ class BidirectionalLM(LanguageModel):
             layers += below
         return last if wanted is None else last[wanted]
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """A row's first sequence is the forward stream's, and its second the backward one's."""
         grid, lengths = Grid.of_tokens(batch.by_sequence()), batch.row_offsets.diff() // 2
         rows = grid.pad(self.encoder.embed(batch)).unflatten(0, (-1, 2)).transpose(0, 1)

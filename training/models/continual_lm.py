@@ -8,7 +8,7 @@ from pipeline.config.schema import Config
 from pipeline.samplers.example import NO_LABEL, NO_TARGET
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.models.masked_lm import MaskedLM
 
 
@@ -29,7 +29,7 @@ class ContinualLM(MaskedLM):
         labelled = {f"{task}_loss": int((labels != none).sum()) for task, (labels, none) in self.answers(batch).items()}
         return super().counts(batch) | labelled
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         # Every head runs on every batch, as ZeRO needs all processes to use the same parameters.
         states = self.encoder(batch)
         scores = {self.TERM: self.score_targets(self._transform(states[batch.target_indices]), batch)}

@@ -9,18 +9,18 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import Config
 from pipeline.config.tables import DocumentTablesConfig, ParagraphObjective
-from pipeline.draws import derive_key
 from pipeline.errors import InputError
 from pipeline.hardware import count_memory
-from pipeline.run_folder import RunFolder
+from pipeline.rng import derive_key
+from pipeline.run.folder import RunFolder
 from pipeline.samplers.windows import Windows
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.word_counts import WordCounts
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
-from training.layers.state import Cache, Carried
-from training.layers.tables import bag_sums, contrast, rows_of
+from training.layers.embedding_tables import bag_sums, contrast, rows_of
+from training.layers.state import Cache, RecurrentState
 from training.models.word_tables import SampledModel, small_table
 
 # A weight, its gradient, two moments, and the copy of each of the three that a checkpoint is written from.
@@ -77,7 +77,7 @@ class Doc2Vec(SampledModel):
         self.documents.data = small_table(len(found), self.vector_width, width=self.width)
         return None
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """[P, W]: each prediction's document. One that is held out has zeros."""
         hashes = batch.extras["text_hash"]
         rows = torch.searchsorted(self.text_hashes, hashes).clamp(max=len(self.text_hashes) - 1)

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from pipeline.config.schema import Config
-from pipeline.marks import MASKED
+from pipeline.shards.marks import MASKED
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.block import Source
 from training.layers.state import Cache, Memory
-from training.layers.visibility import Grid
 from training.models.transformer import Transformer
 from training.models.transformer_lm import TransformerLM
 

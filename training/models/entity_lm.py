@@ -11,19 +11,19 @@ from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
 from pipeline.config.schema import Config
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.samplers.example import NO_TARGET
 from pipeline.shards.entity_table import EntityTable
 from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
+from training.layers.attention_mask import Visibility
 from training.layers.block import ACTIVATIONS, Context
 from training.layers.cross_entropy import Score
 from training.layers.fusion_block import FusionBlock, Slots
 from training.layers.norms import LayerNorm
 from training.layers.precision import as_residual_stream
 from training.layers.regions import region
-from training.layers.state import Carried
-from training.layers.visibility import Visibility
+from training.layers.state import RecurrentState
 from training.models.masked_lm import MaskedLM
 from training.models.transformer import Transformer
 
@@ -104,7 +104,7 @@ class EntityLM(MaskedLM):
     def counts(self, batch: Batch) -> dict[str, int]:
         return super().counts(batch) | {"entity_loss": int((batch.extras["link_target"] != NO_TARGET).sum())}
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         slots = Slots.at(batch.extras["link_positions"], batch)
         scores, at_links = self.score_and_read(batch, slots.tokens)
         return scores | {

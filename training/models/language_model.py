@@ -8,7 +8,7 @@ from torch import Tensor
 
 from training.data.batch import Batch, send
 from training.layers.cross_entropy import Score, vocabulary_loss
-from training.layers.state import Cache, Carried
+from training.layers.state import Cache, RecurrentState
 from training.models.base import Model
 
 
@@ -22,7 +22,7 @@ class LanguageModel(Model):
         """[V, H]: the vectors that give the logits."""
 
     @abstractmethod
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """[M, H]: the state from which each target is predicted."""
 
     @abstractmethod
@@ -38,7 +38,7 @@ class LanguageModel(Model):
     def counts(self, batch: Batch) -> dict[str, int]:
         return {self.TERM: len(batch.target_ids)}
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         return {self.TERM: self.score_targets(self.target_states(batch, carried), batch)}
 
     def score_targets(self, states: Tensor, batch: Batch) -> Score:
@@ -47,7 +47,7 @@ class LanguageModel(Model):
             return score
         return score._replace(guesses=self.token_logits(states[batch.shown]).argmax(1))
 
-    def logits(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def logits(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """[M, V]."""
         return self.token_logits(self.target_states(batch, carried, cache))
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from pipeline.config.recurrent import LstmConfig, RegularisedObjective
 from pipeline.config.schema import Config
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.cross_entropy import Score
 from training.layers.dropout import dropout
 from training.layers.lstm import Lstm, States, step_generator
-from training.layers.state import Cache, Carried
-from training.layers.visibility import Grid
+from training.layers.state import Cache, RecurrentState
 from training.models.language_model import LanguageModel
 
 _EMBEDDING_BOUND = 0.1
@@ -73,7 +73,7 @@ class LstmLM(LanguageModel):
         states, _ = self.encoder(batch, States(batch), layers)
         return states if wanted is None else states[wanted]
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         return self.encoder(batch, States(batch, carried, cache))[0][batch.target_indices]
 
     def token_loss(self, states: Tensor, targets: Tensor) -> Score:
@@ -87,7 +87,7 @@ class LstmLM(LanguageModel):
         penalised = {"activation_loss": len(batch.target_ids), "change_loss": changes}
         return super().counts(batch) | (penalised if self.penalties else {})
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         """The penalties are no part of a validation."""
         (dropped, plain), targets = self.encoder(batch, States(batch, carried)), batch.target_indices
         scores = {self.TERM: self.score_targets(dropped[targets], batch)}

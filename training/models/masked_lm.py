@@ -8,7 +8,7 @@ from pipeline.config.model import TransformerConfig
 from pipeline.config.objectives import KnowledgeObjective, MaskedObjective, PairedObjective
 from pipeline.config.schema import Config
 from pipeline.samplers.example import NO_LABEL
-from pipeline.samplers.masking import BOUNDARY_REACH
+from pipeline.samplers.masked import BOUNDARY_REACH
 from training.data.batch import Batch
 from training.layers.block import ACTIVATIONS
 from training.layers.cross_entropy import Score, vocabulary_loss
@@ -16,7 +16,7 @@ from training.layers.embedding import Embedding
 from training.layers.linear import TokenLinear
 from training.layers.norms import layer_norm
 from training.layers.regions import region
-from training.layers.state import Cache, Carried, Memory
+from training.layers.state import Cache, Memory, RecurrentState
 from training.models.transformer_lm import TransformerLM
 
 _OFFSET_WIDTH = 200
@@ -66,7 +66,7 @@ class MaskedLM(TransformerLM):
             super().counts(batch) | labelled | ({} if batch.boundaries is None else {"sbo_loss": len(batch.boundaries)})
         )
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         return self.score_and_read(batch, batch.target_indices[:0])[0]
 
     def score_and_read(self, batch: Batch, further: Tensor) -> tuple[dict[str, Score], Tensor]:

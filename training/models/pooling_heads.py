@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from pipeline.config.schema import Config
 from pipeline.config.tasks import Task
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.dropout import dropout
 from training.layers.lstm import Lstm
-from training.layers.visibility import Grid
 
 _CONCAT_UNITS, _ATTENTION_CELLS = 50, 100
 _HEAD_DROPOUT, _MOMENTUM, _EPSILON = 0.1, 0.1, 1e-5

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from pipeline.config.sentences import SentenceEncoderConfig
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.dropout import dropout
 from training.layers.embedding import Embedding
 from training.layers.gru import Gru
 from training.layers.lstm import Lstm, reverse_rows
-from training.layers.visibility import Grid
 from training.models.transformer import Transformer, initialise
 
 _WORD_STD = 0.1

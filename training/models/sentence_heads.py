@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from pipeline.config.sentences import RELATIONS, SentenceEncoderConfig
 from pipeline.samplers.example import NO_LABEL
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.cross_entropy import Score, vocabulary_loss
 from training.layers.dropout import dropout
 from training.layers.gru import ConditionalGru
 from training.layers.lstm import uniform_weights
-from training.layers.visibility import Grid
 from training.models.sentence_encoders import word_table
 
 

@@ -17,20 +17,20 @@ from pipeline.config.sentences import (
 )
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged, offsets_of
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.samplers.example import NO_LABEL, Example
 from pipeline.samplers.sentences import sentences_in_a_row
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.shards.vectors import load_vectors
-from pipeline.spelling import unknown_words
-from pipeline.spread import spread_over
+from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.spelling import unknown_words
 from training.data.batch import Batch
-from training.inference import outputs_by_example
+from training.inference.batching import outputs_by_example
 from training.layers.cross_entropy import Score
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.models.base import Model
 from training.models.expansion import Expansion
 from training.models.sentence_encoders import Encoder, build_encoder
@@ -82,7 +82,7 @@ class SentenceModel(Model, TextEncoder):
             return {_term(batch.task): int((batch.labels["answer_label"] != NO_LABEL).sum())}
         return {_term(batch.task): int(right_candidates(batch, *self._group(batch.task)).any(2).sum())}
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         """Only the task's own head runs. ZeRO allows that, as all processes take the same task at a step."""
         task, count = batch.task, sentences_in_a_row(self.objective, batch.task)
         if task not in self.tasks:

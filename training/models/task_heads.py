@@ -7,15 +7,15 @@ from torch import Tensor, nn
 from pipeline.config.objectives import MaskedObjective, NextTokenObjective
 from pipeline.config.schema import Config
 from pipeline.config.tasks import POOLED, Task
-from pipeline.marks import SPECIAL
+from pipeline.shards.marks import SPECIAL
 from pipeline.tasks.examples import END, START
 from training.data.batch import Batch, keys_at
+from training.layers.attention_mask import Grid
 from training.layers.block import ACTIVATIONS
 from training.layers.cross_entropy import Score
 from training.layers.dropout import FusedDropout, dropout
 from training.layers.norms import layer_norm
 from training.layers.regions import region
-from training.layers.visibility import Grid
 
 _STEP_DROPOUT = 0.1
 

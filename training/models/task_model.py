@@ -11,7 +11,7 @@ from pipeline.config.schema import Config
 from pipeline.config.tasks import POOLED
 from training.data.batch import Batch, send
 from training.layers.cross_entropy import Score
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.models.base import Model
 from training.models.language_model import LanguageModel
 from training.models.lstm_lm import LstmLM
@@ -90,7 +90,7 @@ class TaskModel(Model):
         counts = {self.terms[batch.task]: count_predictions(self.tasks[batch.task], batch)}
         return counts | ({"lm_loss": len(_followed(batch))} if self._adds_own_loss(batch) else {})
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         task, term = self.tasks[batch.task], self.terms[batch.task]
         if task.task == "seq2seq":
             return {term: self.lm.token_loss(self.lm.target_states(batch), batch.on_host.target_ids)}

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from pipeline.config.model import TransformerConfig
 from training.data.batch import Batch
+from training.distributed.partitions import assign, shape_of
+from training.layers.attention_mask import Visibility
 from training.layers.block import Block, Context, DecoderBlock, PlainBlock, Source
 from training.layers.distances import Distances
 from training.layers.dropout import FusedDropout
@@ -16,8 +18,6 @@ from training.layers.precision import as_residual_stream, widened
 from training.layers.regions import region
 from training.layers.relative_block import RelativeBlock
 from training.layers.state import Cache, Memory
-from training.layers.visibility import Visibility
-from training.partitions import assign, shape_of
 
 _QUERY_SALT = 0x5BD1E995
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from pipeline.config.schema import Config
 from training.data.batch import Batch
-from training.layers.state import Cache, Carried, Memory
+from training.layers.state import Cache, Memory, RecurrentState
 from training.models.language_model import LanguageModel
 from training.models.transformer import Transformer
 
@@ -27,7 +27,7 @@ class TransformerLM(LanguageModel):
     def predict(self, batch: Batch, memory: Memory | None, cache: Cache | None) -> Tensor:
         """[M, H]: the state from which each target is predicted."""
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         size = self.memory_size
         return self.predict(
             batch, Memory(carried, batch.continues, size, self.advance) if carried and size else None, cache

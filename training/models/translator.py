@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from pipeline.config.recurrent import TranslationObjective, TranslatorConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.vectors import load_vectors
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
+from training.layers.attention_mask import Grid
 from training.layers.dropout import dropout
 from training.layers.lstm import Lstm, advance_cells, reverse_rows, uniform_weights
-from training.layers.state import Cache, Carried
-from training.layers.visibility import Grid
+from training.layers.state import Cache, RecurrentState
 from training.models.language_model import LanguageModel
 
 
@@ -127,7 +127,7 @@ class Translator(LanguageModel):
     def encode(self, ids: Tensor, lengths: Tensor) -> Encoded:
         return Encoded(self.encoder(ids, lengths)[-1], lengths)
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """A row's first sequence is the source, and its second the target."""
         grid = Grid.of_tokens(batch.by_sequence())
         ids, targets = grid.pad(batch.input_ids), Grid.of_targets(batch)

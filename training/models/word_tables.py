@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.schema import Config
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.tokenizer.base import Tokenizer
 from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.dropout import dropout
-from training.layers.state import Cache, Carried
-from training.layers.tables import bag_sums, rows_of, sampling_loss
+from training.layers.embedding_tables import bag_sums, rows_of, sampling_loss
+from training.layers.state import Cache, RecurrentState
 from training.models.language_model import LanguageModel
 from training.models.text_encoder import TextEncoder
 
@@ -43,7 +43,7 @@ class TableModel(LanguageModel, TextEncoder):
         own.copy_(own.maximum(counts.to(own.device)))
         return None
 
-    def forward(self, batch: Batch, carried: Carried | None = None) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState | None = None) -> dict[str, Score]:
         loss = self.loss(batch)
         return {self.TERM: Score(loss, loss.new_full((1,), torch.nan))}
 
@@ -102,7 +102,7 @@ class Word2Vec(SampledModel):
     def embeddings(self) -> Tensor:
         return self.words
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """[P, D]: the mean of each prediction's inputs."""
         sizes = batch.extras["input_counts"]
         return bag_sums(self.words, batch.extras["input_words"], sizes) / sizes[:, None]
@@ -129,7 +129,7 @@ class Glove(TableModel):
     def vectors_of(self, ids: Tensor) -> Tensor:
         return self.words[ids] + self.contexts[ids]
 
-    def target_states(self, batch: Batch, carried: Carried | None = None, cache: Cache | None = None) -> Tensor:
+    def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         return rows_of(self.words, batch.input_ids[batch.target_indices ^ 1])
 
     def loss(self, batch: Batch) -> Tensor:

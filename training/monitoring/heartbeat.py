@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pipeline import events
+from pipeline.run import events
 
 _SECONDS_BETWEEN_BEATS = 0.5
 _OURS = tuple(str(Path(__file__).parents[2] / package) + "/" for package in ("training", "pipeline"))

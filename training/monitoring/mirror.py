@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pipeline.errors import STOP_SIGNALS
-from pipeline.run_folder import open_run
+from pipeline.run.folder import open_run
 
 SECONDS_TO_FINISH = 20
 _SECONDS_BETWEEN_POLLS = 1

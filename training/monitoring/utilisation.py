@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from training.data.batch import Batch
-from training.devices import DTYPES
+from training.distributed.devices import DTYPES
 from training.layers.attention import Call, rehearsal
-from training.layers.state import Carried
+from training.layers.state import RecurrentState
 from training.monitoring.flops import model_flops
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def peak_memory(device: torch.device) -> int:
 
 def rehearse(engine: "Engine", batch: Batch) -> tuple[float, list[Call]]:
     """The speed in tokens a second at which MFU would be 1, and the calls of attention. Called on all processes."""
-    batch, carried = replace(batch, continues=True), Carried()
+    batch, carried = replace(batch, continues=True), RecurrentState()
     with rehearsal(skips=True):
         for _ in range(-(-engine.config.model.memory // (engine.config.data.seq_len // 2))):
             engine.score(batch, carried)  # Fills the memory.

@@ -12,13 +12,13 @@ from urllib.parse import urlsplit
 import requests
 import wandb
 
-from pipeline import journal
 from pipeline.config.schema import Config, WandbConfig
 from pipeline.errors import DamagedError, InputError
+from pipeline.io.storage import Marker, digest
 from pipeline.messages import without_secrets
-from pipeline.run_folder import RunFolder
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
-from pipeline.storage import Marker, digest
 
 _REACH_SECONDS = 3
 _START_SECONDS = 30

@@ -1,9 +1,9 @@
 """A process's memory and a step's time, from a traced pass and the way ZeRO divides the rest."""
 
 from pipeline.config.schema import TrainConfig
-from training.devices import DTYPES
+from training.distributed.devices import DTYPES
+from training.distributed.parallel_config import Layout
 from training.layers.cross_entropy import CHUNK_LOGITS, PART_LOGITS
-from training.layout import Layout
 from training.planning.hardware import Device, idle_process_memory
 from training.planning.trace import Pass, Weights
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from pipeline.errors import InputError
-from training.layout import Precision
+from training.distributed.parallel_config import Precision
 from training.monitoring.utilisation import peak_flops
 
 

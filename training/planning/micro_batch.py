@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from pipeline.config.schema import Config
-from training.devices import micro_batch_sizes
-from training.layout import Layout, Machine
+from training.distributed.devices import micro_batch_sizes
+from training.distributed.parallel_config import Layout, Machine
 from training.planning import costs
 from training.planning.trace import Pass, Weights
 

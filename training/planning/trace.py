@@ -16,19 +16,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pipeline.config.schema import Config
-from pipeline.run_folder import RunFolder
+from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from training.data.batch import Batch
 from training.data.loader import Loader, count_tokens
-from training.devices import DTYPES, has_bf16_weights
+from training.distributed.devices import DTYPES, has_bf16_weights
+from training.distributed.parallel_config import Layout
 from training.layers.attention import rehearsal
 from training.layers.block import Block
-from training.layers.state import Carried
-from training.layout import Layout
+from training.layers.state import RecurrentState
 from training.models import build_model, with_task_heads
 from training.models.base import Model
 from training.monitoring.flops import count_flops
-from training.optimizer import MOMENTS
+from training.optim.optimizer import MOMENTS
 
 _STEPS_TO_LOOK_AT = 32
 # For each cell and token, oneDNN keeps so many values and borrows so many more. Empty tensors show neither.
@@ -113,7 +113,7 @@ def _run(model: Model, config: Config, layout: Layout, batch: Batch) -> Pass:
     def autocast() -> torch.autocast:
         return torch.autocast("cpu", DTYPES["bf16"], enabled=layout.precision != "fp32")
 
-    batch, carried = replace(batch, continues=True), Carried()
+    batch, carried = replace(batch, continues=True), RecurrentState()
     with torch.no_grad(), autocast():
         for _ in range(-(-config.model.memory // (config.data.seq_len // 2))):
             model(batch, carried)  # Fills the memory.

@@ -1,0 +1,1 @@
+"""Schedulers, nodes, and the supervision of processes on them."""

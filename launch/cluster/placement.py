@@ -1,0 +1,111 @@
+"""Which machines a command works on."""
+
+import os
+import shlex
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
+
+from launch.cluster.backends import ssh
+from launch.cluster.backends.base import call
+from launch.cluster.backends.shell import RUN_SCRIPT, SCRIPT_VARIABLE, agent_script
+from launch.cluster.backends.slurm_script import container_of
+from launch.cluster.nodes.base import Nodes, ThisMachine
+from launch.cluster.nodes.cluster import Cluster
+from launch.cluster.nodes.starter import Starter
+from launch.display import say
+from pipeline.config.schema import Config
+from pipeline.config.section import Seconds
+from pipeline.config.variables import expand_environment
+from pipeline.config.withheld import refuse_if_missing
+from pipeline.errors import Failure, InputError, Stopped
+from pipeline.run.folder import RunFolder
+from training.distributed.parallel_config import Machine
+
+_JOB = "srun"
+_SHAPES_OF_A_TASK = ("GPUS_PER_TASK", "TRES_PER_TASK", "CPUS_PER_TASK", "NTASKS_PER_GPU", "GPU_BIND", "TRES_BIND")
+
+
+@dataclass(frozen=True)
+class Placement:
+    nodes: Nodes = field(default_factory=ThisMachine)
+    ends_at: float | None = None  # when the nodes are taken away, as a `time.time()`
+    is_submitted: bool = False
+
+
+def place_command(config: Config, stages: Collection[str]) -> Placement:
+    """For one that a person has typed, or put into a script of their own."""
+    refuse_if_missing(config)
+    launch, is_allocated = config.launch, "SLURM_JOB_ID" in os.environ
+    backend = ("slurm" if is_allocated else "local") if launch.backend == "auto" else launch.backend
+    if backend == "kubernetes" or (backend == "slurm" and not is_allocated):
+        raise InputError(
+            f"launch.backend={backend} is for `maskwright submit`. To work on this machine, add launch.backend=local."
+        )
+    if launch.backend == "auto" and backend == "local" and launch.nodes not in ("auto", 1):
+        raise InputError(
+            f"launch.nodes={launch.nodes} needs a cluster. Use `maskwright submit`, or add launch.backend=local."
+        )
+    say_idle_keys(config, "allocation" if backend == "slurm" else backend)
+    if backend == "ssh":
+        run = RunFolder.of(config)
+        return Placement(Cluster(run, launch, ssh.JOB, ssh.hosts_of(launch), ssh.ssh_starters(config, os.environ)))
+    placement = _in_allocation(config, stages) if backend == "slurm" else Placement()
+    if isinstance(placement.nodes, ThisMachine):
+        visible = expand_environment(launch.env).get("CUDA_VISIBLE_DEVICES")  # It also refuses a missing variable.
+        if visible is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = visible  # This machine's GPUs are counted in this process.
+    return placement
+
+
+def say_idle_keys(config: Config, backend: str) -> None:
+    if idle := config.launch.idle_keys(backend):
+        where = {"local": "on this machine", "allocation": "inside an allocation"}.get(backend, f"with {backend}")
+        say(f"These have no effect {where}: {', '.join(idle)}.")
+
+
+def _in_allocation(config: Config, stages: Collection[str]) -> Placement:
+    launch, run, job = config.launch, RunFolder.of(config), os.environ["SLURM_JOB_ID"]
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise InputError("srun has started this command several times. Start it once, without srun.")
+    allocated = int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    key = "nodes" if "train" in stages else "preprocess.nodes"
+    wanted = launch.nodes if "train" in stages else launch.preprocess.nodes
+    if (count := allocated if wanted == "auto" else wanted) > allocated:
+        raise InputError(f"launch.{key}={count}, but the allocation has {allocated}. Set it to auto.")
+    ends_at = None
+    with suppress(Failure, ValueError):  # There is no limit, or in a container no squeue.
+        left = call(["squeue", "--noheader", f"--jobs={job}", "--format=%L"]).strip()
+        ends_at = time.time() + TypeAdapter(Seconds).validate_python(f"0:{left:0>5}" if left.count(":") == 1 else left)
+    if count == 1 and "SLURMD_NODENAME" in os.environ and not (launch.image or launch.setup):
+        return Placement(ends_at=ends_at)
+    options, wrapper = container_of(config, "preprocess")
+    script = agent_script(config, _JOB, "".join(f"{shlex.quote(word)} " for word in wrapper), bool(launch.image))
+    # One task a node, with all that the allocation has there, whatever tasks it was asked for.
+    shape = [f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--overlap", "--cpu-bind=none"]
+    srun = ["env", *(f"--unset=SLURM_{name}" for name in _SHAPES_OF_A_TASK), "srun", "--export=ALL"]
+    command = [*srun, *shape, "--kill-on-bad-exit=1", *options, *RUN_SCRIPT]
+    starter = Starter("the allocation", command, environment={SCRIPT_VARIABLE: script})
+    return Placement(Cluster(run, launch, _JOB, numbered_seats(count), [starter]), ends_at)
+
+
+def numbered_seats(count: int) -> list[Machine]:
+    return [Machine(name=f"node {index}") for index in range(count)]
+
+
+@contextmanager
+def dismissing(nodes: Nodes) -> Iterator[None]:
+    """The other nodes end as this one does, which is how a scheduler learns of it."""
+    status = 1
+    try:
+        yield
+        status = 0
+    except (Failure, Stopped) as ending:
+        status = ending.exit_status
+        raise
+    finally:
+        if isinstance(nodes, Cluster):
+            nodes.dismiss(status)

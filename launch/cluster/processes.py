@@ -1,0 +1,112 @@
+"""Processes of ours on this machine, of which none is left behind."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from pipeline.run.events import EVENTS_VARIABLE, TITLE_VARIABLE
+
+# A container's image outranks the environment that it is started in. So a script also exports `launch.env` with this.
+COPY_PREFIX = "MASKWRIGHT_ENV_"
+
+Event = dict[str, Any]
+Process = subprocess.Popen[bytes]
+
+# -P keeps a `training/` or `preprocess.py` in the working folder from standing in for ours.
+PYTHON_FLAGS = ("-P", "-u", "-m")
+
+
+@dataclass(frozen=True)
+class Child:
+    title: str
+    log: Path
+    arguments: list[str]  # a module, and its arguments
+    environment: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, str] = field(default_factory=dict)  # variables that its machine's own values outrank
+    node: int = 0
+    is_service: bool = False  # It runs until the others are done.
+
+    def start(self, environment: dict[str, str], stdout: int | None = None) -> Process:
+        inherited = dict(os.environ)
+        inherited |= {name[len(COPY_PREFIX) :]: one for name, one in inherited.items() if name.startswith(COPY_PREFIX)}
+        with self.log.open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, *PYTHON_FLAGS, "pipeline.start", *self.arguments],
+                stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
+                stdout=stdout or log,
+                stderr=log,
+                env={**self.defaults, **inherited, **self.environment, **environment, TITLE_VARIABLE: self.title},
+                start_new_session=True,  # A group of its own, so that its children end with it.
+            )
+
+
+class Group(Protocol):
+    """Children that are running, wherever that is."""
+
+    def poll(self) -> tuple[list[int | None], list[Event]]:
+        """Each one's exit status, and the new events. A child's last events come no later than its status."""
+
+    def send_signal(self, number: int) -> None: ...
+
+
+class LocalGroup:
+    def __init__(self, processes: list[Process], batches: Iterator[list[Event]]) -> None:
+        self._processes, self._batches = processes, batches
+
+    def poll(self) -> tuple[list[int | None], list[Event]]:
+        return [process.poll() for process in self._processes], next(self._batches)
+
+    def send_signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
+
+@contextmanager
+def running_here(children: Sequence[Child]) -> Iterator[LocalGroup]:
+    with ExitStack() as stack:
+        pipe, batches = stack.enter_context(_event_pipe())
+        processes: list[Process] = []
+        stack.callback(end_processes, processes)
+        for child in children:
+            processes.append(child.start({EVENTS_VARIABLE: str(pipe)}))
+        yield LocalGroup(processes, batches)
+
+
+def end_processes(processes: Sequence[Process]) -> None:
+    """Outright: nothing half-written counts, and a process that waits for a dead peer would not heed a request."""
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):  # It is stuck in the kernel, and will do nothing more.
+            process.wait(10)
+        if process.stdin:
+            process.stdin.close()
+
+
+@contextmanager
+def _event_pipe() -> Iterator[tuple[Path, Iterator[list[Event]]]]:
+    """Its path, and an endless supply of the events that have arrived."""
+
+    def batches() -> Iterator[list[Event]]:
+        unfinished = b""
+        while True:
+            *lines, unfinished = (unfinished + (pipe.read() or b"")).split(b"\n")
+            events = []
+            for line in lines:
+                with suppress(ValueError):  # The pipe was full.
+                    events.append(json.loads(line))
+            yield events
+
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+        os.mkfifo(path := Path(folder, "events"))
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as pipe:
+            yield path, batches()

@@ -1,0 +1,36 @@
+"""The start of a submitted job. A scheduler would start one that never gets anywhere again for ever."""
+
+from collections.abc import Collection
+from itertools import takewhile
+
+from launch.cluster.nodes.base import Nodes
+from launch.stages.job import Job
+from pipeline.config.schema import Config
+from pipeline.errors import Failure, InputError
+from pipeline.io.paths import files_under
+from pipeline.run import journal
+from pipeline.run.folder import RunFolder
+from training.checkpoints.folder import saved_folders, step_of
+
+
+def begin_submitted(config: Config, stages: Collection[str], job: Job, nodes: Nodes) -> None:
+    run, launch = RunFolder.of(config), config.launch
+    reached = [run.manifest.is_file(), max(map(step_of, saved_folders(run)), default=0)]
+    for folder in (run.shards, run.scratch) if "preprocess" in stages else ():
+        reached.append(sum(not (name.startswith("job-") or ".tmp" in name) for name in files_under(folder)))
+    latest_first = reversed(list(journal.Reader(run).new_entries()))
+    starts = (one for one in takewhile(lambda one: one["kind"] != "submitted", latest_first) if "reached" in one)
+    in_vain = len(list(takewhile(lambda one: one["reached"] == reached, starts)))
+    job.begin("start", "The job has started.", reached=reached)
+    if in_vain >= launch.max_requeues:
+        raise Failure(
+            f"The job was started {in_vain} times in a row and got no further (launch.max_requeues). "
+            f"See why in {run.published().job_log}. If time ran out, raise launch.time."
+        )
+    nodes.gather()
+    for machine in nodes.machines() if "train" in stages and launch.backend in ("slurm", "kubernetes") else ():
+        if machine.gpus < launch.gpus:
+            raise InputError(
+                f"launch.gpus={launch.gpus}, but torch sees {machine.gpus} on {machine.name or 'the node'}. "
+                "Check its driver, and that torch is a CUDA build."
+            )

@@ -1,0 +1,88 @@
+"""A pretrained member on a task: fine-tuned as a run of its own, or probed in this process."""
+
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from launch.commands.compare.request import Comparison, Downstream
+from launch.commands.linear_probe import read_transfer, score_transfer
+from launch.stages.order import check_inputs
+from pipeline.config.load import load_config
+from pipeline.config.render import as_yaml
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.io.paths import place
+from pipeline.io.storage import digest, write_text
+from preprocess.corpus.groups import Corpus
+from preprocess.readers.files import real_name
+from training.inference.load_model import Scores, load_trained
+
+_SCORES, _PROBE = "scores.json", "probe.json"
+
+
+class _Probed(Scores):
+    asked: str
+
+
+def finetuning(pretraining: Config, task: Downstream, folder: Path) -> Config:
+    """It goes where the pretraining went, but on one node, unless the task has settings for that."""
+    place = [f"model.init_from={pretraining.output}", f"output={folder}", f"seed={pretraining.seed}"]
+    config = load_config(None, [*task.arguments, *place])
+    theirs = pretraining.updated("wandb", name=f"{pretraining.wandb.name}/{task.name}")
+    theirs = theirs.updated("launch", nodes="auto" if theirs.launch.nodes == "auto" else 1)
+    for name in ("launch", "wandb"):
+        own = getattr(config, name)
+        theirs = theirs.updated(name, **{key: getattr(own, key) for key in own.model_fields_set})
+    return config.model_copy(update={"launch": theirs.launch, "wandb": theirs.wandb})
+
+
+def has_probed(task: Downstream, folder: Path) -> bool:
+    return (folder / _PROBE).is_file() and _Probed.load(folder / _PROBE).asked == _asked(*task.arguments)
+
+
+@cache
+def _asked(*arguments: str) -> str:
+    """Names a probe's settings and records, so that it is done again if either changes."""
+    return digest(repr(read_transfer(arguments)))
+
+
+def probe(model: Path, task: Downstream, folder: Path) -> None:
+    trained = load_trained(str(model)).on_best_device()
+    metrics = score_transfer(trained, task.arguments)
+    _Probed(step=trained.step, metrics=metrics, asked=_asked(*task.arguments)).save(folder / _PROBE)
+
+
+def scores_in(task: Downstream, folder: Path) -> dict[str, float]:
+    return (_Probed.load(folder / _PROBE) if task.is_probe else Scores.load(folder / _SCORES)).metrics
+
+
+def _refuse_pretraining_on(valid_files: list[str], pretraining: Config) -> None:
+    trained = set[str]()
+    with suppress(InputError):  # A comparison goes on without its raw corpus.
+        trained = {file.real for file in Corpus.of(pretraining).train}
+    for file in valid_files:
+        if real_name(place(file)) in trained:
+            raise InputError(f"{file} is in the corpus too, so it would be pretrained on. Leave it out of `corpus`.")
+
+
+def check_tasks(comparison: Comparison) -> None:
+    """Before any pretraining is paid for: the files can be read, and each member can learn each task."""
+    _asked.cache_clear()
+    for task in comparison.tasks:
+        for member in comparison.members[: 1 if task.is_probe else None]:
+            try:
+                if task.is_probe:
+                    _asked(*task.arguments)
+                    _refuse_pretraining_on(read_transfer(task.arguments).task.valid_file, member.config())
+                    continue
+                with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+                    model = member.config(f"output={folder}")
+                    write_text(Path(folder, "config.yaml"), as_yaml(model))  # All that a config needs of its model.
+                    config = finetuning(model, task, Path(folder, "task"))
+                    if member is comparison.members[0]:
+                        check_inputs(config, ["preprocess"])
+                        _refuse_pretraining_on(config.tasks[0].valid_file, model)
+            except InputError as error:
+                hint = " In a comparison, give the task probe=true." * ("maskwright evaluate" in str(error))
+                raise InputError(f"Task {task.name}, for {member.name}: {error}{hint}") from None

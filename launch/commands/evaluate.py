@@ -1,0 +1,111 @@
+"""`maskwright evaluate`: finding or making the held-out examples, and scoring a model on them."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from launch.commands.linear_probe import asks_for_transfer, score_transfer
+from launch.commands.predict import score_tasks
+from launch.display import say
+from launch.stages.order import run_stages
+from pipeline.config.curation import CurateConfig
+from pipeline.config.kinds import SIDE_FILE_KEYS
+from pipeline.config.launch import LaunchConfig
+from pipeline.config.load import load_config
+from pipeline.config.objectives import NextTokenObjective
+from pipeline.config.render import as_yaml
+from pipeline.config.runner import PreprocessConfig
+from pipeline.config.schema import Config, TokenizerConfig
+from pipeline.config.tables import CooccurrenceObjective
+from pipeline.config.tasks import FinetuneConfig
+from pipeline.errors import InputError
+from pipeline.run.folder import RunFolder, is_run_folder, open_run
+from pipeline.shards.dataset import TRAIN, Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.folder import save_tokenizer
+from preprocess.corpus.folders import TEST, VALIDATION
+from preprocess.corpus.groups import Corpus
+from training.evaluation.held_out_loss import evaluate
+from training.inference.load_model import Trained, load_trained
+from training.models.transformer_lm import TransformerLM
+
+# What `evaluate` takes besides the keys of a corpus. An export does not record where these files are.
+_FILE_KEYS = [key for key in SIDE_FILE_KEYS if key != "objective.vectors"]
+
+
+def evaluate_model(
+    location: str, settings: Sequence[str], step: int | None, memory: int | None, rows: int | None
+) -> dict[str, Any]:
+    keys = [setting.partition("=")[0] for setting in settings]
+    trained = load_trained(location, step).on_best_device()
+    if not any(key.partition(".")[0] == "corpus" for key in keys) and (trained.config.tasks or {*keys} - {*_FILE_KEYS}):
+        if memory is not None or rows:
+            raise InputError("--memory and --rows have no effect on a task. Remove them.")
+        return (score_transfer if asks_for_transfer(settings) else score_tasks)(trained, settings)
+    for key in keys:
+        if key.partition(".")[0] != "corpus" and key not in _FILE_KEYS:
+            raise InputError(f"`evaluate` takes corpus=PATH, the keys under it, {', '.join(_FILE_KEYS)}; not `{key}`.")
+    if settings and isinstance(trained.config.objective, CooccurrenceObjective):
+        raise InputError(
+            f"A `{trained.config.recipe}` model fits the counts of its own corpus, so it has no loss on another. "
+            "Leave out `corpus` for its held-out cells, or score it by task=word_similarity valid_file=PATH."
+        )
+    trained.require_vocabulary_head()
+    has_bits = isinstance(trained.config.objective, NextTokenObjective) and not trained.tokenizer.has_whole_words
+    if has_bits and not _is_lossless(trained.tokenizer):
+        say("The tokenizer folds case or whitespace, which then cost no bits: bits_per_byte is too low by those.")
+    if memory is not None:
+        if not (trained.config.model.memory and isinstance(trained.model, TransformerLM)):
+            raise InputError(f"--memory has no effect, as this `{trained.config.recipe}` model has none. Remove it.")
+        trained.model.memory_size = memory
+    if settings:
+        with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+            run = _prepare(trained, settings, Path(folder))
+            say("Evaluating.")
+            report = evaluate(trained.model, Manifest.of(run), run, TRAIN, rows)
+        if "pair_head.2.weight" in trained.missing:  # That head is untrained.
+            report["loss"] -= report.pop("nsp_loss", 0)
+        return report
+    if not is_run_folder(location):
+        raise InputError(f"{location} is a model alone, which holds no text. Add corpus=PATH, or give the run folder.")
+    _, run = open_run(location)
+    manifest, dataset = Manifest.of(run), Dataset("valid", trained.phase)
+    if not manifest.totals(dataset)["examples"]:
+        raise InputError(f"{location} has no validation examples. Add corpus=PATH with held-out text.")
+    say(f"Evaluating on {min(filter(None, (rows, manifest.totals(dataset)['examples']))):,} held-out examples.")
+    return evaluate(trained.model, manifest, run, dataset, rows)
+
+
+def _is_lossless(tokenizer: Tokenizer) -> bool:
+    encode = tokenizer.to_huggingface().encode
+    return len({tuple(encode(text).ids) for text in ("a b", "A b", "a  b", "a\nb")}) == 4
+
+
+def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFolder:
+    """A run whose training examples are the given text, made as the model's validation examples are."""
+    save_tokenizer(trained.tokenizer, folder / "tokenizer")
+    used = trained.config.in_phases[trained.phase]
+    ours: dict[str, Any] = {
+        "output": str(folder / "run"),
+        "fork_from": None,
+        "corpus": [],
+        "curate": CurateConfig(repair_unicode=used.curate.repair_unicode),  # All of the text is scored.
+        "phases": [],
+        "tasks": [],
+        "finetune": FinetuneConfig(),
+        "preprocess": PreprocessConfig(),
+        "launch": LaunchConfig(backend="local"),
+        "tokenizer": TokenizerConfig(pretrained=str(folder / "tokenizer")),
+        "objective": used.objective.across(trained.config).for_validation(),
+    }
+    config: Config = used.model_copy(update=ours).updated("data", dir=None, valid=[], valid_fraction=0, passes=1)
+    config = config.updated("model", init_from=None).updated("train", early_stopping=None)
+    (folder / "model.yaml").write_text(as_yaml(config))
+    config = load_config(str(folder / "model.yaml"), settings)
+    for split, (first, *_) in Corpus.of(config).left_out.items():
+        if split in (VALIDATION, TEST):  # Its training split would be scored.
+            raise InputError(f"{first.source.path} has splits. Name the one to score, as in corpus={first.location}.")
+    run_stages(config, ["preprocess"])
+    return RunFolder.of(config)

@@ -1,0 +1,102 @@
+"""`maskwright inspect`: stored examples and documents, for people or as JSON."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from rich.console import Console
+from rich.text import Text
+
+from launch.commands.example_view import SECOND, ExampleView, Piece
+from launch.display import printable
+from pipeline.errors import InputError
+from pipeline.io.paths import place
+from pipeline.run.folder import RunFolder, open_run
+from pipeline.samplers.example import Example
+from pipeline.shards.dataset import Dataset
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.reader import ExampleReader
+from training.checkpoints.folder import listed_checkpoints, step_of
+from training.data.order import training_order
+from training.phase import in_steps, phases_of
+from training.progress import Progress
+from training.stability.rollbacks import Rollbacks
+
+_STYLES = {"second": "cyan", "special": "dim", "masked": "bold yellow", "replaced": "bold red", "kept": "bold green"}
+
+
+def show_documents(root: str, limit: int | None, as_json: bool) -> None:
+    _, run = open_run(root)
+    manifest = Manifest.of(run)
+    tokenizer = manifest.load_tokenizer(run)
+    stores = (shard.open(run.shards) for shard in manifest.shards)
+    documents = (
+        (store, row) for store in stores for row in range(len(store)) if store.removed is None or not store.removed[row]
+    )
+    for store, row in islice(documents, limit):
+        name, text = store.document_id(row), tokenizer.decode(store.tokens[row].tolist())
+        print(json.dumps({"id": name, "text": text}) if as_json else printable(f"{name}\n{text}\n"))
+
+
+def show_examples(root: str, dataset: Dataset, pass_number: int, limit: int | None, as_json: bool) -> None:
+    """In stored order, which training shuffles."""
+    _, run = open_run(root)
+    manifest = Manifest.of(run)
+    if dataset.phase >= (phases := len(manifest.config.phase_shares)):
+        raise InputError(f"--phase {dataset.phase + 1} is beyond this run, which has {phases}.")
+    if not manifest.totals(dataset)["examples"]:
+        raise InputError(f"{root} has no validation examples. They come from data.valid_fraction or data.valid.")
+    examples = stored_examples(manifest, run, dataset, pass_number)
+    _show(((example, {}) for example in islice(examples, limit)), ExampleView(manifest, run), as_json)
+
+
+def stored_examples(manifest: Manifest, run: RunFolder, dataset: Dataset, pass_number: int) -> Iterator[Example]:
+    reader = ExampleReader(manifest, run, dataset)
+    for shard, (_, part) in enumerate(manifest.dataset(dataset)):
+        for row in range(part.file.rows[pass_number % len(part.file.rows)]):
+            yield reader.read(pass_number, shard, row)
+
+
+def show_step(root: str, step: int, before_rollback: int | None, limit: int | None, as_json: bool) -> None:
+    """The global batch of step number `step`, counting from 1, whether or not it has been taken yet."""
+    config, run = open_run(root)
+    manifest, rollbacks = Manifest.of(run), Rollbacks.of(run)
+    config = in_steps(config, manifest)
+    if config.fork_from and step <= step_of(place(config.fork_from)):
+        raise InputError(f"Step {step} was taken before the fork. Inspect {place(config.fork_from).parents[1]}.")
+    if before_rollback:
+        if before_rollback > len(rollbacks.done):
+            raise InputError(f"--before-rollback {before_rollback} is beyond this run's {len(rollbacks.done)}.")
+        del rollbacks.done[before_rollback - 1 :]
+    reached = [Progress(), *(checkpoint.marker.progress for checkpoint in listed_checkpoints(run))][-1]
+    phases = phases_of(config, reached.aimed_at(config.train.steps).horizons)
+    phase = next((phase for phase in phases if step - 1 in phase.steps), None)
+    if phase is None:
+        raise InputError(f"--step {step} is beyond this run, which has {config.train.steps}.")
+    dataset, size = Dataset("train", phase.index), phase.config.train.batch_size
+    batch = rollbacks.batch_of(phase.index, step - 1 - phase.steps.start)
+    addresses = training_order(manifest, phase.index, size).locate(batch, range(size)[:limit])
+    reader = ExampleReader(manifest, run, dataset)
+    rows = (
+        (reader.read(*one), {"step": step, "row": row, "pass": one.pass_number}) for row, one in enumerate(addresses)
+    )
+    _show(rows, ExampleView(manifest, run), as_json)
+
+
+def _show(examples: Iterable[tuple[Example, dict[str, int]]], view: ExampleView, as_json: bool) -> None:
+    """Each example comes with further facts about it."""
+    # A terminal's own stream, as `sys.stdout` would spell out the colours too.
+    console = Console(highlight=False, file=sys.__stdout__ if sys.stdout.isatty() else None)
+    if not as_json:
+        console.print(Text.assemble("Targets: ", _styled(view.legend), ". Segments: first, ", _styled(SECOND), "."))
+    for example, further in examples:
+        if as_json:
+            print(json.dumps(further | view.record(example)))
+        else:
+            console.print(Text(printable(f"\n{view.heading(example, further)}"), style="underline"))
+            console.print(_styled(view.pieces(example)))
+
+
+def _styled(pieces: Iterable[Piece]) -> Text:
+    return Text(" ").join(Text(piece.text, style=" ".join(map(_STYLES.__getitem__, piece.roles))) for piece in pieces)

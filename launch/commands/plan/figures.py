@@ -1,0 +1,135 @@
+"""Putting a plan together. Each figure says whether it is measured or modelled, and how."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from launch.commands.plan.data import Data, survey
+from launch.commands.plan.disk import count_checkpoints, disk_parts, peak
+from launch.stages.training_stage import with_usual_length
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.hardware import count_cores
+from pipeline.shards.dataset import TRAIN
+from training.distributed.devices import choose_layout, fastest_precision
+from training.distributed.parallel_config import Layout, Machine
+from training.phase import Phase, in_steps, phases_of
+from training.planning import costs
+from training.planning.hardware import Device, gpu_named, this_cpu
+from training.planning.micro_batch import fill_memory, grows_with_memory
+from training.planning.trace import Pass, Weights, trace
+from training.progress import Progress
+
+
+@dataclass(frozen=True)
+class Traced:
+    phase: Phase
+    layout: Layout
+    weights: Weights
+    one: Pass
+
+    @property
+    def passes(self) -> float:
+        """In all the phase's steps and processes."""
+        return len(self.phase.steps) * self.phase.config.train.batch_size / self.layout.micro_batch_size
+
+    def memory(self, zero: int, saves_once: bool) -> dict[str, float]:
+        layout = self.layout.model_copy(update={"zero": zero})
+        return costs.memory(self.weights, self.one, self.phase.config.train, layout, saves_once)
+
+
+def make_plan(config: Config, gpu: str | None = None) -> dict[str, Any]:
+    """`gpu` names a type, or is `cpu`. Without it, that is `launch.gpu_type`, or what this machine has."""
+    device, machines = _machines(config, gpu)
+    for settings in config.in_phases:  # A mistake shows before the corpus is read.
+        choose_layout(settings, None, machines)
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+        config, data, traced = trace_run(config, machines, Path(folder))
+        each = traced[0].layout.processes // len(machines)
+        device = device or this_cpu(traced[0].layout.precision, each, max(1, count_cores() // each))
+        return _figures(config, data, traced, device, len(machines))
+
+
+def trace_run(config: Config, machines: list[Machine], folder: Path) -> tuple[Config, Data, list[Traced]]:
+    """The config with its steps settled, its data, and each phase that has steps. Writes only in `folder`."""
+    data = survey(config, folder)
+    config = in_steps(data.config, data.whole)
+    layouts = [choose_layout(phase, None, machines) for phase in with_usual_length(config, data.whole).in_phases]
+    traced, growth = [], data.whole.totals(TRAIN)["documents"] / data.at_hand.totals(TRAIN)["documents"]
+    for phase in phases_of(config, Progress().aimed_at(config.train.steps).horizons):
+        if phase.steps:
+            layout = layouts[phase.index]
+            weights, one = trace(phase.config, layout, data.at_hand, data.run, phase.index, data.vocab_size, growth)
+            if grows_with_memory(phase.config, layout, machines):
+                layout, one = fill_memory(phase.config, layout, machines, weights, one)
+            traced.append(Traced(phase, layout, weights, one))
+    return config, data, traced
+
+
+def _machines(config: Config, name: str | None) -> tuple[Device | None, list[Machine]]:
+    launch, nodes = config.launch, 1 if config.launch.nodes == "auto" else config.launch.nodes
+    name, gpus = name or launch.gpu_type, launch.gpus
+    if not name and torch.cuda.device_count():
+        name, gpus = torch.cuda.get_device_name(), gpus or torch.cuda.device_count()
+    if name == "cpu" or not (name or gpus):
+        return None, [Machine(precision=fastest_precision("cpu"))] * nodes
+    if not name:
+        raise InputError(f"launch.gpus={gpus} does not say of which type. Add one, such as --gpu h100.")
+    gpu, gpus = gpu_named(name), gpus or (1 if launch.processes == "auto" else launch.processes)
+    return gpu, [Machine(gpus=gpus, gpu_memory=round(gpu.memory), precision=gpu.precision)] * nodes
+
+
+def _figure(value: float, how: str, is_measured: bool = False, /, **parts: float) -> dict[str, Any]:
+    figure = {"value": round(value), "basis": "measured" if is_measured else "modelled", "how": how}
+    return figure | ({"parts": {name: round(part) for name, part in parts.items()}} if parts else {})
+
+
+def _figures(config: Config, data: Data, traced: list[Traced], device: Device, nodes: int) -> dict[str, Any]:
+    last = traced[-1]
+    layout, is_cpu = last.layout, last.layout.device == "cpu"
+    seconds = [costs.step_seconds(t.weights, t.one, t.phase.config.train, t.layout, device, nodes) for t in traced]
+    held = count_checkpoints(config.train, [one.phase for one in traced], [sum(one.values()) for one in seconds])
+    checkpoint = max(costs.checkpoint_size(t.weights, t.one, t.phase.config.train, t.layout) for t in traced)
+    parts = disk_parts(config, data, held, checkpoint, last.weights.size, layout.processes)
+    shown = {name: part for name, part in parts.items() if name != "last_checkpoints"}
+    read = f"scaled from a sample of {data.sampled / 1e6:.1f} MB" if data.sampled else "from all the text"
+    kept = f"with {held.most:,} checkpoint{'s' * (held.most > 1)} at once"
+    is_full = config.tokenizer.vocab_size in (None, data.vocab_size)
+    is_known = not data.sampled or (is_full and not last.weights.grows)
+    figures = {
+        "parameters": _figure(last.weights.parameters, f"counted, for a vocabulary of {data.vocab_size:,}", is_known),
+        "corpus_tokens": _figure(data.whole.tokens, read, not data.sampled),
+        "stored_passes": _figure(int(config.data.passes), read, not data.sampled),
+        "steps": _figure(
+            config.train.steps or 0,
+            read if data.config.train.epochs else "as set",
+            not (data.sampled and data.config.train.epochs),
+        ),
+        "trained_tokens": _figure(sum(one.passes * one.one.tokens for one in traced), "scaled from real batches"),
+        "flops": _figure(sum(one.passes * one.one.flops for one in traced), "scaled from a traced pass"),
+        "peak_disk": _figure(peak(parts).size, kept, **{name: part.size for name, part in shown.items()}),
+        "peak_files": _figure(peak(parts).files, kept, **{name: part.files for name, part in shown.items()}),
+    }
+    for zero in range(config.train.least_zero, 4):
+        most = max((one.memory(zero, held.most == 1) for one in traced), key=lambda parts: sum(parts.values()))
+        figure = _figure(sum(most.values()), "from a traced pass", **most)
+        figures[f"memory_zero_{zero}"] = figure | {"fits": figure["value"] <= device.memory}
+    rates = "this CPU's measured rates" if is_cpu else "the data sheet's rates; never checked on a GPU"
+    spent = {
+        name: sum(len(one.phase.steps) * each[name] for one, each in zip(traced, seconds, strict=True))
+        for name in seconds[0]
+    }
+    time = _figure(total := sum(spent.values()), f"from {rates}", False, **spent) | {"value": round(total, 1)}
+    return {
+        "device": device.name,
+        "device_memory": round(device.memory),
+        "nodes": nodes,
+        "processes": layout.processes,
+        "zero": layout.zero,
+        "precision": layout.precision,
+        "micro_batch_sizes": [one.layout.micro_batch_size for one in traced],
+        "figures": figures | {"training_seconds": time},
+    }

@@ -1,0 +1,106 @@
+"""Deciding whether a run's data is ready, and having it made if not."""
+
+from contextlib import suppress
+
+from launch.cluster.nodes.base import Nodes
+from launch.display import say
+from launch.stages.job import Job
+from launch.stages.stage_processes import preprocess_on
+from launch.stages.task_mix import describe_tasks
+from pipeline.config.changes import refuse_data_changes
+from pipeline.config.schema import Config
+from pipeline.config.source import Source
+from pipeline.errors import InputError
+from pipeline.run.folder import RunFolder
+from pipeline.shards.dataset import TRAIN, VALID, Dataset
+from pipeline.shards.manifest import Manifest
+from preprocess.corpus.groups import Corpus
+from preprocess.stages.task_stage import as_pinned, prepare_tasks
+
+_NOTABLE_SHARE = 0.3
+_NOTABLE_UNKNOWN, _NOTABLE_UNKNOWN_WORDS = 0.03, 0.15
+
+
+def match_pinned_data(config: Config, pinned: Config, inputs: str | None) -> Config:
+    """Fills in what the data settled, and refuses settings that it was not made with. `inputs` is as in a manifest."""
+    config = as_pinned(config, pinned)
+    if config.data.passes == "auto":
+        config = config.updated("data", passes=pinned.data.passes)
+    if not config.corpus:
+        config = config.model_copy(update={"corpus": pinned.corpus})
+    found = None
+    with suppress(InputError):  # A run resumes without its raw corpus.
+        found = Corpus.of(config).digest
+    if found and found == inputs:  # The same files, though they may have moved.
+        pinned = pinned.model_copy(update={"corpus": _moved(pinned.corpus, config.corpus)})
+        pinned = pinned.updated("data", valid=_moved(pinned.data.valid, config.data.valid))
+    refuse_data_changes(pinned, config)
+    if found and inputs and found != inputs:
+        say("The corpus's files have changed. This run keeps the data that it was pinned to; a new output reads them.")
+    return config
+
+
+def _moved(before: list[Source], now: list[Source]) -> list[Source]:
+    if len(before) != len(now):
+        return before
+    both = zip(before, now, strict=True)
+    return [source.model_copy(update={"path": moved.path, "parallel": moved.parallel}) for source, moved in both]
+
+
+def provide_data(config: Config, manifest: Manifest | None, job: Job, nodes: Nodes) -> Manifest:
+    run = RunFolder.of(config)
+    if manifest is None or not manifest.is_present(run.shards):
+        job.begin("preprocess", "Preprocessing.")
+        prepare_tasks(config) if config.tasks else preprocess_on(nodes, config)
+        manifest = Manifest.of(run)
+    if not config.tasks:
+        _summarise(manifest)
+        for line in describe_tasks(manifest, run):
+            say(line)
+    return manifest
+
+
+def _summarise(manifest: Manifest) -> None:
+    config, valid = manifest.config, manifest.totals(VALID)
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in manifest.dropped.items()) or "none"
+    unknown = manifest.unknown_tokens / manifest.tokens
+    say(
+        f"Data: {manifest.documents:,} documents ({valid['documents']:,} held out; dropped: {dropped}), "
+        f"{manifest.tokens:,} tokens ({unknown:.2%} unknown)."
+    )
+    if manifest.repaired:
+        say(f"Unicode repair changed {manifest.repaired:,} documents.")
+    if config.source_weights:
+        _describe_mix(manifest)
+    if config.tokenizer.algorithm == "words":
+        if unknown > _NOTABLE_UNKNOWN_WORDS:
+            say("Many words are outside the vocabulary. Raise tokenizer.vocab_size.")
+    elif unknown > _NOTABLE_UNKNOWN:
+        say("The tokenizer does not know much of this text. Train one on it, or choose another tokenizer.pretrained.")
+    held_out, asked = valid["tokens"] / manifest.tokens, config.data.valid_fraction
+    if asked and not manifest.has_validation_corpus and held_out > asked + _NOTABLE_SHARE:
+        say(f"The held-out documents have {held_out:.0%} of the tokens. Are they too large? Check corpus.layout.")
+    for phase in range(len(config.phase_shares)):
+        train = manifest.totals(Dataset("train", phase))
+        cut_off = train["cut_off"] / train["tokens"]
+        left = f"and cuts off {cut_off:.1%} of the tokens"
+        if "subsampled" in train:
+            left = f"and subsampling drops {train['subsampled'] / train['tokens']:.1%} of the tokens"
+        elif cells := sum(file.rows[0] for shard in manifest.shards for file in shard.counts[1:]):
+            left = f"over {cells:,} pairs of words"
+        say(
+            f"A pass{f' of phase {phase + 1}' if config.phases else ''} has {train['examples']:,} examples "
+            f"{left}; {config.data.passes} stored."
+        )
+        if cut_off > _NOTABLE_SHARE and getattr(config.objective, "min_links", None):
+            say("Much is cut off. Examples with fewer links than objective.min_links are left out; lower it for more.")
+        elif cut_off > _NOTABLE_SHARE:
+            say("Much is cut off, as sentences are long for data.seq_len. Raise it, or use a recipe with no pairs.")
+
+
+def _describe_mix(manifest: Manifest) -> None:
+    config = manifest.config
+    for index, (name, weight) in enumerate(zip(config.source_names, config.source_weights, strict=False)):
+        share, own = weight / sum(config.source_weights), manifest.totals(TRAIN, index)
+        natural = own["examples"] / manifest.totals(TRAIN)["examples"]
+        say(f"Source {name}: {own['tokens']:,} tokens and {natural:.1%} of the examples, drawn for {share:.1%}.")

@@ -1,0 +1,112 @@
+"""The processes of each stage, dealt over the job's nodes."""
+
+import importlib.util
+import json
+import socket
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from launch.cluster.backends.shell import handed_over
+from launch.cluster.nodes.base import Node, Nodes
+from launch.cluster.processes import Child
+from launch.cluster.supervisor import supervise
+from launch.cluster.watchers import HangWatch, StopRelay
+from launch.display import say
+from pipeline.config.schema import Config
+from pipeline.config.variables import expand_environment
+from pipeline.run.folder import RunFolder
+from training.distributed.parallel_config import Layout, Machine
+
+# glibc would hand each large array back to the kernel and fault it in again, which can double a CPU step's time.
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+
+
+def _on(node: Node) -> str:
+    return node.name and f" on {node.name}"
+
+
+def _environment(config: Config, node: Node) -> dict[str, str]:
+    """A node of a cluster has `launch.env` from its own script, so no value crosses the agents' links."""
+    return {} if node.name else expand_environment(config.launch.env) | handed_over(config)
+
+
+def preprocess_on(nodes: Nodes, config: Config) -> None:
+    run, found = RunFolder.of(config), nodes.gather()
+    nodes.check([str(run.config)])
+    arguments, defaults = ["preprocess.prepare", str(run.root)], ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}
+    environment = _environment(config, found[0])
+    driver = Child(f"Preprocessing{_on(found[0])}", run.logs / "preprocess.log", arguments, environment, defaults)
+    wanted = config.launch.preprocess.nodes
+    found = found if wanted == "auto" else found[:wanted]
+    is_spread = len(found) > 1 and config.preprocess.runner == "local"
+    if is_spread and not importlib.util.find_spec("distributed"):
+        say(f"Preprocessing on {found[0].name} alone. To use all nodes, run `pip install '.[dask]'` on each.")
+        is_spread = False
+    supervise(_with_dask(driver, found, nodes.free_port(), config) if is_spread else [driver], nodes, run)
+
+
+def _with_dask(driver: Child, nodes: Sequence[Node], port: int, config: Config) -> list[Child]:
+    from preprocess.beam.runners.own_dask import private_environment
+
+    driver = replace(driver, environment=driver.environment | private_environment(config.launch.start_timeout))
+    address, wanted = f"tls://{nodes[0].address}:{port}", config.preprocess.workers
+    hosts = [index for index, node in enumerate(nodes) for _ in range(node.cores)]
+    hosts = hosts if wanted == "auto" else [number % len(nodes) for number in range(wanted)]
+
+    def service(role: str, index: int, *arguments: str) -> Child:
+        title, log = f"A Dask {role}{_on(nodes[index])}", driver.log.with_name(f"dask-{index}.log")
+        module = ["preprocess.beam.runners.own_dask", role, address, *arguments]
+        return replace(driver, title=title, log=log, arguments=module, node=index, is_service=True)
+
+    workers = [service("worker", index, nodes[index].address) for index in hosts]
+    return [replace(driver, arguments=[*driver.arguments, address, str(len(hosts))]), service("scheduler", 0), *workers]
+
+
+def train_on(
+    nodes: Nodes,
+    machines: Sequence[Machine],
+    config: Config,
+    layouts: list[Layout],
+    checkpoint: Path | None,
+    deadline: float | None,
+) -> None:
+    """`layouts` has one for each phase."""
+    run, found = RunFolder.of(config), nodes.gather()
+    counts = [machine.processes(config.launch.processes) for machine in machines]
+    shares = [(node.name, count) for node, count in zip(found, counts, strict=True)] if found[0].name else []
+    # On one machine the processes meet through a file, so no port is open to others.
+    with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
+        meeting = f"tcp://{found[0].address}:{nodes.free_port()}" if found[0].name else f"file://{folder}/rendezvous"
+        arguments = ["training.worker", str(run.root), meeting, json.dumps([one.model_dump() for one in layouts])]
+        arguments += [json.dumps(shares), str(checkpoint or ""), str(deadline or "")]
+        places = [(index, local) for index, count in enumerate(counts) for local in range(count)]
+        children = []
+        for rank, (index, local) in enumerate(places):
+            node, device = found[index], layouts[0].device
+            environment = _environment(config, node)
+            environment |= rank_environment(device, rank, len(places), local, counts[index], node)
+            defaults = {"OMP_NUM_THREADS": str(max(1, node.cores // counts[index]))}
+            defaults |= ALLOCATOR_SETTINGS if device == "cpu" else {}
+            # Left to itself, gloo goes by the host's name, which often stands for a loopback address.
+            defaults |= {"GLOO_SOCKET_IFNAME": node.interface} if node.interface else {}
+            title, log = f"Training process {rank}{_on(node)}", run.logs / f"rank-{rank}.log"
+            children.append(Child(title, log, arguments, environment, defaults, index))
+        relay = StopRelay()
+        with relay.listening():
+            supervise(children, nodes, run, [relay, HangWatch(children, config.launch.hang_timeout)])
+
+
+def rank_environment(
+    device: str, rank: int, processes: int, local: int | None = None, on_node: int = 0, node: Node | None = None
+) -> dict[str, str]:
+    """Without the last three, all processes are on this machine."""
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank if local is None else local),
+        "WORLD_SIZE": str(processes),
+        "LOCAL_SIZE": str(on_node or processes),
+        "DS_ACCELERATOR": device,
+    } | ({} if node and node.name else dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback))

@@ -1,0 +1,192 @@
+"""Deciding where a run's training stands, and taking it to its end and its export."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Self
+
+from launch.cluster.nodes.base import Nodes
+from launch.display import say
+from launch.stages.forking import with_moved_origin
+from launch.stages.job import Job
+from launch.stages.stage_processes import train_on
+from pipeline.config.changes import refuse_training_changes, training_identity
+from pipeline.config.render import as_yaml
+from pipeline.config.schema import Config
+from pipeline.errors import Crash, InputError, compiler_complaint, is_out_of_memory
+from pipeline.io.storage import write_text
+from pipeline.run.folder import RunFolder
+from pipeline.run.metrics import read_metrics
+from pipeline.shards.dataset import TRAIN
+from pipeline.shards.manifest import Manifest
+from training.checkpoints.folder import MARKER_NAME, Checkpoint, latest_checkpoint, remove_unfinished, set_aside_after
+from training.distributed.devices import choose_layout, fastest_precision
+from training.distributed.parallel_config import Layout, Machine
+from training.phase import in_steps, phases_of
+from training.planning.micro_batch import fill_memory, grows_with_memory
+from training.planning.trace import trace
+from training.progress import Progress
+from training.stability.rollbacks import Rollbacks
+
+_SHARDS_TO_COMPARE = 4
+_TABLES_FACTOR, _SHORTEST_ROW = 16, 8
+_MEMORY_REMEDY = (
+    "To need less memory: train.micro_batch_size=auto, train.activation_checkpointing=true, "
+    "a higher train.zero on more processes, or train.offload."
+)
+_UNCOMPILED = (
+    "Warning: torch.compile failed: {}.\nThe run goes on uncompiled, with the same curve. Outside its matmuls, a step "
+    "then moves about three times the bytes, which may halve a GPU's speed. A CPU loses up to a tenth. "
+    "Compiling needs a C++ compiler, such as g++, on every node."
+)
+
+
+def with_usual_length(config: Config, manifest: Manifest | None) -> Config:
+    """For choosing micro-batches: most of a task's rows are far shorter than `data.seq_len`."""
+    if not config.model.layers:  # Each micro-batch makes a gradient as large as the tables, so there should be few.
+        return config.updated("data", seq_len=max(_SHORTEST_ROW, config.data.seq_len // _TABLES_FACTOR))
+    if not (config.tasks and manifest):
+        return config
+    lengths = [(part.example_tokens or 0) // part.file.rows[0] for _, part in manifest.dataset(TRAIN)]
+    return config.updated("data", seq_len=max(lengths))
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    checkpoint: Checkpoint | None
+    resized: dict[int, Layout] = field(default_factory=dict)  # by phase: to fill a GPU, or after memory ran out
+    can_compile: bool = True
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        run = RunFolder.of(config)
+        checkpoint = latest_checkpoint(run)
+        if checkpoint is None and run.export.exists():
+            raise InputError(
+                f"{run.root} holds an export, but no checkpoint to continue from. "
+                f"Choose a new output, or move {run.export} away to start over."
+            )
+        return cls(checkpoint)
+
+    def layouts(self, config: Config, machines: Sequence[Machine]) -> list[Layout]:
+        """One for each phase."""
+        marker = self.checkpoint.marker if self.checkpoint else None
+        earlier = ({marker.progress.phase: marker.layout} if marker else {}) | self.resized
+        has_tasks = config.tasks and (run := RunFolder.of(config)).manifest.is_file()
+        config = with_usual_length(config, Manifest.of(run) if has_tasks else None)
+        layouts = [choose_layout(phase, earlier.get(index), machines) for index, phase in enumerate(config.in_phases)]
+        return [layout.model_copy(update={"compiled": layout.compiled and self.can_compile}) for layout in layouts]
+
+    def settle(self, config: Config, manifest: Manifest) -> Config:
+        """Turns `train.epochs` into steps, and refuses data or settings that the checkpoint was not trained with."""
+        config = in_steps(config, manifest)
+        if self.checkpoint:
+            if manifest.fingerprint != self.checkpoint.marker.data:
+                raise InputError(
+                    f"{RunFolder.of(config).manifest} lists other data than this run was trained on. "
+                    "Remove it and restore the corpus as it was, or choose a new output. If an earlier release of "
+                    "Maskwright began the run, its `maskwright preprocess` can make the same data again."
+                )
+            refuse_training_changes(with_moved_origin(self.checkpoint.marker.config, config), config)
+        return config
+
+    def carry_out(self, config: Config, job: Job, nodes: Nodes, deadline: float | None) -> None:
+        """Starts again after a crash, for as long as that gets anywhere."""
+        run, plan, restarts = RunFolder.of(config), self, 0
+        if self.is_done(config):
+            advice = "Raise train.steps to extend it." if self.step == config.train.steps else "It stopped early."
+            say(f"Training is done, at step {self.step:,}. {advice}")
+            return
+        self._fill_gpus(config, nodes.machines())
+        job.begin("train", self._announce_start(config, nodes.machines()))
+        if config.wandb.mode != "disabled":
+            job.start_mirror()
+        while not plan.is_done(config):
+            try:
+                plan._attempt(config, nodes, deadline)
+                break
+            except Crash as crash:
+                started_from, plan = plan.step, replace(plan, checkpoint=self.of(config).checkpoint)
+                message = plan._shrink(config, nodes.machines()) if is_out_of_memory(crash) else None
+                if plan.can_compile and (complaint := compiler_complaint(crash)):
+                    plan, message = replace(plan, can_compile=False), _UNCOMPILED.format(complaint.rstrip("."))
+                if message:
+                    say(message)
+                    job.note("restart", message=message, step=plan.step)
+                    continue
+                restarts = 0 if plan.step > started_from else restarts
+                if restarts == config.launch.max_restarts:
+                    tried = f"\n{restarts} restarts in a row reached no new checkpoint." if restarts else ""
+                    remedy = f"\n{_MEMORY_REMEDY}" if is_out_of_memory(crash) else ""
+                    raise Crash(f"{crash}{tried}{remedy}") from None
+                restarts += 1
+                say(message := f"{crash}\nRestarting from step {plan.step:,}.")
+                job.note("restart", message=message, step=plan.step)
+        for last in read_metrics(run.metrics)[-1:]:
+            losses = [f"{name} {last[name]:.3f}" for name in ("loss", "valid_loss") if last.get(name) is not None]
+            say(f"Trained to step {last['step']:,}: {', '.join(losses)}.")
+
+    def is_done(self, config: Config) -> bool:
+        return bool(self.checkpoint and self.checkpoint.marker.progress.is_done(config.train.steps))
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    def _fill_gpus(self, config: Config, machines: Sequence[Machine]) -> None:
+        """Settles `train.micro_batch_size=auto` for the phases to come. One that began on GPUs keeps its size."""
+        run, marker = RunFolder.of(config), self.checkpoint.marker if self.checkpoint else None
+        first = marker.progress.phase + (marker.layout.device == "cuda") if marker else 0
+        for index, layout in islice(enumerate(self.layouts(config, machines)), first, None):
+            if grows_with_memory(phase := config.in_phases[index], layout, machines):
+                manifest = Manifest.of(run)
+                traced = trace(phase, layout, manifest, run, index, manifest.load_tokenizer(run).vocab_size)
+                self.resized[index], _ = fill_memory(phase, layout, machines, *traced)
+
+    def _shrink(self, config: Config, machines: Sequence[Machine]) -> str | None:
+        """Halves the micro-batch of the phase at hand, and says so, unless it is the user's or the smallest."""
+        progress = (self.checkpoint.marker.progress if self.checkpoint else Progress()).aimed_at(config.train.steps)
+        for phase in (phase.index for phase in phases_of(config, progress.horizons) if self.step in phase.steps):
+            failed = self.layouts(config, machines)[phase]
+            self.resized[phase] = failed.model_copy(update={"micro_batch_size": max(1, failed.micro_batch_size // 2)})
+            if (size := self.layouts(config, machines)[phase].micro_batch_size) < failed.micro_batch_size:
+                return (
+                    f"Memory ran out with micro-batches of {failed.micro_batch_size}. "
+                    f"Trying {size}, from step {self.step:,}."
+                )
+        return None
+
+    def _attempt(self, config: Config, nodes: Nodes, deadline: float | None) -> None:
+        run, machines = RunFolder.of(config), nodes.machines()
+        for damaged in set_aside_after(run, self.step):
+            say(f"The damaged checkpoint is now {damaged}, which you may remove.")
+        remove_unfinished(run)
+        record = Rollbacks.of(run)
+        if record.done and not self.checkpoint and record.training != training_identity(config):
+            say("An attempt with other settings was rolled back here. This one leaves out none of its batches.")
+            Rollbacks.path(run).unlink()
+        write_text(run.config, as_yaml(config))  # The processes read it, and it may have been edited since.
+        start = self.checkpoint.folder if self.checkpoint else None
+        shards = [run.shards / file.path for file in islice(Manifest.of(run).files(), _SHARDS_TO_COMPARE)]
+        nodes.check([*map(str, [run.config, run.manifest, *shards, *([start / MARKER_NAME] if start else [])])])
+        try:
+            train_on(nodes, machines, config, self.layouts(config, machines), start, deadline)
+        finally:
+            remove_unfinished(run)
+
+    def _announce_start(self, config: Config, machines: Sequence[Machine]) -> str:
+        """Returns the gist of it."""
+        layout = self.layouts(config, machines)[self.checkpoint.marker.progress.phase if self.checkpoint else 0]
+        gist = f"{'Resuming' if self.checkpoint else 'Training'} from step {self.step:,} of {config.train.steps:,}."
+        if self.checkpoint:
+            say(gist)
+            both = zip(self.checkpoint.marker.layout, layout, strict=True)
+            if changes := [f"{key} {old} → {new}" for (key, old), (_, new) in both if old != new]:
+                say(f"The layout has changed ({', '.join(changes)}), so the run goes on alike but not bit for bit.")
+        elif read_metrics(RunFolder.of(config).metrics):
+            say("Starting from step 0: the last attempt left no checkpoint.")
+        if layout.device == "cpu" and config.train.offload != "none":
+            say("train.offload saves no memory here, as the CPU does the training too.")
+        if layout.device == "cpu" and layout.precision not in ("fp32", fastest_precision("cpu")):
+            say(f"This CPU emulates {layout.precision}, which is far slower than train.precision=auto.")
+        return f"{gist} {layout.processes} × {layout.device}, ZeRO {layout.zero}, {layout.precision}."

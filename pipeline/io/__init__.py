@@ -1,0 +1,1 @@
+"""Paths, object storage, the cache, and files that are written atomically."""

@@ -1,0 +1,148 @@
+"""Paths on a disk or in object storage. A remote one answers the same calls as a `Path`, through universal-pathlib."""
+
+import glob
+import importlib.util
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import InputError
+
+# For each scheme, the package that serves it and our extra that installs it.
+_SCHEMES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
+
+
+def place(name: str | Path) -> Path:
+    scheme, is_url, _ = str(name).partition("://")
+    if not is_url:
+        return Path(os.path.expanduser(name))
+    if scheme not in _SCHEMES:
+        raise InputError(f"{name} cannot be used: a URL must begin s3:// or gs://. Copy it to one, or to a disk.")
+    package, extra = _SCHEMES[scheme]
+    if not (importlib.util.find_spec(package) and importlib.util.find_spec("upath")):
+        raise InputError(f"{name} needs {package}. In Maskwright's folder, run: pip install '.[{extra}]'")
+    from pipeline.io.remote_paths import GS, S3
+
+    # Other processes write there too, so no listing may be remembered.
+    remote: Any = (S3 if scheme == "s3" else GS)(str(name).rstrip("/"), use_listings_cache=False)
+    return remote
+
+
+def is_remote(path: Path) -> bool:
+    return not isinstance(path, Path)
+
+
+def store_of(path: Any) -> tuple[Any, str]:
+    """A remote path's fsspec file system, and its name there."""
+    return path.fs, path.path.rstrip("/")
+
+
+def files_under(folder: Path) -> dict[str, int]:
+    """Sizes by relative name. In object storage, one listing costs far less than a request for each file."""
+    if not is_remote(folder):
+        sizes: dict[str, int] = {}
+        for path in folder.rglob("*"):
+            with suppress(FileNotFoundError):
+                sizes |= {str(path.relative_to(folder)): path.stat().st_size} if path.is_file() else {}
+        return sizes
+    system, name = store_of(folder)
+    found = system.find(name, detail=True)
+    return {key[len(name) + 1 :]: entry["size"] for key, entry in found.items() if key.startswith(f"{name}/")}
+
+
+def children(folder: Path) -> list[Path]:
+    """What lies directly in a folder, by name. Nothing, if it is no folder."""
+    with suppress(FileNotFoundError):
+        if is_remote(folder):  # In one request.
+            system, name = store_of(folder)
+            keys = (key.rstrip("/").rpartition("/") for key in system.ls(name, detail=False))
+            return [folder / child for child in sorted({child for parent, _, child in keys if parent == name})]
+        return sorted(folder.iterdir(), key=lambda path: path.name) if folder.is_dir() else []
+    return []
+
+
+def is_link(path: Path) -> bool:
+    return not is_remote(path) and path.is_symlink()
+
+
+def is_taken(path: Path) -> bool:
+    """Whether anything has this name, even a link that leads nowhere."""
+    return is_link(path) or path.exists()
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a whole folder, if it is there. The caller knows it to be ours, which a link never is."""
+    if is_remote(path):
+        system, name = store_of(path)
+        _remove_objects(system, system.find(name))
+    elif path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif not path.is_symlink():
+        path.unlink(missing_ok=True)
+
+
+def remove_files(folder: Path, names: list[str]) -> None:
+    """Removes these files of a folder. In object storage that takes one request."""
+    if is_remote(folder):
+        system, prefix = store_of(folder)
+        _remove_objects(system, [f"{prefix}/{name}" for name in names])
+    else:
+        for name in names:
+            remove(folder / name)
+
+
+def _remove_objects(system: Any, keys: list[str]) -> None:
+    if any(map(glob.has_magic, keys)):  # `rm` would take `run[1]` for a pattern, and remove `run1`.
+        for key in keys:
+            system.rm_file(key)
+    elif keys:
+        system.rm(keys)
+
+
+def remove_if_empty(folder: Path) -> None:
+    """In object storage a folder goes by itself, with its last file."""
+    if not is_remote(folder):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def make_private(log: Path) -> None:
+    """Makes a local file that only its owner can read, or makes one so."""
+    log.touch(0o600)
+    with suppress(OSError):  # It is another user's, or its file system has no modes.
+        log.chmod(0o600)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """In object storage, `target` appears whole or not at all."""
+    if is_remote(source) and not is_remote(target):
+        system, name = store_of(source)
+        system.get_file(name, str(target))
+    elif is_remote(target) and not is_remote(source):
+        system, name = store_of(target)
+        system.put_file(str(source), name)
+    else:
+        shutil.copyfile(source, target)
+
+
+def move_file(source: Path, target: Path) -> None:
+    """Renames a file, within one disk or bucket."""
+    if is_remote(source):
+        system, name = store_of(source)
+        system.cp_file(name, store_of(target)[1])
+        system.rm_file(name)
+    else:
+        target.parent.mkdir(exist_ok=True)
+        source.replace(target)
+
+
+def read_range(path: Path, start: int, end: int | None = None) -> bytes:
+    if is_remote(path):
+        system, name = store_of(path)
+        end = system.size(name) if end is None else end
+        return system.cat_file(name, start=start, end=end) if end > start else b""
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(-1 if end is None else end - start)

@@ -1,0 +1,1 @@
+"""The run folder, with its journal, metrics and events."""

@@ -1,0 +1,107 @@
+"""Where a run keeps what."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from pipeline.config.load import load_config
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from pipeline.io.cache import cache_folder
+from pipeline.io.paths import is_remote, place
+from pipeline.io.storage import digest
+from pipeline.run.files import checkpoint_files
+
+CONFIG_NAME = "config.yaml"
+COMPARISON_MARKER = "comparison.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    root: Path
+    shards: Path
+    desk: Path  # Where the files that grow are written: `root`, or a local folder if that is in object storage.
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        if config.output is None:
+            raise InputError("No run folder is given. Add output=runs/NAME.")
+        root = place(config.output)
+        desk = cache_folder() / "runs" / digest(str(root)) if is_remote(root) else root
+        return cls(root, place(config.data.dir) if config.data.dir else root / "data", desk)
+
+    def published(self) -> Self:
+        """As it is seen from outside its job."""
+        return replace(self, desk=self.root)
+
+    def has_checkpoints(self) -> bool:
+        """Sound or not."""
+        return bool(checkpoint_files(self.checkpoints))
+
+    @property
+    def config(self) -> Path:
+        return self.root / CONFIG_NAME
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.root / "tokenizer"
+
+    @property
+    def initial(self) -> Path:
+        """The run's own copy of `model.init_from`."""
+        return self.root / "initial"
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "data" / "manifest.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def metrics(self) -> Path:
+        return self.desk / "metrics.jsonl"
+
+    @property
+    def logs(self) -> Path:
+        return self.desk / "logs"
+
+    @property
+    def journal(self) -> Path:
+        return self.logs / "journal.jsonl"
+
+    @property
+    def progress(self) -> Path:
+        return self.logs / "progress.json"
+
+    @property
+    def job_log(self) -> Path:
+        return self.logs / "job.log"
+
+    @property
+    def scores(self) -> Path:
+        return self.root / "scores.json"
+
+    @property
+    def export(self) -> Path:
+        return self.root / "export"
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / ".scratch"
+
+
+def is_run_folder(root: str | Path) -> bool:
+    return (place(root) / CONFIG_NAME).is_file()
+
+
+def open_run(root: str | Path) -> tuple[Config, RunFolder]:
+    """A run as it was last started, wherever its folder is now."""
+    path = place(root) / CONFIG_NAME
+    if not path.is_file() and path.with_name(COMPARISON_MARKER).is_file():
+        raise InputError(f"{root} is a comparison. See its table.md, or give a run under its `members`.")
+    if not path.is_file():
+        raise InputError(f"{root} is not a run folder: it has no config.yaml. Give the `output` of a run.")
+    config = load_config(str(path), [f"output={place(root).absolute()}"])
+    return config, RunFolder.of(config)

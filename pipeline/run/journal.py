@@ -1,0 +1,50 @@
+"""The journal: every logged row and event of a run, in the order in which they happened. It only grows.
+
+`metrics.jsonl` is the history that stands. This also has what a crash or a rollback took back, so that a reader can
+follow it from any entry on.
+"""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline.io.paths import read_range
+from pipeline.io.storage import append_line
+from pipeline.run import events
+from pipeline.run.folder import RunFolder
+
+Entry = dict[str, Any]
+
+# The kinds of entry that end a job.
+ENDINGS = ("finished", "stopped", "failed")
+
+
+def record(run: RunFolder, kind: str, **fields: Any) -> None:
+    append_line(run.journal, json.dumps({"time": time.time(), "kind": kind, **fields}))
+
+
+def announce(run: RunFolder, kind: str, message: str, **fields: Any) -> None:
+    """Also tells the user."""
+    events.notice(message)
+    record(run, kind, message=message, **fields)
+
+
+class Reader:
+    def __init__(self, run: RunFolder) -> None:
+        self._path, self._offset = run.journal, 0
+
+    def new_entries(self) -> Iterator[Entry]:
+        try:
+            # Opened afresh, so that a network file system shows what another node has added.
+            *lines, _ = read_range(self._path, self._offset).split(b"\n")
+        except FileNotFoundError:
+            return
+        for line in lines:
+            self._offset += len(line) + 1
+            try:
+                entry = json.loads(line)
+            except ValueError:  # A crash cut it short.
+                continue
+            if isinstance(entry, dict) and {"time", "kind"} <= entry.keys():
+                yield entry

@@ -1,0 +1,31 @@
+"""`metrics.jsonl`: one object for each logged step, once, however often the run resumed."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.io.storage import append_line, write_text
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        with suppress(ValueError):  # A crash may have cut the last line short.
+            rows.append(json.loads(line))
+    return rows
+
+
+def as_json_values(row: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no infinity, so such a value is null."""
+    return {name: value if math.isfinite(value) else None for name, value in row.items()}
+
+
+def append_metrics(path: Path, row: dict[str, float]) -> None:
+    append_line(path, json.dumps(as_json_values(row)))
+
+
+def rewind_metrics(path: Path, step: int, source: Path | None = None) -> None:
+    """Drops the rows after `step`, whose steps a resumed run takes again."""
+    write_text(path, "".join(json.dumps(row) + "\n" for row in read_metrics(source or path) if row["step"] <= step))

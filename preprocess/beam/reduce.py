@@ -1,0 +1,106 @@
+"""Summing counts by key over a whole corpus. Keys must be hashes that spread evenly over 64 bits."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numba import njit
+
+from preprocess.beam.shuffle import Partition, Shuffle, as_records
+
+
+@dataclass(frozen=True)
+class Counts:
+    keys: np.ndarray  # uint64, ascending and distinct
+    counts: np.ndarray  # integers, or floats for weights
+
+    @classmethod
+    def of(cls, keys: np.ndarray) -> Self:
+        """How often each key occurs."""
+        keys = np.sort(keys)
+        starts = _run_starts(keys)
+        return cls(keys[starts], np.diff(starts, append=len(keys)))
+
+    @classmethod
+    def summed(cls, keys: np.ndarray, counts: np.ndarray) -> Self:
+        # Stable, so that floats add up in one order. It also makes use of runs that are sorted already.
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        starts = _run_starts(keys)
+        return cls(keys[starts], np.add.reduceat(counts[order], starts, dtype=np.result_type(counts, np.int64)))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, keys: np.ndarray) -> np.ndarray:
+        """The count of each key; 0 for one that is absent."""
+        return _look_up(self.keys, self.counts, *self._buckets, keys)
+
+    @cached_property
+    def _buckets(self) -> tuple[np.ndarray, np.uint64]:
+        """Where the keys with each value of the top bits start, and the shift that leaves those bits."""
+        bits = len(self).bit_length() + 1
+        shift = np.uint64(64 - bits)
+        starts = np.searchsorted(self.keys, np.arange(1 << bits, dtype=np.uint64) << shift)
+        return np.append(starts, len(self)).astype(np.min_scalar_type(max(len(self), 2**31))), shift
+
+
+def _run_starts(keys: np.ndarray) -> np.ndarray:
+    is_new = np.ones(len(keys), bool)
+    np.not_equal(keys[1:], keys[:-1], out=is_new[1:])
+    return np.flatnonzero(is_new)
+
+
+@njit(cache=True)
+def _look_up(keys: np.ndarray, counts: np.ndarray, starts: np.ndarray, shift: int, wanted: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(wanted), counts.dtype)
+    for i in range(len(wanted)):
+        bucket = np.int64(wanted[i] >> shift)
+        for row in range(starts[bucket], starts[bucket + 1]):
+            if keys[row] == wanted[i]:
+                found[i] = counts[row]
+                break
+    return found
+
+
+@dataclass(frozen=True)
+class Reduction:
+    folder: Path  # Temporary, and for these inputs alone.
+    partition_size: int = 4_000_000  # Records that one task reads. It needs about 50 bytes for each.
+
+    def add(self, name: str, records: Counts) -> None:
+        counts = records.counts
+        if counts.dtype.kind in "iu" and counts.min(initial=0) >= 0 and counts.max(initial=0) < 2**32:
+            counts = counts.astype(np.min_scalar_type(counts.max(initial=0)))
+        Shuffle(self.folder / "added").add(name, as_records(key=records.keys, count=counts))
+
+    def partitions(self) -> list[Partition]:
+        """Once every task has added its records."""
+        return Shuffle(self.folder / "added").partitions(self.partition_size)
+
+    def reduce(self, partition: Partition, at_least: float | None = None) -> None:
+        totals = Counts.summed(*_columns(Shuffle(self.folder / "added").read(partition)))
+        records = as_records(key=totals.keys, count=totals.counts)
+        kept = records if at_least is None else records[totals.counts >= at_least]
+        Shuffle(self.folder / "reduced").add(str(partition.index), kept)
+
+    def totals(self, partition: Partition) -> Counts:
+        return Counts(*_columns(Shuffle(self.folder / "reduced").read(partition, [str(partition.index)])))
+
+    def totals_within(self, keys: Partition) -> Counts:
+        """For any range of keys, which need not be one of `partitions`."""
+        reduced = Shuffle(self.folder / "reduced")
+        count = len(reduced.names())
+        own = (Partition(index, count) for index in range(count))
+        names = [str(one.index) for one in own if one.first_key <= keys.last_key and keys.first_key <= one.last_key]
+        return Counts(*_columns(reduced.read(keys, names))) if names else Counts.of(np.zeros(0, np.uint64))
+
+    def all_totals(self) -> Counts:
+        """For a result that `at_least` has made small enough for one machine."""
+        return self.totals_within(Partition(0, 1))
+
+
+def _columns(parts: list[np.ndarray]) -> list[np.ndarray]:
+    return [np.concatenate([part[name] for part in parts]) for name in ("key", "count")]

@@ -1,0 +1,1 @@
+"""The stages that belong to one family of methods."""

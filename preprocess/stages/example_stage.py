@@ -1,0 +1,172 @@
+"""Cutting and corrupting each store shard into examples, ahead of training."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.config.entities import GRAPH_SETTINGS
+from pipeline.config.tables import CooccurrenceObjective, CountedObjective
+from pipeline.errors import InputError
+from pipeline.io.paths import files_under
+from pipeline.io.storage import Marker, digest
+from pipeline.ragged import Columns
+from pipeline.samplers import build_sampler
+from pipeline.samplers.base import Sampler
+from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
+from pipeline.shards.dataset import TRAIN, Dataset
+from pipeline.shards.manifest import ExampleSet
+from pipeline.shards.store import Store
+from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
+from preprocess.curation.dedup import Removed
+from preprocess.curation.held_out import SplitShard, split_shards, valid_fraction
+from preprocess.job import Job, Stage
+from preprocess.methods.entities import link_files
+from preprocess.methods.knowledge import unit_files
+from preprocess.stages.stored import StoredShard, stored_groups
+
+_COUNTS_VERSION = 1  # Part of the counts' key: raise it with any change to what is counted.
+
+
+class StoredExamples(Marker):
+    datasets: dict[str, ExampleSet]
+
+
+class StoredCounts(Marker):
+    file: ArrowFile
+
+
+@dataclass(frozen=True)
+class ExampleTask:
+    store: ArrowFile
+    units: ArrowFile | None
+    removed: Removed
+    source: int
+    held_out_below: int
+    passes: int
+    marker: Path
+    links: ArrowFile | None = None
+    serves: int = 0  # the method's task, if its sources differ in that
+    counts: tuple[Path, ...] = ()  # the markers of its side files of counts
+
+    def count_files(self) -> list[ArrowFile]:
+        return [StoredCounts.load(marker).file for marker in self.counts]
+
+    def is_done(self, present: dict[str, int]) -> bool:
+        if self.marker.name not in present:
+            return False
+        return all(part.file.is_among(present) for part in StoredExamples.load(self.marker).datasets.values())
+
+
+def _sampler(job: Job, dataset: Dataset) -> Sampler:
+    return build_sampler(job.config, current_tokenizer(job.run.tokenizer), dataset)
+
+
+def all_tasks(job: Job) -> list[ExampleTask]:
+    """One for each store shard. Here the whole corpus is known, so the split and the passes are settled."""
+    config, shards = job.config, split_shards(job)
+    _check_training_text(job, shards)
+    passes = count_passes(job, [shard.stored for shard in shards if not shard.group.held_out])
+    in_side_files = {"units", "expansion", *GRAPH_SETTINGS}
+    phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
+    settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
+    settings += [config.data.valid_fraction] * isinstance(config.objective, CooccurrenceObjective)
+    side_files, counted = unit_files(job), _count_markers(job, shards)
+    tasks: list[ExampleTask] = []
+    served, sources = config.objective.source_tasks(config), {one: index for index, one in enumerate(config.sources)}
+    for shard, links, counts in zip(shards, link_files(job, len(shards)), counted, strict=True):
+        store, removed, below = shard.stored.file, shard.removed, shard.held_out_below
+        units, source = side_files.get(store.content), sources[shard.group.source]
+        files, serves = (store, units, removed.file, *filter(None, [links])), served[source : source + 1]
+        key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts), *serves)
+        marker = job.run.shards / "examples" / f"{key}.json"
+        tasks.append(ExampleTask(store, units, removed, source, below, passes, marker, links, sum(serves), counts))
+    return tasks
+
+
+def _check_training_text(job: Job, shards: list[SplitShard]) -> None:
+    training = [shard for shard in shards if not shard.group.held_out]
+    if not training:
+        dropped = sum((Counter(stored.dropped) for _, stored in stored_groups(job)), Counter())
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
+        raise InputError(f"The corpus has no text (dropped: {reasons}). Check its files, corpus.field and curate.*.")
+    documents = sum(shard.stored.file.rows[0] for shard in training)
+    if not any(shard.kept for shard in training):
+        raise InputError(
+            f"The text of all {documents:,} training documents is also in the validation corpus, so nothing is left "
+            "to train on. Validate on other text."
+        )
+    if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.stored.sentences for shard in training)):
+        raise InputError(problem)
+
+
+def _count_markers(job: Job, shards: list[SplitShard]) -> list[tuple[Path, ...]]:
+    """For each shard: that of the word counts, which all share, and then that of its cells."""
+    objective, folder = job.config.objective, job.run.shards / "counts"
+    if not isinstance(objective, CountedObjective):
+        return [()] * len(shards)
+    texts = [
+        [shard.stored.file.content, shard.removed.file and shard.removed.file.content, shard.held_out_below]
+        for shard in shards
+    ]
+    words = folder / f"{digest(FORMAT_VERSION, _COUNTS_VERSION, tokenizer_digest(job.run.tokenizer), texts)}.json"
+    if not isinstance(objective, CooccurrenceObjective):
+        return [(words,)] * len(shards)
+    cells = digest(words.stem, objective.window)
+    return [(words, folder / f"{cells}-{index:04d}.json") for index in range(len(shards))]
+
+
+def count_passes(job: Job, shards: list[StoredShard]) -> int:
+    """As many as the phase that reads most needs."""
+    config, data = job.config, job.config.data
+    if data.passes != "auto":
+        return data.passes
+    tokens, sentences = sum(shard.tokens for shard in shards), sum(shard.sentences for shard in shards)
+    needed, held_out = [], valid_fraction(job)
+    for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True)):
+        examples = _sampler(job, Dataset("train", index)).fewest_examples(tokens, sentences) * (1 - held_out)
+        needed.append(config.train.epochs or share * (config.train.steps or 0) * phase.train.batch_size / examples)
+    return min(data.max_passes, max(1, math.ceil(max(needed))))
+
+
+def _plan(job: Job) -> list[ExampleTask]:
+    present = files_under(job.run.shards / "examples")
+    unfinished = [task for task in all_tasks(job) if not task.is_done(present)]
+    return sorted(unfinished, key=lambda task: -task.store.size)
+
+
+def _write_examples(job: Job, task: ExampleTask) -> None:
+    store = Store.open(job.run.shards, task.store, task.units, task.removed.file, task.links, *task.count_files())
+    parts = [
+        (Dataset(split, phase), documents)
+        for phase in range(len(job.config.phase_shares))
+        for split, documents in store.split(task.held_out_below).items()
+        if len(documents) or store.cells is not None
+    ]
+    written = {str(dataset): _write_dataset(job, task, store, dataset, documents) for dataset, documents in parts}
+    StoredExamples(datasets=written).save(task.marker)
+
+
+def _write_dataset(job: Job, task: ExampleTask, store: Store, dataset: Dataset, documents: np.ndarray) -> ExampleSet:
+    sampler = _sampler(job, dataset).for_task(task.serves)
+    passes: list[Columns] = []
+    cut_off, subsampled = [], []
+    for pass_number in range(task.passes if dataset.split == "train" else 1):
+        cuts = sampler.cut(store, documents, pass_number, task.store.content)
+        rows = sampler.lay_out(store, cuts.ranges)
+        corruption = sampler.corrupt(rows, pass_number, task.store.content)
+        subsampled.append(sampler.count_subsampled(rows, corruption))
+        passes.append({"ranges": cuts.ranges, **cuts.labels, **corruption})
+        cut_off.append(cuts.cut_off)
+    return ExampleSet(
+        file=ArrowFile.write(job.run.shards, f"examples/{task.marker.stem}-{dataset}.arrow", passes),
+        documents=len(documents),
+        tokens=int(store.tokens.lengths[documents].sum()),
+        cut_off=cut_off,
+        subsampled=[count for count in subsampled if count is not None],
+    )
+
+
+WRITE_EXAMPLES = Stage("Writing examples", _plan, _write_examples)

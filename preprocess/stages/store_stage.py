@@ -1,0 +1,177 @@
+"""Tokenising each group of the corpus into store shards."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.io.paths import files_under
+from pipeline.io.storage import StoredFile, staged
+from pipeline.ragged import Ragged, offsets_of
+from pipeline.shards.arrow_file import ArrowFile, Strings
+from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, SENTENCE, TURN
+from pipeline.shards.store import Store
+from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer
+from preprocess.corpus.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
+from preprocess.corpus.document import Document
+from preprocess.corpus.group_reader import GroupReader
+from preprocess.corpus.groups import Group
+from preprocess.corpus.reading_report import report_bad_records, report_forms
+from preprocess.curation.curator import REPAIRED
+from preprocess.curation.dropped_sample import DroppedSample
+from preprocess.curation.minhash import signatures_of
+from preprocess.job import Job, Stage
+from preprocess.stages.stored import (
+    StoredGroup,
+    StoredShard,
+    curator_of,
+    marker_paths,
+    stored_groups,
+    unfinished_groups,
+)
+from preprocess.tokenize.chinese import ChineseSegmenter
+from preprocess.tokenize.encode import DocumentEncoder
+
+# Text tokenised at once. It bounds the memory that the tokenizer's Python objects take.
+_BLOCK_SIZE = 1_000_000
+
+
+def _plan(job: Job) -> list[Group]:
+    return sorted(unfinished_groups(job, all_groups(job)), key=lambda group: -group.size)
+
+
+def _plan_unpacking(job: Job) -> list[Group]:
+    """The files that were never unpacked, and those that lack a chunk which is still to be read."""
+    packed = [group for group in job.groups if group.packed]
+    if not packed:
+        return []
+    present, unpacked = files_under(job.run.shards / "store"), files_under(chunk_folder(job))
+    known = [group for group in packed if index_path(job, group).name in present]
+    gone = [chunk for group in known for chunk in chunks_of(job, group) if chunk_name(job, chunk) not in unpacked]
+    if (job.run.tokenizer / MARKER_NAME).is_file():  # Else its sample is yet to be drawn, from every chunk.
+        gone = unfinished_groups(job, gone)
+    ready = {group.pieces[0].file for group in known} - {chunk.pieces[0].file for chunk in gone}
+    return sorted((group for group in packed if group.pieces[0].file not in ready), key=lambda group: -group.size)
+
+
+@cache
+def _encoder(tokenizer: Tokenizer, segmenter: ChineseSegmenter | None) -> DocumentEncoder:
+    """One for each process, so that its table of words serves every task."""
+    return DocumentEncoder(tokenizer, segmenter)
+
+
+def _tokenise(job: Job, group: Group) -> None:
+    (marker,) = marker_paths(job, [group])
+    encoder = _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
+    reader, curator, root = GroupReader(job, group), curator_of(job), job.run.shards
+    dropped: Counter[str] = Counter()
+    sample = DroppedSample()
+    documents = curator.curate(chain.from_iterable(reader.pieces()), dropped, group.held_out, sample)
+    shards: list[StoredShard] = []
+    by_piece: Counter[int] = Counter()
+    for batch in runs_of(documents, job.config.data.shard_size):
+        store, kept = build_store(batch, encoder, dropped, group.source.has_control_tokens)
+        if kept:
+            name = f"store/{marker.stem}-{len(shards):04d}"
+            shard = _summarise(
+                store, ArrowFile.write(root, f"{name}.arrow", [store.columns]), encoder.tokenizer.specials.unk
+            )
+            if curator.signs:
+                signatures = signatures_of([document.text for document in kept])
+                shard.signatures = ArrowFile.write(root, f"{name}-minhash.arrow", [{"signature": signatures}])
+            if (bare := [_bare(document.text, group) for document in kept]) != [document.text for document in kept]:
+                shard.bare_hashes = ArrowFile.write(root, f"{name}-bare.arrow", [{"text_hash": _hashes(bare)}])
+            shards.append(shard)
+            by_piece.update(document.piece for document in kept)
+    dropped += reader.skipped
+    StoredGroup(
+        shards=shards,
+        repaired=dropped.pop(REPAIRED, 0),
+        dropped=dropped,
+        stored_by_piece=[by_piece[index] for index in range(len(group.pieces))],
+        forms=reader.forms,
+        records=reader.records,
+        lines=reader.lines,
+        bad_records=_write_listing(root, f"store/{marker.stem}-bad.jsonl", bytes(reader.bad)),
+        dropped_sample=_write_listing(root, f"store/{marker.stem}-dropped.jsonl", sample.as_jsonl()),
+    ).save(marker)
+
+
+def _write_listing(root: Path, name: str, lines: bytes) -> StoredFile | None:
+    if not lines:
+        return None
+    with staged(root / name) as temporary:
+        temporary.write_bytes(lines)
+        return StoredFile.describe(temporary, name)
+
+
+def _bare(text: bytes, group: Group) -> bytes:
+    """What equal texts have in common, whatever whitespace surrounds them and whichever way round a translation is."""
+    return b"\n".join(sorted(text.split(b"\n"))) if group.source.parallel else text.strip()
+
+
+def _hashes(texts: Iterable[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
+
+
+def build_store(
+    documents: list[Document], encoder: DocumentEncoder, dropped: Counter[str], control_tokens: bool = False
+) -> tuple[Store, list[Document]]:
+    """Also returns the documents that it stores, and counts the others in `dropped`."""
+    texts = [document for document in documents if document.text.strip()]
+    blocks = [
+        encoder.columns(
+            [document.text for document in block], [document.annotations for document in block], control_tokens
+        )
+        for block in runs_of(texts, _BLOCK_SIZE)
+    ]
+    blocks = blocks or [encoder.columns([])]
+    lengths = np.concatenate([block["tokens"].lengths for block in blocks])
+    kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
+    dropped += Counter(empty=len(documents) - len(texts), no_tokens=len(texts) - len(kept))
+    columns: dict[str, Any] = {
+        name: Ragged(
+            np.concatenate([block[name].values for block in blocks]),
+            offsets_of(np.concatenate([block[name].lengths for block in blocks])[lengths > 0]),
+        )
+        for name in blocks[0]
+    }
+    if not len(columns["supplied_links"].values):
+        del columns["supplied_links"]
+    store = Store(
+        id=Strings.of_bytes([document.id.encode() for document in kept]),
+        bytes=np.array([len(document.text) for document in kept], np.uint32),
+        text_hash=_hashes(document.text for document in kept),
+        **columns,
+    )
+    return store, kept
+
+
+def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredShard:
+    return StoredShard(
+        file=file,
+        tokens=len(store.tokens.values),
+        unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(store.tokens.values == unknown_id)),
+        sentences=int(np.count_nonzero(store.marks.values & SENTENCE)),
+        lowest_hash=int(store.text_hash.min()),
+        dialogues=int(np.count_nonzero(store.marks.values[store.marks.offsets[:-1]] & TURN)),
+        supplied_units=int(np.count_nonzero(store.marks.values & (IN_ENTITY | IN_PHRASE))),
+    )
+
+
+def report_reading(job: Job) -> None:
+    """Says how the files were read, once all are tokenised. Fails if too many records were bad."""
+    groups = stored_groups(job)
+    report_forms(groups)
+    report_bad_records(groups, job.run)
+
+
+# These come before any stage that reads documents.
+READING_STAGES = [Stage("Unpacking", _plan_unpacking, unpack)]
+TOKENISE = Stage("Tokenising", _plan, _tokenise)

@@ -1,0 +1,91 @@
+"""The markers of the tokenised groups, from which every later stage learns what the store holds."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from pipeline.io.paths import files_under
+from pipeline.io.storage import Marker, StoredFile, digest
+from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
+from pipeline.tokenizer.folder import tokenizer_digest
+from preprocess.corpus.chunks import all_groups
+from preprocess.corpus.groups import Group
+from preprocess.corpus.reading_report import Reading
+from preprocess.curation.curator import Curator, curator_for
+from preprocess.job import Job
+from preprocess.tokenize.chinese import ChineseSegmenter
+from preprocess.tokenize.segment import SEGMENTER_VERSION
+from preprocess.tokenize.unspaced import library_version
+
+_MARKERS_AT_ONCE = 16
+
+AnyMarker = TypeVar("AnyMarker", bound=Marker)
+
+
+class StoredShard(BaseModel):
+    file: ArrowFile
+    tokens: int
+    unknown_tokens: int
+    sentences: int
+    lowest_hash: int
+    dialogues: int = 0
+    supplied_units: int = 0  # tokens that continue a supplied entity or phrase
+    signatures: ArrowFile | None = None  # for finding near-duplicates
+    bare_hashes: ArrowFile | None = None  # for finding held-out text, if they are not the store's `text_hash`
+
+
+class StoredGroup(Marker, Reading):
+    shards: list[StoredShard]
+    repaired: int = 0
+    dropped_sample: StoredFile | None = None  # a `DroppedSample`
+    stored_by_piece: list[int]  # documents, whose rows follow one another through the shards
+
+    def files(self) -> list[StoredFile]:
+        files = [file for shard in self.shards for file in (shard.file, shard.signatures, shard.bare_hashes)]
+        return [file for file in (*files, self.bad_records, self.dropped_sample) if file]
+
+
+def curator_of(job: Job) -> Curator:
+    return curator_for(job.config.curate.model_dump_json(), job.attempt)
+
+
+def stored_groups(job: Job) -> list[tuple[Group, StoredGroup]]:
+    """Once all are tokenised. Every later stage starts from this."""
+    groups = all_groups(job)
+    return list(zip(groups, load_markers(StoredGroup, marker_paths(job, groups)), strict=True))
+
+
+def load_markers(kind: type[AnyMarker], markers: list[Path]) -> list[AnyMarker]:
+    """In object storage, each is a request to wait for."""
+    with ThreadPoolExecutor(_MARKERS_AT_ONCE) as pool:
+        return list(pool.map(kind.load, markers))
+
+
+def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
+    settings: list[object] = [
+        FORMAT_VERSION,
+        SEGMENTER_VERSION,
+        library_version(),
+        tokenizer_digest(job.run.tokenizer),
+        job.config.data.shard_size,
+        curator_of(job).identity,
+    ]
+    if segmenter := ChineseSegmenter.of(job.config.data):
+        settings.append(segmenter.identity)
+    folder = job.run.shards / "store"
+    is_exempt = bool(job.config.curate.exclude)  # A held-out group then keeps what a training one would drop.
+    return [folder / f"{digest(settings, group.identity, is_exempt and group.held_out)}.json" for group in groups]
+
+
+def unfinished_groups(job: Job, groups: list[Group]) -> list[Group]:
+    present, markers = files_under(job.run.shards / "store"), marker_paths(job, groups)
+    written = [marker for marker in markers if marker.name in present]
+    finished = {
+        marker.name
+        for marker, stored in zip(written, load_markers(StoredGroup, written), strict=True)
+        if all(file.is_among(present) for file in stored.files())
+    }
+    return [group for group, marker in zip(groups, markers, strict=True) if marker.name not in finished]

@@ -1,0 +1,1 @@
+"""From text to tokens and their marks, and the training of tokenizers."""

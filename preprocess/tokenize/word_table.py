@@ -1,0 +1,195 @@
+"""A table of distinct words in front of the tokenizer, which then sees about one word in twenty.
+
+A word here runs from one place where the tokenizer is sure to cut to the next, and has its whitespace in front. The
+tokenizer is given each document with its known words left out, and the ids that come back are filed under the new ones.
+"""
+
+import itertools
+
+import numpy as np
+from numba import njit
+
+from pipeline.tokenizer.base import Tokenizer
+from preprocess.tokenize.segment import SPACE
+
+_CAPACITY = 2**22  # words
+_BYTES_PER_WORD = 16
+
+# Short words that were seen lately are found with one read of memory, where the table proper takes three. Their line
+# has two numbers: a word's first 8 bytes; and its other 4, its size in 4 bits, and its entry.
+_RECENT_BITS, _SHORT = 19, 12
+_TAIL_BITS, _TAIL, _MOST_RECENT = np.uint64(36), np.uint64(2**36 - 1), 2**28
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
+_SCATTER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class WordTable:
+    """Bounded: it starts afresh when the next block of text might not fit."""
+
+    def __init__(self, tokenizer: Tokenizer, capacity: int = _CAPACITY) -> None:
+        self._tokenizer = tokenizer
+        self._is_separator = np.isin(np.arange(256), list(tokenizer.word_separators))
+        self._reset(capacity)
+
+    def _reset(self, capacity: int) -> None:
+        # Pages that are never touched cost no memory.
+        self._capacity, self._num_words = capacity, 0
+        self._recent = np.zeros((2**_RECENT_BITS, 2), np.uint64)
+        self._slots = np.zeros(1 << capacity.bit_length(), np.int32)  # word + 1, or 0
+        self._spellings = np.empty(capacity * _BYTES_PER_WORD, np.uint8)
+        self._words = np.zeros((capacity + 1, 2), np.int32)  # where each word's spelling and tokens begin
+        self._tokens = np.empty((capacity, 2), np.int32)  # id, and start within its word
+
+    def encode(
+        self, text: np.ndarray, offsets: np.ndarray, marks: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the documents `text[offsets[i]:offsets[i + 1]]`: ids, their starts in `text`, and documents' offsets."""
+        bounds, first_words = _split(text, offsets, marks, self._is_separator)
+        spelled = self._words[self._num_words, 0]
+        if self._num_words + len(bounds) > self._capacity or spelled + len(text) > len(self._spellings):
+            self._reset(max(self._capacity, len(bounds), len(text) // _BYTES_PER_WORD + 1))
+        words, num_known = _look_up(
+            text, bounds, first_words, self._recent, self._slots, self._spellings, self._words, self._num_words
+        )
+        self._tokenise_new_words(np.unique(num_known))
+        return _expand(words, bounds, first_words, self._words, self._tokens)
+
+    def cuts(self, text: np.ndarray, marks: np.ndarray, size: int) -> list[int]:
+        """Boundaries of words, from a document's start to its end, at most `size` apart where words are short."""
+        cuts = [0]
+        for start in range(1, len(text), step := size // 2):
+            end = min(start + step, len(text))
+            found = np.flatnonzero(self._is_separator[text[start:end]] & (marks[start - 1 : end - 1] != SPACE))
+            if len(found):
+                cuts.append(start + int(found[-1]))
+        return [*cuts, len(text)]
+
+    def _tokenise_new_words(self, runs: np.ndarray) -> None:
+        """Words `runs[i]:runs[i + 1]` were first seen in one document."""
+        first, self._num_words = int(runs[0]), int(runs[-1])
+        cuts = self._words[runs, 0].tolist()
+        encoded = self._tokenizer.encode([self._spellings[a:b].tobytes() for a, b in itertools.pairwise(cuts)])
+        # A token's start may reach back over text that the tokenizer dropped, so its last byte says whose it is.
+        spans = encoded.spans + cuts[0]
+        last_bytes = np.maximum(spans[:, 1] - 1, np.repeat(cuts[:-1], np.diff(encoded.offsets)))
+        word_starts = self._words[first : self._num_words + 1, 0]
+        owners = np.searchsorted(word_starts, last_bytes, side="right") - 1
+        starts = spans[:, 0] - word_starts[owners]
+        starts[np.diff(owners, prepend=-1) != 0] = 0
+        used = int(self._words[first, 1])
+        if used + len(starts) > len(self._tokens):
+            self._tokens = np.concatenate([self._tokens, np.empty((used + len(starts), 2), np.int32)])
+        self._tokens[used : used + len(starts)] = np.column_stack([encoded.ids, starts])
+        self._words[first : self._num_words + 1, 1] = used + np.searchsorted(owners, np.arange(len(word_starts)))
+
+
+@njit(cache=True)
+def _split(
+    text: np.ndarray, offsets: np.ndarray, marks: np.ndarray, is_separator: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """[words + 1] boundaries in `text`, and [documents + 1] indices of each document's first word."""
+    bounds = np.empty(len(text) + len(offsets) + 1, np.int32)
+    first_words = np.empty(len(offsets), np.int64)
+    count = 0
+    for document in range(len(offsets) - 1):
+        first_words[document] = count
+        bounds[count] = offsets[document]
+        count += 1
+        for position in range(offsets[document] + 1, offsets[document + 1]):
+            bounds[count] = position  # Overwritten unless a word starts here, which saves a branch.
+            count += is_separator[text[position]] & (marks[position - 1] != SPACE)
+    first_words[-1], bounds[count] = count, len(text)
+    return bounds[: count + 1], first_words
+
+
+@njit(cache=True, inline="always")
+def _packed(text: np.ndarray, start: int, size: int) -> np.uint64:
+    """Up to 8 bytes as a number, in one read and with no branch. The text must go on for 8 bytes."""
+    number = np.uint64(0)
+    for k in range(8):
+        number |= np.uint64(text[np.uint64(start) + np.uint64(k)]) << np.uint64(8 * k)
+    return number & _FIRST_BYTES[min(max(size, 0), 8)]
+
+
+@njit(cache=True)
+def _look_up(
+    text: np.ndarray,
+    bounds: np.ndarray,
+    first_words: np.ndarray,
+    recent: np.ndarray,
+    slots: np.ndarray,
+    spellings: np.ndarray,
+    words: np.ndarray,
+    num_words: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each word's entry, adding the new ones; and the number of entries before each document and after the last."""
+    found = np.empty(len(bounds) - 1, np.int32)
+    num_known = np.full(len(first_words), num_words, np.int64)
+    for document in range(len(first_words) - 1):
+        for index in range(first_words[document], first_words[document + 1]):
+            start, size = np.int64(bounds[index]), np.int64(bounds[index + 1] - bounds[index])
+            is_short = 0 < size <= _SHORT and start + 16 <= len(text)
+            head = tail = line = np.uint64(0)
+            if is_short:
+                head, tail = _packed(text, start, size), _packed(text, start + 8, size - 8) | np.uint64(size << 32)
+                line = (head ^ tail * _SCATTER) * _SCATTER >> np.uint64(64 - _RECENT_BITS)
+                if recent[line, 0] == head and recent[line, 1] & _TAIL == tail:
+                    found[index] = recent[line, 1] >> _TAIL_BITS
+                    continue
+            found[index] = entry = _enter(text, np.uint64(start), np.uint64(size), slots, spellings, words, num_words)
+            num_words += entry == num_words
+            if is_short and entry < _MOST_RECENT:
+                recent[line, 0], recent[line, 1] = head, tail | np.uint64(entry) << _TAIL_BITS
+        num_known[document + 1] = num_words
+    return found, num_known
+
+
+@njit(cache=True, inline="always")
+def _enter(
+    text: np.ndarray,
+    start: np.uint64,
+    size: np.uint64,
+    slots: np.ndarray,
+    spellings: np.ndarray,
+    words: np.ndarray,
+    num_words: int,
+) -> int:
+    """The entry of one word. A new one gets `num_words`."""
+    hashed, last_slot = np.uint64(0xCBF29CE484222325), len(slots) - 1  # FNV-1a
+    for k in range(size):
+        hashed = (hashed ^ np.uint64(text[start + k])) * np.uint64(0x100000001B3)
+    slot = np.int64(hashed ^ (hashed >> np.uint64(32))) & last_slot
+    while slots[slot]:
+        spelled = np.uint64(words[slots[slot] - 1, 0])
+        if np.uint64(words[slots[slot], 0]) - spelled == size:
+            for k in range(size):
+                if spellings[spelled + k] != text[start + k]:
+                    break
+            else:
+                break
+        slot = (slot + 1) & last_slot
+    if not slots[slot]:
+        spelled = np.uint64(words[num_words, 0])
+        for k in range(size):
+            spellings[spelled + k] = text[start + k]
+        slots[slot], words[num_words + 1, 0] = num_words + 1, spelled + size
+    return slots[slot] - 1
+
+
+@njit(cache=True)
+def _expand(
+    found: np.ndarray, bounds: np.ndarray, first_words: np.ndarray, words: np.ndarray, tokens: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    total = 0
+    for word in found:
+        total += words[word + 1, 1] - words[word, 1]
+    ids, starts = np.empty(total, np.int32), np.empty(total, np.int64)
+    offsets = np.zeros(len(first_words), np.int64)
+    end = 0
+    for document in range(len(first_words) - 1):
+        for index in range(first_words[document], first_words[document + 1]):
+            for token in range(words[found[index], 1], words[found[index] + 1, 1]):
+                ids[end], starts[end] = tokens[token, 0], bounds[index] + tokens[token, 1]
+                end += 1
+        offsets[document + 1] = end
+    return ids, starts, offsets

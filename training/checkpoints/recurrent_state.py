@@ -1,0 +1,37 @@
+"""Recurrent state in a checkpoint. It is named by global row, so any processes and micro-batches can take it up."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from training.layers.state import RecurrentState
+
+
+def name_rows(carried: Mapping[int, RecurrentState], size: int) -> dict[str, Tensor]:
+    """`carried` is keyed by the index of micro-batches of `size` rows."""
+    return {
+        f"carried/{name}/{index * size}-{(index + 1) * size}": tensor
+        for index, state in carried.items()
+        for name, tensor in state.tensors.items()
+    }
+
+
+def regroup_rows(
+    readers: Mapping[str, Callable[[], Tensor]], rows: range, size: int, device: torch.device
+) -> dict[int, RecurrentState]:
+    """The state of `rows`, in micro-batches of `size`."""
+    parts: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for key in (key for key in readers if key.startswith("carried/")):
+        _, name, span = key.split("/")
+        first, end = map(int, span.split("-"))
+        if first < rows.stop and end > rows.start:
+            parts[name][first] = readers[key]()[max(0, rows.start - first) : rows.stop - first]
+    whole = {name: torch.cat([part for _, part in sorted(found.items())]).to(device) for name, found in parts.items()}
+    return {
+        (rows.start + start) // size: RecurrentState(
+            {name: tensor[start : start + size] for name, tensor in whole.items()}
+        )
+        for start in range(0, len(rows), size)
+    }

@@ -1,0 +1,167 @@
+"""`model.init_from`: the run takes its own copy of the model, and each worker starts from that. H = width."""
+
+from collections.abc import Iterable
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pipeline.config.continuing import INITIAL_MARKER, InitialMarker
+from pipeline.config.objectives import (
+    KnowledgeObjective,
+    NextTokenObjective,
+    SummaryObjective,
+    UnifiedObjective,
+)
+from pipeline.config.schema import Config
+from pipeline.errors import DamagedError, InputError
+from pipeline.io.ownership import remove_marked
+from pipeline.io.storage import StoredFile, staged
+from pipeline.rng import derive_key
+from pipeline.run import events
+from pipeline.run.folder import RunFolder
+from pipeline.samplers.unified import TARGET_SEGMENT
+from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.checkpoint import with_leading_space, with_real_specials
+from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
+from pipeline.tokenizer.words import with_new_words
+from training.checkpoints.tensor_file import save_tensors
+from training.distributed.partitions import assign, shape_of
+from training.inference.load_model import Trained, load_trained
+from training.models import build_model
+from training.models.language_model import LanguageModel
+
+_WEIGHTS = "model.safetensors"
+_SHOWN = 8
+_TOKENS, _SEGMENTS = "encoder.tokens.weight", "encoder.segments.weight"
+_TASKS = "encoder.tasks.weight"
+_HEADS = {
+    **dict.fromkeys(["head_dense", "head_norm", "vocabulary_bias"], "the vocabulary head"),
+    "pair_head": "the sentence-pair head",
+    "dialogue_head": "the dialogue head",
+    "boundary_head": "the span-boundary head",
+    "word_heads": "the word tasks' heads",
+    "sentence_heads": "the sentence tasks' heads",
+    "tasks": "the task embeddings",
+    "first_query": "the query stream's start",
+    "entity_head": "the entity head",
+    "blocks": "the fusion layers' weights for entities",  # No other part of a block may come or go.
+}
+
+
+def bring_initial(config: Config, task_texts: Iterable[bytes] = ()) -> None:
+    """Writes the run's tokenizer and starting weights, after which it needs neither the original nor the hub."""
+    run, name = RunFolder.of(config), config.model.init_from
+    if not name or config.fork_from or run.has_checkpoints():
+        return
+    has_data, path = run.manifest.is_file(), run.initial / INITIAL_MARKER
+    if has_data and path.is_file() and InitialMarker.load(path).name == name:
+        return
+    if name == str(run.initial):
+        raise InputError(f"{name} lies where the run keeps its own copy of it. Move it away, or choose another output.")
+    origin = load_trained(name)
+    tokenizer = with_real_specials(origin.tokenizer) if _needs_specials(config, origin) else origin.tokenizer
+    if config.tasks and all(task.task == "tag" for task in config.tasks):
+        tokenizer = with_leading_space(tokenizer)
+    if config.finetune.new_words:
+        if config.model.kind != "lstm":
+            raise InputError(f"finetune.new_words needs an LSTM of whole words, which {name} is not. Set it to null.")
+        if tokenizer.has_whole_words:
+            tokenizer = with_new_words(tokenizer, task_texts, config.finetune.new_words)
+        else:
+            events.notice(f"finetune.new_words adds none, as {name}'s tokenizer spells new words in pieces.")
+    if has_data:
+        pinned = load_tokenizer(run.tokenizer)
+        if (pinned.serialized, pinned.specials) != (tokenizer.serialized, tokenizer.specials):
+            raise InputError(f"{run.root} holds data made with another tokenizer than {name}'s. Choose a new output.")
+    weights = _adapted(origin, config, tokenizer, name)
+    remove_marked(run.initial)  # What an earlier attempt left may be for other settings.
+    if not has_data:
+        remove_marked(run.tokenizer)
+        save_tokenizer(tokenizer, run.tokenizer)
+    with staged(run.initial) as folder:
+        folder.mkdir()
+        save_tensors(weights, file := folder / _WEIGHTS)
+        stored = StoredFile.describe(file, _WEIGHTS)
+        marker = InitialMarker(name=name, config=origin.config, weights=stored, missing=sorted(origin.missing))
+        marker.save(folder / INITIAL_MARKER)
+
+
+def load_initial(model: LanguageModel, run: RunFolder) -> None:
+    """What the copy lacks, such as a new head, stays as the seed initialised it."""
+    marker = InitialMarker.load(run.initial / INITIAL_MARKER)
+    weights, state = load_file(marker.weights.checked(run.initial)), model.state_dict(keep_vars=True)
+    for name, weight in state.items():
+        if _is_needed(name) and name not in weights:
+            raise DamagedError(f"{run.initial} lacks {name}. Remove that folder, and run the same command again.")
+        if name in weights and weights[name].shape != shape_of(weight):
+            raise DamagedError(f"{run.initial} has another shape for {name}. Remove that folder, and run again.")
+        if name in weights:
+            assign(weight, weights[name])
+
+
+def _is_needed(name: str) -> bool:
+    """Whether the origin must have this weight."""
+    return name.startswith("encoder.") and ".entities." not in name
+
+
+def _needs_specials(config: Config, origin: Trained) -> bool:
+    specials = origin.tokenizer.specials
+    if config.tasks or not isinstance(config.objective, NextTokenObjective):
+        return True
+    # Plain text needs only something between its documents, which GPT's unknown token cannot be.
+    return isinstance(config.objective, SummaryObjective) or (specials.eod is None and "sep" in specials.stand_ins)
+
+
+def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -> dict[str, Tensor]:
+    """The origin's weights, in the shapes and with the meanings that they have in this run."""
+    with torch.device("meta"):
+        wanted = build_model(config.in_phases[0], tokenizer.vocab_size).state_dict()
+    given = {key: weight for key, weight in origin.model.state_dict().items() if key not in origin.missing}
+    weights = {key: given[key] for key in wanted if key in given and wanted[key].numel()}  # Else of its corpus.
+    for key, weight in weights.items():
+        if len(weight) < len(wanted[key]) and (key in (_TOKENS, _SEGMENTS) or key.endswith("vocabulary_bias")):
+            weights[key] = _grown(key, weight, len(wanted[key]), config)
+    if _TASKS in wanted:  # New ones add nothing, so that the model starts out predicting as it did.
+        weights.setdefault(_TASKS, torch.zeros(wanted[_TASKS].shape))
+    for key, weight in wanted.items():
+        if (weights[key].shape != weight.shape) if key in weights else _is_needed(key):
+            raise InputError(f"{name} has changed since this run's config was made: {key} does not fit. Run again.")
+    if isinstance(origin.config.objective, KnowledgeObjective) != isinstance(config.objective, KnowledgeObjective):
+        # To ERNIE 1 is the true pair, and to the others the random one.
+        weights |= {key: weight.flip(0) for key, weight in weights.items() if key.startswith("pair_head.2.")}
+
+    parameters = {key for key, _ in origin.model.named_parameters()}
+    changes = []
+    # A task brings its own head, and has no use for those of pretraining.
+    if not config.tasks and (new := _heads(wanted.keys() - given.keys())):
+        changes.append(f"New, so untrained: {new}.")
+    if not config.tasks and (dropped := _heads((given.keys() & parameters) - wanted.keys())):
+        changes.append(f"Dropped: {dropped}.")
+    if added := [tokenizer.piece(token) for token in range(origin.tokenizer.vocab_size, tokenizer.vocab_size)]:
+        shown = ", ".join(added[:_SHOWN]) + "…" * bool(added[_SHOWN:])
+        changes.append(f"The vocabulary grows to {tokenizer.vocab_size:,}, by {shown}.")
+    if config.model.segments > origin.config.model.segments:
+        changes.append(f"The segment embeddings grow from {origin.config.model.segments} to {config.model.segments}.")
+    events.notice(" ".join([f"Starting from {name}{f' at step {origin.step:,}' if origin.step else ''}.", *changes]))
+    return {key: weight.contiguous() for key, weight in weights.items()}
+
+
+def _grown(key: str, table: Tensor, rows: int, config: Config) -> Tensor:
+    """[n, H] or [n] to `rows` rows, so that the model starts out predicting as it did."""
+    if key == _SEGMENTS:
+        # A new segment starts as the first or the second text of a pair, whichever it is more like.
+        is_unified = isinstance(config.objective, UnifiedObjective)
+        second = [row == TARGET_SEGMENT if is_unified else row % 2 == 1 for row in range(len(table), rows)]
+        return torch.cat([table, table[torch.tensor(second).long().clamp(max=len(table) - 1)]])
+    # The mean row's logit is the mean logit, which takes next to no probability. A random row could take it all.
+    added = table.mean(0, keepdim=True).expand(rows - len(table), *table.shape[1:])
+    if key == _TOKENS and not config.finetune.new_words:  # A little noise tells new special tokens apart.
+        generator = torch.Generator().manual_seed(derive_key(config.seed, "new tokens"))
+        added = added + 0.1 * table.std(0) * torch.randn(added.shape, generator=generator)
+    return torch.cat([table, added])
+
+
+def _heads(keys: Iterable[str]) -> str:
+    modules = {key.removeprefix("encoder.").partition(".")[0] for key in keys}
+    return ", ".join(sorted({_HEADS.get(module, module.replace("_", " ")) for module in modules}))

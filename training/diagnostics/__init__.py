@@ -1,0 +1,1 @@
+"""Checks of the attention kernels and the devices."""

@@ -1,0 +1,97 @@
+"""Holding an attention kernel to the reference, forward and backward, before a run trusts it."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from pipeline.errors import Failure
+from pipeline.run import events
+from training.layers.attention import KERNELS, Call, avoided
+from training.layers.kernels import reference
+
+# Several times what rounding gives, and less than a key too many in a window of 128 does.
+TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 8e-3, torch.float32: 1e-4}
+_RESULTS = ("result", "query's gradient", "key's gradient", "value's gradient", "bias's gradient")
+
+
+class Verdict(NamedTuple):
+    error: float | None  # the largest, relative; None if the kernel gave no numbers
+    problem: str  # empty if it passed
+
+
+def random_inputs(call: Call) -> tuple[list[Tensor], Tensor]:
+    """The query, key, value and any bias, and a gradient for the result. The run's own draws do not move."""
+    pattern, device = call.pattern, call.pattern.first.device
+    rows, queries = pattern.queries.shape
+    shapes: list[tuple[int, ...]] = [call.query_shape, call.query_shape, call.key_shape, call.key_shape]
+    shapes += [(rows, call.query_shape[1], queries, pattern.keys.shape[1])] * call.has_bias
+    draws = torch.Generator(device).manual_seed(0)
+    upstream, *inputs = (torch.randn(shape, generator=draws, device=device).to(call.dtype) for shape in shapes)
+    return [one.requires_grad_() for one in inputs], upstream
+
+
+def run_both_ways(kernel: str, call: Call, inputs: list[Tensor], upstream: Tensor) -> list[Tensor]:
+    """The result, and each input's gradient."""
+    query, key, value, *bias = inputs
+    mixed = KERNELS[kernel](query, key, value, call.pattern, 0.0, bias[0] if bias else None)
+    return [mixed.detach(), *torch.autograd.grad(mixed, inputs, upstream)]
+
+
+@torch.enable_grad()
+def check_kernel(kernel: str, call: Call) -> Verdict:
+    inputs, upstream = random_inputs(call)
+    try:
+        results = run_both_ways(kernel, call, inputs, upstream)
+        if not all(result.isfinite().all() for result in results):  # Also waits for a GPU, which reports late.
+            return Verdict(None, "it gave numbers that are not finite")
+    except torch.OutOfMemoryError:
+        raise  # No fault of the kernel, and the next needs no less.
+    except Exception as error:
+        return Verdict(None, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}")
+    errors: list[tuple[float, str]] = []
+    for head in {0, upstream.shape[1] - 1}:  # One at a time, as the reference holds every score in 64 bits.
+        query, key, value, *bias = exact = [one.requires_grad_() for one in _of_head(inputs, head, first_bias=3)]
+        mixed = reference(query, key, value, call.pattern, bias[0] if bias else None)
+        expected = [mixed.detach(), *torch.autograd.grad(mixed, exact, upstream[:, head, None].double())]
+        errors += zip(map(_error, _of_head(results, head, first_bias=4), expected), _RESULTS, strict=False)
+    (worst, name), limit = max(errors), TOLERANCES[call.dtype]
+    return Verdict(worst, "" if worst <= limit else f"its {name} is off by {worst:.2g}, where {limit:g} is allowed")
+
+
+def _of_head(tensors: list[Tensor], head: int, first_bias: int) -> list[Tensor]:
+    return [one.detach().narrow(-2 if n < first_bias else 1, head, 1).double() for n, one in enumerate(tensors)]
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """Relative, over all rows or in the worst one. Where next to nothing is expected, it is absolute."""
+    wrong, size = (found - expected).norm(dim=-1), expected.norm(dim=-1)
+    return float(max(wrong.norm() / size.norm().clamp(min=1), wrong.max() / size.max().clamp(min=1)))
+
+
+def settle_kernels(calls: Collection[Call], dropout: float) -> list[str]:
+    """Gives up each kernel that fails on any process, and names those that will train. Called on all processes."""
+    problems: dict[str, str] = {}
+    for call in (call for call in calls if call.query_shape[0]):
+        passed = set()
+        for rate in (0.0, dropout):  # Validation has none, and so may take another kernel.
+            for kernel in call.kernels(rate):
+                if kernel in passed or not (problem := problems.get(kernel) or check_kernel(kernel, call).problem):
+                    passed.add(kernel)
+                    break
+                problems[kernel] = problem
+    by_process = [problems] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(by_process) > 1:
+        dist.all_gather_object(by_process, problems)
+    warnings = []
+    for rank, found in enumerate(by_process):
+        for kernel in (kernel for kernel in found if kernel not in avoided()):
+            warnings.append(f"Attention by {kernel} failed its check on process {rank}: {found[kernel].rstrip('.')}.")
+            avoided().add(kernel)
+    if avoided() >= {"sdpa", "products"}:
+        raise Failure(f"{' '.join(warnings)} No other kernel is left. Run `maskwright doctor` on that machine.")
+    for warning in () if dist.is_initialized() and dist.get_rank() else warnings:
+        events.notice(f"Warning: {warning} The run goes on with another kernel, which may be slower.")
+    return list(dict.fromkeys(call.kernels(dropout)[0] for call in calls))

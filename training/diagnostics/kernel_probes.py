@@ -1,0 +1,59 @@
+"""A made-up call of attention for each pattern that the recipes have, to try the kernels without a corpus."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pipeline.samplers.example import Example
+from pipeline.shards.marks import SEQUENCE
+from training.data.batch import Batch
+from training.layers.attention import Call
+from training.layers.attention_mask import Pattern, Visibility
+
+_ENTITY_HEAD_WIDTH = 25
+
+
+def probes(
+    device: torch.device, dtype: torch.dtype, rows: int = 3, length: int = 200, heads: int = 2, width: int = 64
+) -> dict[str, Call]:
+    draws = np.random.default_rng(0)
+
+    def example(row: int, is_full: bool, is_packed: bool, order: str) -> Example:
+        size = length if is_full or not row else int(draws.integers(length // 2, length))
+        targets = np.sort(draws.choice(size, size // 6, replace=False))
+        made, levels = Example.of(np.zeros(size, np.int64), targets), np.zeros(size, np.int64)
+        made.marks[draws.integers(size, size=2 * is_packed)] |= SEQUENCE
+        if order == "permuted":
+            levels[targets] = 1 + draws.permutation(len(targets))
+        elif order == "modes":  # Sequence to sequence, right to left, left to right, and both ways.
+            places = np.arange(size)
+            levels = (places * (places >= size // 2), -places, places, levels)[row % 4]
+        return replace(made, levels=levels if order else None)
+
+    def batch(is_full: bool = False, is_packed: bool = False, order: str = "") -> Batch:
+        return Batch.of([example(row, is_full, is_packed, order) for row in range(rows)]).to(device)
+
+    def plain(pattern: Pattern, width: int = width) -> Call:
+        shape = torch.Size((pattern.queries.total, heads, width))
+        return Call(pattern, shape, shape, dtype, has_bias=False)
+
+    def in_rows(pattern: Pattern, has_bias: bool) -> Call:
+        return plain(pattern)._replace(key_shape=torch.Size((*pattern.keys.shape, heads, width)), has_bias=has_bias)
+
+    padded, packed = Visibility(batch()), Visibility(batch(is_packed=True))
+    permuted = Visibility(batch(is_full=True, order="permuted"), past=length // 4)
+    shown = padded.grid.pad(padded.batch.positions % 3 != 1)
+    return {
+        "padded": plain(padded.of_tokens(None)),
+        "packed": plain(packed.of_tokens(None)),
+        "local": plain(packed.of_tokens(length // 8)),
+        "causal": plain(Visibility(batch(is_full=True), causal=True).of_tokens(None)),
+        "packed causal": plain(Visibility(batch(is_packed=True), causal=True).of_tokens(None)),
+        "unified": plain(Visibility(batch(order="modes")).of_tokens(None)),
+        "relative": in_rows(Visibility(batch(is_full=True), True, length // 4).of_tokens(None), has_bias=True),
+        "content stream": in_rows(permuted.of_tokens(None), has_bias=True),
+        "query stream": in_rows(permuted.of_targets(), has_bias=True),
+        "source": in_rows(Visibility(batch(), causal=True).of_source(padded.grid, shown), has_bias=False),
+        "entities": plain(padded.of_tokens(None), _ENTITY_HEAD_WIDTH),
+    }

@@ -1,0 +1,43 @@
+"""The settings that DeepSpeed is given: ours, and over them the user's `train.deepspeed`."""
+
+from typing import Any
+
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from pydantic import ValidationError
+
+from pipeline.config.schema import TrainConfig
+from pipeline.config.tree import flatten, nest
+from pipeline.errors import InputError
+from training.distributed.parallel_config import Layout
+
+_OFFLOADED = {"none": (), "optimizer": ("offload_optimizer",), "all": ("offload_optimizer", "offload_param")}
+
+
+def deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
+    on_gpu = layout.device == "cuda"
+    bucket = 50_000_000 if on_gpu else 2_000_000  # The default ones take 2 GB each, however small the model.
+    ours = {
+        "train_batch_size": train.batch_size,
+        "train_micro_batch_size_per_gpu": layout.micro_batch_size,
+        "zero_allow_untested_optimizer": True,  # It is torch's, under another name.
+        "zero_force_ds_cpu_optimizer": False,  # That one would be compiled at start-up.
+        "gradient_clipping": train.clip if layout.zero else 0.0,  # Left out, it would be 1.
+        "timers": {"throughput": {"enabled": False}},  # It waits for the device twice in each micro-batch.
+        "bf16": {"enabled": layout.has_bf16_weights, "check_grad_overflow": False},  # The norm shows one.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "zero_optimization": {
+            "stage": layout.zero,
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "overlap_comm": on_gpu,
+            **{key: {"device": "cpu", "pin_memory": on_gpu} for key in _OFFLOADED[train.offload]},
+        },
+    }
+    config = nest(flatten(ours) | train.deepspeed)
+    try:
+        DeepSpeedZeroConfig(**config["zero_optimization"])
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(["train.deepspeed.zero_optimization", *map(str, problem["loc"])])
+        raise InputError(f"DeepSpeed refuses {key}: {problem['msg']}. Fix or remove it.") from None
+    return config

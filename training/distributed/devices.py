@@ -1,0 +1,109 @@
+"""Choosing a layout for the devices at hand."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+
+from pipeline.config.passthrough import least_stage
+from pipeline.config.schema import Config
+from pipeline.errors import InputError
+from training.distributed.parallel_config import MICRO_BATCH_TOKENS, Layout, Machine, Precision
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_RECURRENT_FACTOR = 4  # An LSTM's products have only as many rows as the micro-batch.
+# Compiling takes up to a minute. On a CPU it saves a tenth of a step in bf16 without dropout, and otherwise nothing.
+# So it pays after about ten minutes, which is when a process's tokens times the blocks' widths come to this.
+_WORK_THAT_PAYS = 1e10
+
+
+def this_machine() -> Machine:
+    gpus = torch.cuda.device_count()
+    memory = min((torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus)), default=0)
+    return Machine(gpus=gpus, gpu_memory=memory, precision=fastest_precision("cuda" if gpus else "cpu"))
+
+
+def choose_layout(config: Config, earlier: Layout | None = None, machines: Sequence[Machine] = ()) -> Layout:
+    """Settles each `auto`, and checks that the batch divides. `earlier` is the layout of the last checkpoint."""
+    train, machines = config.train, machines or [this_machine()]
+    device: Literal["cpu", "cuda"] = "cuda" if any(machine.gpus for machine in machines) else "cpu"
+    if device == "cuda" and (bare := [machine.name for machine in machines if not machine.gpus]):
+        raise InputError(f"No GPU is visible on {', '.join(bare)}, as on the other nodes. Fix it, or leave it out.")
+    processes = sum(machine.processes(config.launch.processes) for machine in machines)
+    micro = train.micro_batch_size
+    together, key = config.rows_together, "finetune.norm_group" if config.tasks else "objective.candidates"
+    if (train.batch_size // processes if micro == "auto" else micro) % together:
+        raise InputError(
+            f"Each micro-batch must hold whole groups of {key}={together}. Lower that, "
+            f"or change train.batch_size, train.micro_batch_size or the {processes} processes."
+        )
+    divisor = processes * (1 if micro == "auto" else micro)
+    if train.batch_size % divisor:
+        parts = f"{processes} processes" + ("" if micro == "auto" else f" × train.micro_batch_size={micro}")
+        raise InputError(
+            f"train.batch_size={train.batch_size} does not divide over {parts}. Make it a multiple of {divisor}, "
+            f"or change {'launch.nodes, ' * (len(machines) > 1)}launch.processes or train.micro_batch_size."
+        )
+    if micro == "auto":
+        # Some dropout is drawn by micro-batch, so a resumed run keeps its size where it can.
+        kept = earlier and earlier.device == device and earlier.micro_batch_size
+        tokens = MICRO_BATCH_TOKENS[device] * (1 if config.model.kind == "transformer" else _RECURRENT_FACTOR)
+        most = kept or max(1, tokens // config.data.seq_len)
+        micro = micro_batch_within(most, config, processes)
+    slowest = max((machine.precision for machine in machines), key=list(DTYPES).index)
+    precision = slowest if train.precision == "auto" else train.precision
+    zero = max(train.least_zero, int(processes > 1)) if train.zero == "auto" else train.zero
+    if train.zero == "auto" and earlier and earlier.processes == processes and earlier.zero < 2:
+        zero = max(zero, earlier.zero)  # So that it goes on bit for bit.
+    for key in train.deepspeed:
+        if zero < (needed := least_stage(key) or 0):
+            raise InputError(f"train.deepspeed.{key} has no effect under ZeRO {zero}. Set train.zero={needed}.")
+    return Layout(
+        device=device,
+        processes=processes,
+        zero=zero,
+        precision=precision,
+        micro_batch_size=micro,
+        compiled=_compiles(config, device, precision, processes, earlier),
+        has_bf16_weights=has_bf16_weights(config, precision, zero),
+    )
+
+
+def has_bf16_weights(config: Config, precision: Precision, zero: int) -> bool:
+    """Recurrent layers and tables compute in fp32, and DeepSpeed keeps master weights only from stage 1 on."""
+    return config.model.kind == "transformer" and config.trains_blocks and precision == "bf16" and zero > 0
+
+
+def micro_batch_sizes(config: Config, processes: int) -> list[int]:
+    """Those that divide a process's share of the batch into whole groups of rows, from the smallest up."""
+    share, together = config.train.batch_size // processes, config.rows_together
+    return [size for size in range(together, share + 1, together) if share % size == 0]
+
+
+def micro_batch_within(rows: int, config: Config, processes: int) -> int:
+    """The largest of `micro_batch_sizes` with at most so many `rows`, or else the smallest."""
+    sizes = micro_batch_sizes(config, processes)
+    return max((size for size in sizes if size <= rows), default=sizes[0])
+
+
+def _compiles(config: Config, device: str, precision: Precision, processes: int, earlier: Layout | None) -> bool:
+    train = config.train
+    if train.compile != "auto":
+        return train.compile
+    if not config.has_blocks or device == "cuda":
+        return config.has_blocks
+    if earlier and earlier.device == device:
+        return earlier.compiled  # So that it goes on bit for bit.
+    tokens = (train.steps or 0) * train.batch_size * config.data.seq_len / processes
+    is_long = tokens * config.model.layers * config.model.width >= _WORK_THAT_PAYS
+    return is_long and precision == "bf16" and not config.model.dropout
+
+
+def fastest_precision(device: str) -> Precision:
+    if device == "cuda":
+        major, _ = torch.cuda.get_device_capability()
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    # Without its own instructions bf16 is emulated, up to a hundred times slower than fp32.
+    limited = os.environ.get("ONEDNN_MAX_CPU_ISA") or torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return "bf16" if not limited and torch.cpu._is_avx512_bf16_supported() else "fp32"

@@ -1,0 +1,138 @@
+"""DeepSpeed, set up so that every ZeRO stage means the same and the host seldom waits for the device.
+
+With `Layout.has_bf16_weights`, the model computes with bf16 copies of its trained weights, and those and their
+gradients are what the collectives send. The master weights and the sum over micro-batches stay fp32.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+from unittest import mock
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed import utils as zero
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION
+from torch import Tensor, nn
+
+from training.data.batch import Batch
+from training.distributed.devices import DTYPES
+from training.distributed.parallel_config import Layout
+from training.layers.block import Block
+from training.layers.cross_entropy import Score
+from training.layers.state import RecurrentState
+from training.models.base import Model
+
+_MOST_TO_SUM_IN_FP32 = 2**18  # A CPU adds squares one after another, and is off by 0.1% after 20 million.
+
+
+class _Units(nn.Module):
+    """The model as DeepSpeed sees it: each block is one unit to gather, and all other weights together are another.
+
+    ZeRO 3 hooks every module that it sees, and a compiled region cannot call a hooked one. A model with no blocks has
+    no regions, and is shown as it is.
+    """
+
+    def __init__(self, model: Model, layout: Layout) -> None:
+        super().__init__()
+        self._model, self._layout = [model], layout  # In a list, it is no submodule.
+        blocks = [module for module in model.modules() if isinstance(module, Block)]
+        self.units = nn.ModuleList(blocks or [model])
+        for block in blocks:
+            zero.set_z3_leaf_module(block, True)
+        in_units = set(self.parameters())
+        for name, parameter in model.named_parameters():
+            if parameter not in in_units:
+                self.register_parameter(name.replace(".", "/"), parameter)
+
+    def forward(self, batch: Batch, carried: RecurrentState) -> dict[str, Score]:
+        precision = self._layout.precision
+        with torch.autocast(self._layout.device, DTYPES[precision], enabled=precision != "fp32"):
+            return self._model[0](batch, carried)
+
+
+class _DeepSpeedEngine(deepspeed.DeepSpeedEngine):
+    def _cast_module_mixed_precision(self, *_: Any, **__: Any) -> None:
+        """It would also round the frozen weights, of which it keeps no master."""
+
+    def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> Any:
+        """In bf16, stage 1 would get an optimizer of another kind, which sends gradients in fp32."""
+        return ZERO_OPTIMIZATION if self.zero_optimization() else super()._do_optimizer_sanity_check(basic_optimizer)
+
+
+def start_deepspeed(model: Model, optimizer: torch.optim.Optimizer, settings: dict[str, Any], layout: Layout) -> Any:
+    """Returns its engine. `model` has fp32 weights, of which ZeRO 3 may already have partitioned some."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    exact = {parameter: _round_to_bf16(parameter, layout) for parameter in trained if layout.has_bf16_weights}
+    with mock.patch.object(deepspeed, "DeepSpeedEngine", _DeepSpeedEngine):
+        engine, *_ = deepspeed.initialize(model=_Units(model, layout), optimizer=optimizer, config=settings)
+    for parameter in list(exact):  # DeepSpeed made the master weights from the rounded ones.
+        setter = zero.safe_set_local_fp32_param if layout.zero == 3 else zero.safe_set_full_fp32_param
+        setter(parameter, exact.pop(parameter))
+    # Alone at stage 0, DeepSpeed would copy every gradient there and back for an all-reduce with nobody.
+    engine.enable_backward_allreduce = bool(layout.zero) or layout.processes > 1
+    if layout.zero in (1, 2) and layout.device == "cuda" and not engine.optimizer.cpu_offload:
+        _await_reduction_on_the_device(engine.optimizer)
+    return engine
+
+
+def _round_to_bf16(parameter: Any, layout: Layout) -> Tensor:
+    """Returns what it held, on the host: under stage 3, this process's share."""
+    if hasattr(parameter, "ds_tensor"):
+        exact = parameter.ds_tensor.data
+        parameter.ds_tensor.data = exact.bfloat16()
+    else:
+        exact = own_share(parameter.data, layout.processes) if layout.zero == 3 else parameter.data
+    parameter.data = parameter.data.bfloat16()
+    return exact.cpu()
+
+
+def own_share(whole: Tensor, processes: int) -> Tensor:
+    """This process's part of a tensor under stage 3, whose own setters fail where the processes do not divide it."""
+    size = -(-whole.numel() // processes)
+    part = whole.flatten()[size * dist.get_rank() :][:size]
+    return F.pad(part, (0, size - len(part)))
+
+
+def _await_reduction_on_the_device(optimizer: Any) -> None:
+    """After a backward pass, stages 1 and 2 hold up the host until the gradients are reduced. Only kernels need to."""
+    finish, accelerator = optimizer.independent_gradient_partition_epilogue, deepspeed.get_accelerator()
+
+    def finish_without_waiting() -> None:
+        with mock.patch.object(
+            accelerator, "synchronize", lambda: torch.cuda.current_stream().wait_stream(optimizer.reduction_stream)
+        ):
+            finish()
+
+    optimizer.independent_gradient_partition_epilogue = finish_without_waiting
+
+
+def read_norm_through(optimizer: Any, layout: Layout, read: Callable[[Tensor], float]) -> None:
+    """Has ZeRO take the gradient's norm from `read`, which is given this process's part of its square.
+
+    DeepSpeed's own copies each gradient to fp64, and waits for the device twice for each group of weights.
+    """
+    name = "_get_norm_groups" if layout.zero == 3 else "scaled_global_norm"
+    deepspeeds = getattr(optimizer, name)
+
+    def measure() -> Tensor | list[Tensor]:
+        if optimizer.offload_optimizer if layout.zero == 3 else optimizer.cpu_offload:  # It has measured on the way.
+            norms = torch.stack(deepspeeds()) if layout.zero == 3 else deepspeeds()
+            square = norms.masked_fill(norms < 0, math.inf).double().square().sum() / layout.processes
+        else:
+            square = squared_norm(one for group in optimizer.averaged_gradients.values() for one in group)
+        norm = torch.tensor(read(square))
+        return [norm] if layout.zero == 3 else norm
+
+    setattr(optimizer, name, measure)
+
+
+def squared_norm(gradients: Iterable[Tensor]) -> Tensor:
+    parts = [
+        part
+        for gradient in gradients
+        for part in (gradient.flatten().split(_MOST_TO_SUM_IN_FP32) if gradient.is_cpu else [gradient])
+    ]
+    return nn.utils.get_total_norm(parts).double().square()

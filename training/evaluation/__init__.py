@@ -1,0 +1,1 @@
+"""Scoring a model: held-out loss, task metrics and linear probes."""

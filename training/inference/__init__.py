@@ -1,0 +1,1 @@
+"""Loading a trained model, and getting vectors, predictions and text from it."""

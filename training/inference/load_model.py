@@ -1,0 +1,170 @@
+"""A trained model with its tokenizer, from a run folder, an export or a transformers checkpoint."""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import tokenizers
+import torch
+from safetensors.torch import load_file
+
+from pipeline.config.continuing import INITIAL_MARKER, InitialMarker
+from pipeline.config.schema import Config
+from pipeline.config.tables import TablesConfig
+from pipeline.errors import InputError
+from pipeline.hub.given_model import EXPORT_MARKER
+from pipeline.hub.model_files import ModelFiles
+from pipeline.io.paths import place
+from pipeline.io.storage import Marker, StoredFile
+from pipeline.run.folder import is_run_folder, open_run
+from pipeline.shards.manifest import Manifest, TaskFile
+from pipeline.tokenizer.base import Specials, Tokenizer
+from pipeline.tokenizer.folder import cached_tokenizer
+from pipeline.tokenizer.framing import framing_tokenizer, special_names
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.settings import Settings, read_chat_template
+from training.checkpoints.folder import chosen_checkpoint
+from training.checkpoints.from_hf import load_transformers
+from training.distributed.partitions import assign
+from training.export.task_classes import class_of
+from training.models import build_model, with_task_heads
+from training.models.base import Model
+from training.models.language_model import LanguageModel
+from training.models.task_model import TaskModel
+
+EXPORT_WEIGHTS = "model.safetensors"
+EXPORT_HEADS = "heads.safetensors"  # What the transformers class has no place for.
+
+
+class ExportMarker(Marker):
+    config: Config  # without paths
+    step: int
+    phase: int = 0
+    data: str  # the manifest's fingerprint
+    specials: Specials
+    files: list[StoredFile]
+    task_files: list[TaskFile] = []  # noqa: RUF012
+    scores: dict[str, int | float] = {}  # noqa: RUF012
+    missing: list[str] = []  # noqa: RUF012
+    forked_from: str | None = None  # as in `Trained`
+
+
+class Scores(Marker):
+    step: int
+    metrics: dict[str, int | float]
+
+
+@dataclass(frozen=True)
+class Trained:
+    config: Config
+    step: int
+    model: LanguageModel
+    tokenizer: Tokenizer
+    data: str = ""  # the manifest's fingerprint
+    phase: int = 0  # of its last step
+    with_heads: TaskModel | None = None  # `model` under its tasks' heads, if it is fine-tuned
+    task_files: list[TaskFile] = field(default_factory=list)
+    scores: dict[str, int | float] = field(default_factory=dict)
+    missing: set[str] = field(default_factory=set)  # parameters that a transformers checkpoint did not have
+    forked_from: str | None = ""  # The name of a fork's first checkpoint. None where an export does not say.
+
+    @property
+    def whole(self) -> Model:
+        return self.with_heads or self.model
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def flat_state(self) -> dict[str, torch.Tensor]:
+        """The body's weights have the same names with heads as without."""
+        return {name.removeprefix("lm."): weight for name, weight in self.whole.state_dict().items()}
+
+    def on_best_device(self) -> Self:
+        self.whole.to("cuda" if torch.cuda.is_available() else "cpu")
+        return self
+
+    def require_vocabulary_head(self) -> None:
+        if self.missing & {"head_dense.weight", "first_query"}:
+            raise InputError("This checkpoint has no head that predicts tokens. Use the model that it was made from.")
+
+    def read_prompt(self, text: str) -> tokenizers.Encoding:
+        if text.encode(errors="replace").decode() != text:
+            raise InputError(f"{text!a} is not valid UTF-8. Check the terminal's encoding.")
+        if "mask" not in self.tokenizer.specials.stand_ins:
+            text = text.replace("[MASK]", special_names(self.tokenizer)["mask"])
+        return self._prompt_reader.encode(text)
+
+    @cached_property
+    def _prompt_reader(self) -> tokenizers.Tokenizer:
+        return framing_tokenizer(self.config, self.tokenizer)
+
+
+def load_trained(location: str, step: int | None = None) -> Trained:
+    path = place(location)
+    if (path / EXPORT_MARKER).is_file():
+        trained = _from_export(path)
+        if step not in (None, trained.step):
+            raise InputError(f"{path} is an export of step {trained.step}. For another step, give the run folder.")
+        return trained
+    if not is_run_folder(path):
+        return _from_transformers(location, step)
+    config, run = open_run(path)
+    checkpoint = chosen_checkpoint(run, step)
+    marker = checkpoint.marker
+    tokenizer = cached_tokenizer(run.tokenizer, marker.tokenizer)
+    trained = _untrained(marker.config, checkpoint.step, tokenizer, marker.data, marker.progress.phase)
+    trained = replace(trained, forked_from=os.path.basename(marker.config.fork_from or ""))
+    checkpoint.load_weights(trained.whole, averaged=True)
+    trained.model.attach_run(tokenizer, run)
+    if config.tasks and len(config.tasks) == len(marker.config.tasks):  # Their files may have moved since.
+        trained = replace(trained, config=marker.config.model_copy(update={"tasks": config.tasks}))
+    if config.tasks and (run.initial / INITIAL_MARKER).is_file():
+        frozen = {name for name, parameter in trained.model.named_parameters() if not parameter.requires_grad}
+        trained = replace(
+            trained, missing=frozen.intersection(InitialMarker.load(run.initial / INITIAL_MARKER).missing)
+        )
+    scores = Scores.load(run.scores) if run.scores.is_file() else None
+    files = Manifest.of(run).task_files if marker.config.tasks and run.manifest.is_file() else []
+    return replace(trained, task_files=files, scores=scores.metrics if scores and scores.step == trained.step else {})
+
+
+def _untrained(config: Config, step: int, tokenizer: Tokenizer, data: str, phase: int) -> Trained:
+    model = build_model(config.in_phases[phase], tokenizer.vocab_size)
+    whole = with_task_heads(config, model).eval()
+    return Trained(config, step, model, tokenizer, data, phase, whole if isinstance(whole, TaskModel) else None)
+
+
+def _from_export(folder: Path) -> Trained:
+    marker = ExportMarker.load(folder / EXPORT_MARKER)
+    files = {file.path: file for file in marker.files}
+    tokenizer = HuggingFaceTokenizer(
+        files[HuggingFaceTokenizer.FILE_NAME].checked(folder).read_bytes(), marker.specials
+    )
+    exported = ModelFiles(str(folder))
+    tokenizer.chat_template = read_chat_template(exported, Settings.read(exported))
+    weights = load_file(files[EXPORT_WEIGHTS].checked(folder))
+    trained = _untrained(marker.config, marker.step, tokenizer, marker.data, marker.phase)
+    trained = replace(trained, forked_from=marker.forked_from)
+    if isinstance(marker.config.model, TablesConfig):  # They keep our own names.
+        for name, weight in trained.model.state_dict(keep_vars=True).items():
+            assign(weight, weights[name])
+        return trained
+    architecture = class_of(marker.config)
+    settings = architecture.settings(marker.config, tokenizer)
+    beside = load_file(files[EXPORT_HEADS].checked(folder)) if EXPORT_HEADS in files else {}
+    for name, weight in trained.flat_state().items():
+        if name in beside:
+            weight.copy_(beside[name])
+        elif name not in marker.missing:
+            weight.copy_(architecture.restore(name, weights, settings))
+    return replace(trained, task_files=marker.task_files, scores=marker.scores, missing=set(marker.missing))
+
+
+def _from_transformers(location: str, step: int | None) -> Trained:
+    config, model, tokenizer, missing = load_transformers(location)
+    if step is not None:
+        raise InputError(f"{location} is a transformers checkpoint, which has no steps. Remove --step.")
+    return Trained(config, 0, model.eval(), tokenizer, missing=missing)

@@ -1,0 +1,1 @@
+"""Loss spikes, and rolling back from a divergence."""
