@@ -348,8 +348,9 @@ def finetune(
     configs = finetuning_configs(model, overrides or [])
     if not submits:
         show_figures(finetune(configs), as_json)
-    for config in configs if submits else ():
-        print(submit(config, None, False, None), end="")
+    if submits:
+        for config in configs:
+            print(submit(config, None, False, None), end="")
 
 
 @app.command()

@@ -37,7 +37,9 @@ def main(job: str, root: str) -> None:
     placement = _scheduled(config, job) if is_scheduled else place_command(config, stages)
     with dismissing(placement.nodes):
         try:
-            run_placed(config, [*stages, *["export"] * ("train" in stages)], replace(placement, is_submitted=True))
+            run_placed(
+                config, [*stages, *(["export"] if "train" in stages else [])], replace(placement, is_submitted=True)
+            )
         except Stopped:
             if is_scheduled:  # The stop's own message speaks to someone who typed `run`.
                 write_to_log(run.job_log, "Unless the job was cancelled, it goes on by itself.")

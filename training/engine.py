@@ -205,8 +205,9 @@ class Engine:
         progress.step += 1
         progress.tokens += tokens
         progress.skipped_steps += is_skipped(grad_norm, self._norm_limit)
-        for carried in () if is_finite else self.carried.values():  # It would spoil the rest of its strand.
-            carried.tensors = {name: tensor.nan_to_num(0, 0, 0) for name, tensor in carried.tensors.items()}
+        if not is_finite:
+            for carried in self.carried.values():  # It would spoil the rest of its strand.
+                carried.tensors = {name: tensor.nan_to_num(0, 0, 0) for name, tensor in carried.tensors.items()}
         progress.steps_since_overflow = progress.steps_since_overflow + 1 if is_finite else 0
         if self.layout.precision == "fp16" and progress.steps_since_overflow % _STEPS_BEFORE_SCALE_GROWS == 0:
             progress.loss_scale = progress.loss_scale * 2 if is_finite else max(1.0, progress.loss_scale / 2)

@@ -59,9 +59,10 @@ def run_training(
     while not (progress := _progress_at(checkpoint, config)).is_done(config.train.steps):
         phases = phases_of(config, progress.horizons)
         phase = next(phase for phase in phases if progress.step in phase.steps)
-        for empty in phases if progress.step == 0 and dist.get_rank() == 0 else ():
-            if not empty.steps:
-                events.notice(f"Phase {empty.index + 1} is left out: its share of so few steps is none.")
+        if progress.step == 0 and dist.get_rank() == 0:
+            for empty in phases:
+                if not empty.steps:
+                    events.notice(f"Phase {empty.index + 1} is left out: its share of so few steps is none.")
         try:
             with closing(start_engine(config, phase, layouts[phase.index], progress, checkpoint)) as engine:
                 _train_phase(config, engine, saver, deadline)

@@ -16,8 +16,9 @@ from training.checkpoints.folder import saved_folders, step_of
 def begin_submitted(config: Config, stages: Collection[str], job: Job, nodes: Nodes) -> None:
     run, launch = RunFolder.of(config), config.launch
     reached = [run.manifest.is_file(), max(map(step_of, saved_folders(run)), default=0)]
-    for folder in (run.shards, run.scratch) if "preprocess" in stages else ():
-        reached.append(sum(not (name.startswith("job-") or ".tmp" in name) for name in files_under(folder)))
+    if "preprocess" in stages:
+        for folder in (run.shards, run.scratch):
+            reached.append(sum(not (name.startswith("job-") or ".tmp" in name) for name in files_under(folder)))
     latest_first = reversed(list(journal.Reader(run).new_entries()))
     starts = (one for one in takewhile(lambda one: one["kind"] != "submitted", latest_first) if "reached" in one)
     in_vain = len(list(takewhile(lambda one: one["reached"] == reached, starts)))
@@ -28,9 +29,10 @@ def begin_submitted(config: Config, stages: Collection[str], job: Job, nodes: No
             f"See why in {run.published().job_log}. If time ran out, raise launch.time."
         )
     nodes.gather()
-    for machine in nodes.machines() if "train" in stages and launch.backend in ("slurm", "kubernetes") else ():
-        if machine.gpus < launch.gpus:
-            raise InputError(
-                f"launch.gpus={launch.gpus}, but torch sees {machine.gpus} on {machine.name or 'the node'}. "
-                "Check its driver, and that torch is a CUDA build."
-            )
+    if "train" in stages and launch.backend in ("slurm", "kubernetes"):
+        for machine in nodes.machines():
+            if machine.gpus < launch.gpus:
+                raise InputError(
+                    f"launch.gpus={launch.gpus}, but torch sees {machine.gpus} on {machine.name or 'the node'}. "
+                    "Check its driver, and that torch is a CUDA build."
+                )

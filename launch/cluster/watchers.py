@@ -45,7 +45,10 @@ class StopRelay:
         if self._received and not self._is_passed_on:
             self._is_passed_on = True
             group.send_signal(self._received[0])
-            say("Saving, then stopping." + " Press Ctrl-C again to stop at once." * (signal.SIGINT in self._received))
+            say(
+                "Saving, then stopping."
+                + (" Press Ctrl-C again to stop at once." if signal.SIGINT in self._received else "")
+            )
 
 
 class HangWatch:

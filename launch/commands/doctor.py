@@ -33,7 +33,7 @@ def examine() -> dict[str, Any]:
         )
     gpus = [torch.cuda.get_device_properties(index) for index in range(machine.gpus)]
     device, processes = ("cuda", len(gpus)) if gpus else ("cpu", _CPU_PROCESSES)
-    say(f"Checking with {processes} × {device}." + " Compiling takes a minute or two." * bool(gpus))
+    say(f"Checking with {processes} × {device}." + (" Compiling takes a minute or two." if gpus else ""))
     checks = _run_checks(device, machine.precision, processes)
     return {
         "ok": not any(check["problem"] for check in checks),

@@ -88,11 +88,12 @@ class ExampleView:
         for position, (token, shown) in enumerate(
             zip(example.tokens.tolist(), example.input_ids.tolist(), strict=True)
         ):
-            text, roles = tokenizer.piece(token), ["second"] * int(example.segment_ids[position] % 2)
+            text, roles = tokenizer.piece(token), ["second"] if example.segment_ids[position] % 2 else []
             if example.target_values is not None and position in answers:
                 text, roles = f"[{text}→{answers[position]}]", ["masked"]
             elif example.target_values is not None:
-                roles += ["special"] * bool(example.marks[position] & SPECIAL)
+                if example.marks[position] & SPECIAL:
+                    roles.append("special")
             elif position in turns:
                 text, roles = f"[{turns[position]}:{text}]", ["masked"]
             elif position in targets and shown == tokenizer.specials.mask:
@@ -104,9 +105,10 @@ class ExampleView:
             elif example.marks[position] & SPECIAL:
                 roles.append("special")
             pieces.append(Piece(printable(text), tuple(roles)))
-        for link in links_of(example, self._entities) if self._entities else ():
-            text, own_roles = pieces[link.position]
-            pieces[link.position] = Piece(printable(f"{text}{link}"), own_roles)
+        if self._entities:
+            for link in links_of(example, self._entities):
+                text, own_roles = pieces[link.position]
+                pieces[link.position] = Piece(printable(f"{text}{link}"), own_roles)
         return pieces
 
     def _cells(self, example: Example) -> list[Piece]:

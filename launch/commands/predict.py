@@ -45,7 +45,7 @@ class Questions:
     def of(cls, trained: Trained, arguments: Sequence[str], command: str) -> list[Self]:
         """One for each of the model's tasks, unless the arguments choose."""
         arguments = [f"valid_file={one[6:]}" if one.startswith("input=") else one for one in arguments]
-        own = (*_FOR_ZERO_SHOT, *_FOR_WRITING, *["output"] * (command == "predict"))
+        own = (*_FOR_ZERO_SHOT, *_FOR_WRITING, *(["output"] if command == "predict" else []))
         options, settings = split_settings(arguments, command, "valid_file", own, _KEYS)
         given = task_settings(settings)
         if "valid_file" in given:

@@ -32,7 +32,8 @@ def submit(config: Config, only: str | None, is_dry: bool, edited: Path | None) 
     config, stages = remaining(config, [only] if only else ["preprocess", "train"])
     if not stages:
         advice = " Raise train.steps to extend it."
-        advice += " It has no export, which `maskwright export` makes." * (not run.export.exists())
+        if not run.export.exists():
+            advice += " It has no export, which `maskwright export` makes."
         say(f"Nothing is left to submit in {run.root}." + advice * (only != "preprocess"))
         return ""
     if "train" in stages and run.export.exists():

@@ -58,7 +58,8 @@ def _fetch(run: RunFolder) -> dict[str, int]:
     for path in (run.metrics, *_logs(run)):
         remove(path)
     names = [f"logs/{name}" for name in files_under(published.logs) if _GROWING.fullmatch(name)]
-    names += [run.metrics.name] * published.metrics.is_file()
+    if published.metrics.is_file():
+        names.append(run.metrics.name)
     for name in names:
         copy_file(published.desk / name, run.desk / name)
     return {name: (run.desk / name).stat().st_mtime_ns for name in names}

@@ -54,7 +54,8 @@ def _sentence_tasks(manifest: Manifest, run: RunFolder, objective: SentenceTasks
         if len(objective.learns) > 1 or len(shares) > 1:
             listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
             yield f"Steps by task{f' in phase {phase + 1}' if config.phases else ''}: {listed}."
-    for index, name in enumerate(config.source_names[: len(config.corpus)] if len(trained) > 1 else ()):
+    mixed = config.source_names[: len(config.corpus)] if len(trained) > 1 else []
+    for index, name in enumerate(mixed):
         own = manifest.totals(TRAIN, index)  # Beside a large corpus, the run's own figure would hide it.
         if own["examples"] and (lost := own["cut_off"] / own["tokens"]) > _MUCH_CUT_OFF:
             yield f"Source {name} has {lost:.0%} of its tokens cut off. Raise data.seq_len to keep more."

@@ -36,9 +36,10 @@ def check_compatibility(config: Config) -> None:
         raise InputError(problem)
     if config.objective.kind != "continual" and any(source.query_field for source in config.sources):
         raise InputError("`query_field` has no effect, as only `ernie2` learns from search pairs. Remove it.")
-    for source in config.sources if config.objective.kind != "sentence_tasks" else ():
-        if source.format in ("inference", "trees"):
-            raise InputError(f"format={source.format} is for the sentence encoders, such as `gensen`. Remove it.")
+    if config.objective.kind != "sentence_tasks":
+        for source in config.sources:
+            if source.format in ("inference", "trees"):
+                raise InputError(f"format={source.format} is for the sentence encoders, such as `gensen`. Remove it.")
     for phase in config.in_phases:
         for problem in (*_model_problems(phase), *_position_problems(phase), *_length_problems(phase)):
             raise InputError(problem)

@@ -45,9 +45,12 @@ class EntityObjective(PairedObjective):
     def _consistent(self) -> Self:
         if self.link_replace_rate + self.link_remove_rate > 1:
             raise ValueError("objective.link_replace_rate and objective.link_remove_rate add up to over 1. Lower one.")
-        for key in ("triples", *_TRANSE) if self.entity_vectors else ():
-            if getattr(self, key):
-                raise ValueError(f"objective.{key} has no effect with objective.entity_vectors. Remove one of them.")
+        if self.entity_vectors:
+            for key in ("triples", *_TRANSE):
+                if getattr(self, key):
+                    raise ValueError(
+                        f"objective.{key} has no effect with objective.entity_vectors. Remove one of them."
+                    )
         return self
 
     @property

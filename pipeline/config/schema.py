@@ -43,7 +43,7 @@ class TokenizerConfig(Section):
             raise ValueError("tokenizer.sample_size has no effect on `words`, which counts all the text. Remove it.")
         if self.min_count and self.algorithm != "words":
             raise ValueError("tokenizer.min_count has no effect without tokenizer.algorithm=words. Remove it.")
-        for key in ("vocab_size", "algorithm", *["sample_size"] * (self.algorithm != "words")):
+        for key in ("vocab_size", "algorithm", *(["sample_size"] if self.algorithm != "words" else [])):
             if self.pretrained and getattr(self, key) is not None:
                 raise ValueError(f"tokenizer.{key} has no effect with tokenizer.pretrained. Remove one of them.")
             if not self.pretrained and getattr(self, key) is None:

@@ -98,8 +98,11 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _a_sentence_on_each_line(self) -> Self:
-        for key in sorted(self.reading.keys() - {"encoding", "control_tokens"}) if self.parallel else ():
-            raise ValueError(f"`{key}` has no effect on parallel files, which have a sentence on each line. Remove it.")
+        if self.parallel:
+            for key in sorted(self.reading.keys() - {"encoding", "control_tokens"}):
+                raise ValueError(
+                    f"`{key}` has no effect on parallel files, which have a sentence on each line. Remove it."
+                )
         return self
 
     @model_validator(mode="after")

@@ -115,7 +115,7 @@ def append_line(path: Path, line: str) -> None:
     try:
         with path.open("ab+") as file:
             is_unfinished = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-            file.write(b"\n" * is_unfinished + line.encode() + b"\n")
+            file.write((b"\n" if is_unfinished else b"") + line.encode() + b"\n")
     except OSError as error:
         raise as_full_disk(error, path) or error from None
 

@@ -11,9 +11,10 @@ from pipeline.io.storage import append_line, write_text
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     rows = []
-    for line in path.read_bytes().splitlines() if path.is_file() else ():
-        with suppress(ValueError):  # A crash may have cut the last line short.
-            rows.append(json.loads(line))
+    if path.is_file():
+        for line in path.read_bytes().splitlines():
+            with suppress(ValueError):  # A crash may have cut the last line short.
+                rows.append(json.loads(line))
     return rows
 
 

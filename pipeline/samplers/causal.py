@@ -58,7 +58,9 @@ class SummarySampler(Sampler[SummaryObjective]):
     def remark(self, passes: list[Columns]) -> str | None:
         ranges = [cast(Ragged, columns["ranges"]).lengths for columns in passes]
         share = np.mean(np.concatenate(ranges) > 1)
-        advice = " A document needs two paragraphs for one: check corpus.layout and data.seq_len." * bool(share < 0.1)
+        advice = (
+            " A document needs two paragraphs for one: check corpus.layout and data.seq_len." if share < 0.1 else ""
+        )
         return f"{share:.0%} of the examples end in a summary.{advice}"
 
 

@@ -33,7 +33,7 @@ def tokenizer_files(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
         # The generic class, which takes tokenizer.json as it is. BERT's own would rebuild it as WordPiece.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_max_length": config.context,
-        "model_input_names": ["input_ids", *["token_type_ids"] * has_token_types(config), "attention_mask"],
+        "model_input_names": ["input_ids", *(["token_type_ids"] if has_token_types(config) else []), "attention_mask"],
         "clean_up_tokenization_spaces": False,
         # transformers classifies from XLNet's last token.
         "padding_side": "left" if isinstance(config.objective, PermutationObjective) else "right",

@@ -23,7 +23,7 @@ def read_trees(cursor: Cursor[CorpusForm]) -> Iterator[Record]:
             yield Skipped.bad(number, str(error), raw)
             continue
         for index, (words, tree) in enumerate(trees):
-            yield Document(f"{cursor.label}:{number}" + f".{index}" * bool(index), f"{words}\n{tree}".encode())
+            yield Document(f"{cursor.label}:{number}" + (f".{index}" if index else ""), f"{words}\n{tree}".encode())
 
 
 def _blocks(cursor: Cursor[CorpusForm]) -> Iterator[tuple[int, bytes]]:
@@ -57,8 +57,8 @@ def _parse(text: str) -> list[tuple[str, str]]:
         elif other:
             label, children = open_nodes.pop()
             node = " ".join(children) if label in _ROOTS else f"({label} {' '.join(children)})"
-            if open_nodes:
-                open_nodes[-1][1].extend([node] * bool(children))
+            if open_nodes and children:
+                open_nodes[-1][1].append(node)
             elif children:
                 trees.append((" ".join(words), node))
                 words.clear()

@@ -48,7 +48,7 @@ class Excluded:
                 f"No text of curate.exclude has {self._shortest} words, so nothing could match. "
                 "Check curate.exclude.field, or lower curate.exclude_words."
             )
-        short = f" {self._too_short:,} have under {self._shortest} words, and match nothing." * bool(self._too_short)
+        short = f" {self._too_short:,} have under {self._shortest} words, and match nothing." if self._too_short else ""
         events.notice(f"curate.exclude has {self._texts:,} texts.{short}")
 
     def overlaps(self, words: np.ndarray) -> bool:

@@ -91,7 +91,7 @@ class _Reading:
             form = detect_form(piece.file)
             if self._is_cut:
                 piece = Piece(replace(piece.file, content=read_range(piece.file.path, 0, _START_OF_A_FILE)))
-            with suppress(*[InputError] * self._is_cut):  # The reader finds it truncated.
+            with suppress(*([InputError] if self._is_cut else [])):  # The reader finds it truncated.
                 for record in read_records(Cursor(piece, form)):
                     if isinstance(record, Document):
                         yield record

@@ -72,7 +72,8 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     in_side_files = {"units", "expansion", *GRAPH_SETTINGS}
     phases = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
-    settings += [config.data.valid_fraction] * isinstance(config.objective, CooccurrenceObjective)
+    if isinstance(config.objective, CooccurrenceObjective):
+        settings.append(config.data.valid_fraction)
     side_files, counted = unit_files(job), _count_markers(job, shards)
     tasks: list[ExampleTask] = []
     served, sources = config.objective.source_tasks(config), {one: index for index, one in enumerate(config.sources)}

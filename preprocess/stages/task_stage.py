@@ -173,7 +173,9 @@ def prepare_tasks(config: Config) -> None:
             unknown += int((examples.texts.store.tokens.values == tokenizer.specials.unk).sum())
             shards.append(_write(run, examples, split, index, len(config.phase_shares)))
             title = (
-                ("Training" if split == "train" else "Validation") + " data" + f" of {name}" * bool(config.tasks[1:])
+                ("Training" if split == "train" else "Validation")
+                + " data"
+                + (f" of {name}" if config.tasks[1:] else "")
             )
             _report(title, examples, left_out, config)
             if task.labels:

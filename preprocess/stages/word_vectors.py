@@ -63,4 +63,6 @@ def _copy_expansion(job: Job, _: None) -> None:
 
 def vector_stages(config: Config) -> list[Stage]:
     stages = [Stage("Reading word vectors", lambda job: [None], _copy)] if _path(config) else []
-    return stages + [Stage("Expanding the vocabulary", lambda job: [None], _copy_expansion)] * bool(_expansion(config))
+    return stages + (
+        [Stage("Expanding the vocabulary", lambda job: [None], _copy_expansion)] if _expansion(config) else []
+    )

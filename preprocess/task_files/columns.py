@@ -111,12 +111,13 @@ class _Finder:
         return self.sheet.refusal(f"{which} may be the {word_for(self.task, role)}. Set columns.{role} to one{other}.")
 
     def _take(self, role: str, tiers: list[list[str]]) -> None:
-        for tier in tiers if getattr(self.roles, role) is None else ():
-            if found := [index for index in self._free() if self.plain[index] in tier]:
-                if len(found) > 1 and (role != "label" or self.labelled):
-                    raise self._ambiguous(role, found)
-                setattr(self.roles, role, found[0])
-                return
+        if getattr(self.roles, role) is None:
+            for tier in tiers:
+                if found := [index for index in self._free() if self.plain[index] in tier]:
+                    if len(found) > 1 and (role != "label" or self.labelled):
+                        raise self._ambiguous(role, found)
+                    setattr(self.roles, role, found[0])
+                    return
 
     def by_format(self) -> None:
         for role, name in self.sheet.usual.items():

@@ -210,7 +210,7 @@ def test_machines_without_our_package_or_with_another_version(dask, make_job):
         sys.modules["preprocess.beam.runners"] = None
 
     def downgrade():
-        sys.modules["maskwright"].__version__ = "0.0.1"
+        sys.modules["pipeline"].__version__ = "0.0.1"
 
     dask.add_workers(1)
     job = make_job(dask.address)

@@ -228,10 +228,11 @@ def test_mixed_precision_follows_fp32(runs, prepared, zero, precision, tolerance
     assert {tensor.dtype for tensor in final_state(run).values()} == {torch.float32}
 
 
-@each("dropout")
+@each("dropout-1", "dropout-2-0", "dropout-2-1", "dropout-2-3", "dropout-saving", "moved-2")
 def test_dropout_does_not_depend_on_the_layout(runs, recipe, name):
-    expected = curve(runs / recipe / "dropout-2-2")
-    assert curve(runs / recipe / name) == pytest.approx(expected, abs=1e-5, rel=0)
+    """Against ZeRO 2 on two processes. A run that was moved has only the later steps."""
+    expected, found = curve(runs / recipe / "dropout-2-2"), curve(runs / recipe / name)
+    assert len(found) >= 5 and found == pytest.approx(expected[-len(found) :], abs=1e-5, rel=0)
     assert expected != pytest.approx(curve(runs / recipe / "plain-2-3"), abs=1e-3)
 
 

@@ -63,8 +63,9 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path, verify: bool = True) -> Self:
         marker = CheckpointMarker.load(folder / MARKER_NAME)
-        for file in marker.files if verify else ():
-            file.checked(folder)
+        if verify:
+            for file in marker.files:
+                file.checked(folder)
         return cls(folder, marker)
 
     @property

@@ -139,7 +139,7 @@ def _adapted(origin: Trained, config: Config, tokenizer: Tokenizer, name: str) -
     if not config.tasks and (dropped := _heads((given.keys() & parameters) - wanted.keys())):
         changes.append(f"Dropped: {dropped}.")
     if added := [tokenizer.piece(token) for token in range(origin.tokenizer.vocab_size, tokenizer.vocab_size)]:
-        shown = ", ".join(added[:_SHOWN]) + "…" * bool(added[_SHOWN:])
+        shown = ", ".join(added[:_SHOWN]) + ("…" if added[_SHOWN:] else "")
         changes.append(f"The vocabulary grows to {tokenizer.vocab_size:,}, by {shown}.")
     if config.model.segments > origin.config.model.segments:
         changes.append(f"The segment embeddings grow from {origin.config.model.segments} to {config.model.segments}.")

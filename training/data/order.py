@@ -44,7 +44,7 @@ class Order:
         # A small source has fewer lanes of its own, and neighbouring lanes then take turns in one.
         self._parts = [
             [
-                _Lane(shards[own], counts[shards[own]], derive_key(seed, "order", lane, *[index] * bool(mix)))
+                _Lane(shards[own], counts[shards[own]], derive_key(seed, "order", lane, *([index] if mix else [])))
                 for lane, own in enumerate(
                     _balance(counts[shards].sum(1), _count_lanes(counts[shards], self._num_lanes))
                 )

@@ -27,7 +27,8 @@ def random_inputs(call: Call) -> tuple[list[Tensor], Tensor]:
     pattern, device = call.pattern, call.pattern.first.device
     rows, queries = pattern.queries.shape
     shapes: list[tuple[int, ...]] = [call.query_shape, call.query_shape, call.key_shape, call.key_shape]
-    shapes += [(rows, call.query_shape[1], queries, pattern.keys.shape[1])] * call.has_bias
+    if call.has_bias:
+        shapes.append((rows, call.query_shape[1], queries, pattern.keys.shape[1]))
     draws = torch.Generator(device).manual_seed(0)
     upstream, *inputs = (torch.randn(shape, generator=draws, device=device).to(call.dtype) for shape in shapes)
     return [one.requires_grad_() for one in inputs], upstream
@@ -92,6 +93,7 @@ def settle_kernels(calls: Collection[Call], dropout: float) -> list[str]:
             avoided().add(kernel)
     if avoided() >= {"sdpa", "products"}:
         raise Failure(f"{' '.join(warnings)} No other kernel is left. Run `maskwright doctor` on that machine.")
-    for warning in () if dist.is_initialized() and dist.get_rank() else warnings:
-        events.notice(f"Warning: {warning} The run goes on with another kernel, which may be slower.")
+    if not (dist.is_initialized() and dist.get_rank()):
+        for warning in warnings:
+            events.notice(f"Warning: {warning} The run goes on with another kernel, which may be slower.")
     return list(dict.fromkeys(call.kernels(dropout)[0] for call in calls))

@@ -49,9 +49,10 @@ def meet_and_test(url: str, rank: int, nodes: Sequence[tuple[str, int]], device:
             if problem := f"no answer within {timeout:g} s (launch.node_timeout)" if problem is None else problem:
                 store.append("test/failures", f"{','.join(map(str, members))} {' '.join(problem.split())[:300]}\n")
     _wait_for_all(store, "test/end", firsts[-1])
-    for line in store.get("test/failures").decode().splitlines() if store.check(["test/failures"]) else ():
-        group, _, problem = line.partition(" ")
-        failures.append((tuple(map(int, group.split(","))), problem))
+    if store.check(["test/failures"]):
+        for line in store.get("test/failures").decode().splitlines():
+            group, _, problem = line.partition(" ")
+            failures.append((tuple(map(int, group.split(","))), problem))
     if failures:
         raise Failure(verdict(failures, names))
     for backend in made:
@@ -62,7 +63,7 @@ def meet_and_test(url: str, rank: int, nodes: Sequence[tuple[str, int]], device:
 def rounds(nodes: int) -> list[list[tuple[int, ...]]]:
     """No node is in two groups of one round. Together, the pairs close a ring."""
     pairs = [[(first, first + 1) for first in range(parity, nodes - 1, 2)] for parity in (0, 1)]
-    planned: list[Any] = [[(node,) for node in range(nodes)], *pairs, [(0, nodes - 1)] * (nodes > 2)]
+    planned: list[Any] = [[(node,) for node in range(nodes)], *pairs, ([(0, nodes - 1)] if nodes > 2 else [])]
     return [groups for groups in planned if groups]
 
 

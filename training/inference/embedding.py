@@ -96,7 +96,9 @@ class Embedder:
             before, after, whole = [], [specials.sep, specials.cls], -1
         elif isinstance(config.objective, NextTokenObjective):
             is_framed = config.tasks and not config.writes_translations
-            before, after = (before, [specials.mask]) if is_framed else ([], [specials.separator] * (not len(ids)))
+            before, after = (
+                (before, [specials.mask]) if is_framed else ([], ([specials.separator] if not len(ids) else []))
+            )
             if isinstance(config.objective, SentenceObjective) and not is_framed:
                 before, after = [specials.separator], []
             whole = -1

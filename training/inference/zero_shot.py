@@ -58,7 +58,7 @@ def _prompt(record: Record, template: str | None) -> str:
 def _continuation(trained: Trained, prompt: str, ending: str, place: str) -> Example:
     """The prompt loses its beginning if the two do not fit."""
     is_spaced = prompt[-1:].strip() and unicodedata.east_asian_width(prompt[-1]) not in ("W", "F")
-    texts = prompt, " " * bool(is_spaced) + ending.strip()
+    texts = prompt, (" " if is_spaced else "") + ending.strip()
     encoded = trained.tokenizer.encode([text.encode(errors="replace") for text in texts])
     count, context = int(encoded.offsets[2] - encoded.offsets[1]), trained.config.context
     if not 0 < count <= context:

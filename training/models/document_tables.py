@@ -162,7 +162,7 @@ def refuse_oversized_table(config: Config, documents: int, other_weights: int) -
         room = count_memory() // (1 if processes == "auto" else processes)
     room = max(0, room - other_weights * _BYTES_PER_WEIGHT)
     if (needed := documents * width * _BYTES_PER_WEIGHT) > room:
-        one_variant = ", set model.variant=dbow or dm" * (config.model.variant == "both")
+        one_variant = ", set model.variant=dbow or dm" if config.model.variant == "both" else ""
         raise InputError(
             f"Training the vectors of {documents:,} documents, {width:,} wide, takes {needed / 1e9:,.1f} GB in each "
             f"process, which has {room / 1e9:,.1f} GB beside the words' tables. Lower model.width{one_variant}, or "

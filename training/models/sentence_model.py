@@ -69,8 +69,9 @@ class SentenceModel(Model, TextEncoder):
         for task in filter(self.objective.writes, self.tasks):
             counts = torch.from_numpy(_count_targets(run, task, tokenizer.vocab_size)).float().log1p()
             self.get_parameter(f"decoders.{task_name(task)}.vocabulary_bias").data.copy_(counts - counts.mean())
-        for encoder in self.encoders if self.objective.vectors else ():
-            encoder.tokens.weight.data.copy_(torch.tensor(load_vectors(run)))
+        if self.objective.vectors:
+            for encoder in self.encoders:
+                encoder.tokens.weight.data.copy_(torch.tensor(load_vectors(run)))
 
     def attach_run(self, tokenizer: Tokenizer, run: RunFolder) -> None:
         self.expansion = Expansion(run, tokenizer) if self.objective.expansion else None

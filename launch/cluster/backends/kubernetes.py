@@ -56,8 +56,10 @@ class Kubernetes(Backend):
         except Failure as error:
             lines = (line for line in str(error).splitlines() if not line.startswith("Warning:"))
             if problems := "\n".join(line for line in lines if "(AlreadyExists)" not in line):
-                hint = "If you may not make roles, use --only preprocess, and then submit again. " * (
-                    "rbac" in problems
+                hint = (
+                    "If you may not make roles, use --only preprocess, and then submit again. "
+                    if "rbac" in problems
+                    else ""
                 )
                 raise InputError(f"Kubernetes refuses the jobs: {problems}\n{hint}See --dry-run.") from None
 

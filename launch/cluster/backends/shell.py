@@ -67,7 +67,8 @@ def local_paths(config: Config, stage: str) -> dict[str, str]:
     values, keys = settings_of(config), ["output", "data.dir", "fork_from"]
     keys += SIDE_FILE_KEYS * (stage == "preprocess")
     found = {values[key]: key for key in keys if values.get(key)}
-    for key in ("corpus", "data.valid", "curate.exclude") * (stage == "preprocess"):
-        found |= {source["path"]: key for source in values[key]}
+    if stage == "preprocess":
+        for key in ("corpus", "data.valid", "curate.exclude"):
+            found |= {source["path"]: key for source in values[key]}
     found |= {path: key for key in ("train_file", "valid_file") for task in values["tasks"] for path in task[key]}
     return {path: key for path, key in found.items() if "://" not in path}

@@ -71,7 +71,9 @@ def _directives(launch: LaunchConfig, name: str, output: str) -> list[str]:
         "open-mode": "append",
         "kill-on-invalid-dep": "yes",
     }
-    flags = ["--exclusive"] * (not launch.cores) + ["--requeue"] * ("--no-requeue" not in launch.directives)
+    flags = [] if launch.cores else ["--exclusive"]
+    if "--no-requeue" not in launch.directives:
+        flags.append("--requeue")
     return [*(f"--{key}={_quoted(str(value))}" for key, value in values.items() if value), *flags, *launch.directives]
 
 
@@ -92,9 +94,9 @@ def container_of(config: Config, stage: str) -> tuple[list[str], list[str]]:
     folders = sorted({_folder_of(path, key) for path, key in local_paths(config, stage).items()})
     if launch.image.endswith(".sif"):
         binds = [f"--bind={folder}" for folder in folders]
-        return [], ["apptainer", "exec", *["--nv"] * bool(launch.gpus), *binds, launch.image]
+        return [], ["apptainer", "exec", *(["--nv"] if launch.gpus else []), *binds, launch.image]
     mounts = ",".join(f"{folder}:{folder}" for folder in folders)
-    return [f"--container-image={launch.image}", *[f"--container-mounts={mounts}"] * bool(mounts)], []
+    return [f"--container-image={launch.image}", *([f"--container-mounts={mounts}"] if mounts else [])], []
 
 
 def _folder_of(path: str, key: str) -> str:

@@ -73,8 +73,9 @@ class Allowance:
             costs[member.name] = _cost_of(member, costs.get(member.copy_of or ""))
         least = max(1, round(min(cost.steps * cost.tokens for cost in costs.values())))
         allowance = cls(comparison, comparison.budget or before or Budget(tokens=least), costs)
-        for member in comparison.members if not allowance.budget.minutes else ():
-            allowance.pretraining(member, comparison.seeds[0])  # A mistake shows before anything is pinned.
+        if not allowance.budget.minutes:
+            for member in comparison.members:
+                allowance.pretraining(member, comparison.seeds[0])  # A mistake shows before anything is pinned.
         _Begun(budget=allowance.budget).save(path)
         for member in comparison.members:
             costs[member.name].save(_cost_path(member))

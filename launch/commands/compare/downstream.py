@@ -84,5 +84,5 @@ def check_tasks(comparison: Comparison) -> None:
                         check_inputs(config, ["preprocess"])
                         _refuse_pretraining_on(config.tasks[0].valid_file, model)
             except InputError as error:
-                hint = " In a comparison, give the task probe=true." * ("maskwright evaluate" in str(error))
+                hint = " In a comparison, give the task probe=true." if "maskwright evaluate" in str(error) else ""
                 raise InputError(f"Task {task.name}, for {member.name}: {error}{hint}") from None

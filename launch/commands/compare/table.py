@@ -78,7 +78,7 @@ def _row(one: Standing, results: Results) -> list[str]:
 def _spread(spread: Spread | None, results: Results) -> str:
     if not spread:
         return _NOTHING
-    seeds = f" [{len(spread.values)} of {len(results.seeds)}]" * (len(spread.values) < len(results.seeds))
+    seeds = f" [{len(spread.values)} of {len(results.seeds)}]" if len(spread.values) < len(results.seeds) else ""
     return f"{spread.mean:.3f}" + ("" if spread.std is None else f" ± {spread.std:.3f}") + seeds
 
 

@@ -62,7 +62,7 @@ def _check_address(settings: PreprocessConfig) -> None:
         if settings.address:
             raise InputError("preprocess.address has no effect, as --job_endpoint's server has its master. Remove one.")
     elif example and not settings.address:
-        own = " Or leave it unset: a job on several nodes starts Dask by itself." * (settings.runner == "dask")
+        own = " Or leave it unset: a job on several nodes starts Dask by itself." if settings.runner == "dask" else ""
         raise InputError(f"preprocess.runner={settings.runner} needs a cluster. Add preprocess.address={example}.{own}")
     if settings.runner == "dask":
         found = re.fullmatch(r"(?:(?:tcp|tls|wss?)://)?[^/\s]+:(\d{1,5})/?", settings.address or "")

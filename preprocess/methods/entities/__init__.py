@@ -46,7 +46,7 @@ def _refuse_missing(config: Config, objective: EntityObjective) -> None:
             "TransE is trained here, or objective.entity_vectors=FILE (an id and its numbers on each line)."
         )
     if not (objective.entity_names or (config.corpus and all(source.links_field for source in config.sources))):
-        fields = "corpus.links_field=NAME" + " and data.valid.links_field=NAME" * bool(config.data.valid)
+        fields = "corpus.links_field=NAME" + (" and data.valid.links_field=NAME" if config.data.valid else "")
         needed.append(
             "  For their mentions: objective.entity_names=FILE (an id, a tab and a name on each line), "
             f"or {fields} (a field that lists [start, end, id])."
