@@ -14,9 +14,10 @@ from launch.commands.arguments import as_typed
 from launch.commands.compare.command import compare as compare_arguments
 from launch.commands.finetune import finetune as finetune_configs
 from launch.commands.finetune import finetuning_configs
+from launch.commands.generate import GenerationOptions
 from launch.commands.linear_probe import asks_for_transfer, score_transfer
 from launch.commands.plan.figures import make_plan
-from launch.commands.predict import READING, Questions, score_tasks
+from launch.commands.questions import READING, Questions, score_tasks
 from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
@@ -27,6 +28,8 @@ from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from pipeline.tasks.records import Record
 from training.inference.embedding import Embedder
+from training.inference.fill_mask import fill_masks
+from training.inference.generation.text import generate_texts
 from training.inference.load_model import load_trained
 
 Location = str | PathLike[str]
@@ -67,6 +70,11 @@ class Model:
     def __init__(self, location: Location, step: int | None = None) -> None:
         self._trained = load_trained(str(location), step).on_best_device()
 
+    @property
+    def module(self) -> torch.nn.Module:
+        """The torch module, with its task heads if it is fine-tuned."""
+        return self._trained.whole
+
     def embed(self, texts: Iterable[str], layers: int | Sequence[int] | None = None, pool: str | None = None) -> Any:
         """A float32 array [texts, width × layers]; or with pool="none", a list of [tokens, width × layers]."""
         embedder = Embedder(self._trained, [layers] if isinstance(layers, int) else layers, pool)
@@ -86,6 +94,18 @@ class Model:
         records = [Record.of(task, number, one) for number, one in enumerate(_several(inputs), 1)]
         return list(questions.rows(task, records))
 
+    def generate(self, prompts: Iterable[str], /, max_tokens: int = 50, **options: Any) -> list[dict[str, Any]]:
+        """As `maskwright generate --json`, whose options these are."""
+        if max_tokens < 1:
+            raise InputError("max_tokens must be 1 or more.")
+        return list(generate_texts(self._trained, _strings(prompts), max_tokens, GenerationOptions(**options).search()))
+
+    def fill_mask(self, texts: Iterable[str], /, top_k: int = 5) -> list[dict[str, Any]]:
+        """As `maskwright fill-mask --json`."""
+        if top_k < 1:
+            raise InputError("top_k must be 1 or more.")
+        return fill_masks(self._trained, _strings(texts), top_k)
+
     def evaluate(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> dict[str, float]:
         """As `maskwright evaluate --json` on a task, or on frozen vectors."""
         arguments = _arguments(settings, more)
@@ -100,6 +120,10 @@ def _encoded(number: int, text: object) -> bytes:
     if not isinstance(text, str):
         raise InputError(f"Text {number} is a {type(text).__name__}. Give a string.")
     return text.encode(errors="replace")
+
+
+def _strings(texts: Iterable[str]) -> list[str]:
+    return [_encoded(*numbered).decode() for numbered in enumerate(_several(texts), 1)]
 
 
 def _several(items: Iterable[Any]) -> Iterable[Any]:

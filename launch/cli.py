@@ -1,7 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
 import json
-import math
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -32,6 +31,11 @@ Step = Annotated[int | None, typer.Option(help="The checkpoint to use, if not th
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
+def _example(arguments: str) -> str:
+    """A command's epilog. Click does not wrap a paragraph that begins with a backspace."""
+    return f"\b\nExample:\n  maskwright {arguments}"
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         from pipeline import __version__
@@ -47,7 +51,7 @@ def _options(
     """Typer takes the options that come before a command from here."""
 
 
-@app.command()
+@app.command(epilog=_example("demo output=runs/demo"))
 def demo(overrides: Overrides = None) -> None:
     """Train a tiny model on built-in text, in about three minutes."""
     from launch.commands.demo import run_demo
@@ -55,7 +59,7 @@ def demo(overrides: Overrides = None) -> None:
     run_demo(overrides or [])
 
 
-@app.command()
+@app.command(epilog=_example("recipes llama model.size=small > llama.yaml"))
 def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None, overrides: Overrides = None) -> None:
     """List the recipes, or print one as commented YAML."""
     from pipeline import recipes
@@ -75,25 +79,25 @@ def _run_stages(config: str, overrides: list[str] | None, *stages: str) -> None:
     print(run_stages(load_config(config, overrides or []), stages))
 
 
-@app.command()
+@app.command(epilog=_example("run modernbert corpus='wiki/*.jsonl.gz' output=runs/wiki"))
 def run(config: ConfigName, overrides: Overrides = None) -> None:
     """Preprocess, train and export, skipping what is done."""
     _run_stages(config, overrides, "preprocess", "train", "export")
 
 
-@app.command()
+@app.command(epilog=_example("preprocess llama corpus='wiki/*.jsonl.gz' output=runs/wiki"))
 def preprocess(config: ConfigName, overrides: Overrides = None) -> None:
     """Train the tokenizer if need be, and write the shards."""
     _run_stages(config, overrides, "preprocess")
 
 
-@app.command()
+@app.command(epilog=_example("train runs/wiki/config.yaml"))
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Train on prepared shards, or resume."""
     _run_stages(config, overrides, "train")
 
 
-@app.command()
+@app.command(epilog=_example("plan llama corpus='wiki/*.jsonl.gz' --gpu h100"))
 def plan(
     config: ConfigName,
     overrides: Overrides = None,
@@ -109,7 +113,7 @@ def plan(
     print(json.dumps(made) if as_json else describe_plan(made))
 
 
-@app.command()
+@app.command(epilog=_example("fork runs/wiki output=runs/slower train.lr=1e-4 --step 2000"))
 def fork(run: Run, overrides: Overrides = None, step: Step = None) -> None:
     """Go on from a kept step in a new output=FOLDER, with other settings."""
     from launch.stages.forking import fork_config
@@ -118,7 +122,7 @@ def fork(run: Run, overrides: Overrides = None, step: Step = None) -> None:
     print(run_stages(fork_config(run, step, overrides or []), ("preprocess", "train", "export")))
 
 
-@app.command()
+@app.command(epilog=_example("submit llama corpus='wiki/*.jsonl.gz' output=runs/wiki launch.backend=slurm"))
 def submit(
     config: ConfigName,
     overrides: Overrides = None,
@@ -133,7 +137,7 @@ def submit(
     print(submit(load_config(config, overrides or []), only, dry_run, edited), end="")
 
 
-@app.command()
+@app.command(epilog=_example("logs runs/wiki --follow"))
 def logs(
     run: Run,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until no job is left.")] = False,
@@ -150,7 +154,7 @@ def logs(
         print(printable(f"The job's last output was:\n{state['message']}"))
 
 
-@app.command()
+@app.command(epilog=_example("cancel runs/wiki"))
 def cancel(run: Run) -> None:
     """Have the jobs of a run or a comparison save and stop for good."""
     from launch.cluster.job_control import cancel, runs_in
@@ -159,7 +163,7 @@ def cancel(run: Run) -> None:
         cancel(one)
 
 
-@app.command()
+@app.command(epilog=_example("status runs/wiki"))
 def status(run: Run, as_json: AsJson = False) -> None:
     """Say where a run stands."""
     from launch.commands.status import describe_status, status_of
@@ -170,7 +174,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
     print(json.dumps(state) if as_json else printable("\n".join(lines)))
 
 
-@app.command()
+@app.command(epilog=_example("report runs/wiki output=wiki.html"))
 def report(
     run: Run,
     output: Annotated[str | None, typer.Argument(metavar="[output=FILE]", help="If not RUN/report.html.")] = None,
@@ -181,7 +185,7 @@ def report(
     print(write_report(run, _output_path(output, "FILE") or (place(run) / "report.html").absolute()))
 
 
-@app.command()
+@app.command(epilog=_example("sync runs/wiki --follow"))
 def sync(
     run: Run, follow: Annotated[bool, typer.Option("--follow", help="Go on until training is done.")] = False
 ) -> None:
@@ -197,7 +201,7 @@ def _output_path(argument: str | None, kind: str) -> Path | None:
     return place(argument.removeprefix("output=")).absolute() if argument else None
 
 
-@app.command()
+@app.command(epilog=_example("inspect runs/wiki --rows 3"))
 def inspect(
     run: Run,
     rows: Annotated[int | None, typer.Option(min=1, help="How many to show: 5, or all with --json or --step.")] = None,
@@ -233,7 +237,7 @@ def inspect(
         show_examples(run, dataset, pass_number or 0, limit, as_json)
 
 
-@app.command()
+@app.command(epilog=_example("verify runs/wiki"))
 def verify(run: Run, as_json: AsJson = False) -> None:
     """Check a run's shards and checkpoints, and audit its examples."""
     from launch.commands.verify import show_verification
@@ -241,7 +245,7 @@ def verify(run: Run, as_json: AsJson = False) -> None:
     show_verification(run, as_json)
 
 
-@app.command()
+@app.command(epilog=_example("export runs/wiki output=models/wiki"))
 def export(
     model: Model,
     output: Annotated[
@@ -275,7 +279,7 @@ def export(
     print(folder)
 
 
-@app.command()
+@app.command(epilog=_example("fill-mask runs/wiki 'Paris is the [MASK] of France.'"))
 def fill_mask(
     model: Model,
     texts: Annotated[list[str], typer.Argument(metavar="TEXT...", help="Each with at least one [MASK].")],
@@ -292,7 +296,7 @@ def fill_mask(
         print(json.dumps(result)) if as_json else show_filled(result)
 
 
-@app.command()
+@app.command(epilog=_example("generate runs/wiki 'The river' --temperature 0.8"))
 def generate(
     model: Model,
     prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="A text to continue, or a source text.")],
@@ -309,36 +313,36 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Write text: greedily, by sampling, or by beam search."""
-    samples = any(option is not None for option in (temperature, top_k, top_p, seed))
-    for is_wrong, problem in (
-        (temperature is not None and not 0 < temperature < math.inf, "--temperature must be above 0."),
-        (top_p is not None and not 0 < top_p <= 1, "--top-p must be above 0 and at most 1."),
-        (length_penalty is not None and not 0 <= length_penalty <= 10, "--length-penalty must be from 0 to 10."),
-        (samples and beams > 1, "Beam search does not sample. Remove --beams, or the options of sampling."),
-        (length_penalty is not None and beams == 1, "--length-penalty has no effect without --beams. Remove it."),
-    ):
-        if is_wrong:
-            raise InputError(problem)
+    from launch.commands.generate import GenerationOptions
+
+    options = GenerationOptions(temperature, top_k, top_p, seed, beams, length_penalty)
 
     from launch.display import printable
-    from training.inference.generation.search import Beams, Sampling
     from training.inference.generation.text import generate_texts
     from training.inference.load_model import load_trained
 
-    sampling = Sampling(temperature or 1.0, top_k, top_p, seed or 0) if samples else None
-    search = Beams(beams, 1.0 if length_penalty is None else length_penalty) if beams > 1 else sampling
-    for result in generate_texts(load_trained(model, step).on_best_device(), prompts, max_tokens, search):
+    for result in generate_texts(load_trained(model, step).on_best_device(), prompts, max_tokens, options.search()):
         print(json.dumps(result) if as_json else printable(result["whole"]))
 
 
-@app.command()
+@app.command(epilog=_example("finetune runs/wiki task=classify train_file=train.tsv output=runs/task"))
 def finetune(
     model: Model,
     overrides: Overrides = None,
     submits: Annotated[bool, typer.Option("--submit", help="Queue it as `submit` does, and do not wait.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Teach a model a task: task=classify train_file=… valid_file=… output=…"""
+    """Fine-tune a model on a labelled task.
+
+    \b
+    task=classify  A class for a text or a pair of texts
+    task=regress   A score for a text or a pair of texts
+    task=choice    The right one of several options
+    task=rank      An order of candidates for a query
+    task=tag       A tag for each word
+    task=span      The answer to a question, within a passage
+    task=seq2seq   A target text for a source text
+    """
     from launch.commands.finetune import finetune, finetuning_configs
     from launch.commands.submit import submit
     from launch.display import show_figures
@@ -346,14 +350,14 @@ def finetune(
     if submits and as_json:
         raise InputError("--json has no effect with --submit. The scores will be in scores.json in the run folder.")
     configs = finetuning_configs(model, overrides or [])
-    if not submits:
-        show_figures(finetune(configs), as_json)
     if submits:
         for config in configs:
             print(submit(config, None, False, None), end="")
+    else:
+        show_figures(finetune(configs), as_json)
 
 
-@app.command()
+@app.command(epilog=_example("evaluate runs/task valid_file=test.tsv"))
 def evaluate(
     model: Model,
     settings: Overrides = None,
@@ -369,7 +373,7 @@ def evaluate(
     show_figures(evaluate_model(model, settings or [], step, memory, rows), as_json)
 
 
-@app.command()
+@app.command(epilog=_example("predict runs/task reviews.csv output=answers.jsonl"))
 def predict(
     model: Model,
     settings: Annotated[list[str], typer.Argument(metavar="FILE [KEY=VALUE]...", help="Such as output=FILE.jsonl.")],
@@ -384,7 +388,7 @@ def predict(
         print(line)
 
 
-@app.command()
+@app.command(epilog=_example("embed runs/wiki corpus=texts.jsonl output=vectors.npy"))
 def embed(
     model: Model,
     settings: Annotated[list[str], typer.Argument(metavar="corpus=PATH output=FILE", help="To .parquet or .npy.")],
@@ -406,7 +410,7 @@ def embed(
     print(embed_corpus(model, settings, numbers, pool, step))
 
 
-@app.command()
+@app.command(epilog=_example("compare bert gpt2 corpus=wiki output=runs/which budget.tokens=2M"))
 def compare(
     arguments: Annotated[
         list[str],
@@ -427,7 +431,7 @@ def compare(
         raise Failure(f"These failed: {', '.join(results.failures)}. Once fixed, the same command goes on.")
 
 
-@app.command()
+@app.command(epilog=_example("doctor --json"))
 def doctor(as_json: AsJson = False) -> None:
     """Check this machine's devices, attention kernels and collectives."""
     from launch.commands.doctor import show_examination

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launch.commands.linear_probe import asks_for_transfer, score_transfer
-from launch.commands.predict import score_tasks
+from launch.commands.questions import score_tasks
 from launch.display import say
 from launch.stages.order import run_stages
 from pipeline.config.curation import CurateConfig

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from launch.commands.arguments import layer_numbers, split_settings
-from launch.commands.predict import READING, task_from, task_settings
+from launch.commands.questions import READING, task_from, task_settings
 from launch.display import say
 from pipeline.config.tasks import Task
 from pipeline.errors import InputError

@@ -84,7 +84,7 @@ def _scored(trained: Trained, config: Config, job: Job) -> Trained:
     if lost := [path for path in files if path in changed or not place(path).is_file()]:
         say(f"{lost[0]} is gone or has changed, so the model is not scored. `maskwright evaluate` takes any file.")
         return trained
-    from launch.commands.predict import score_tasks
+    from launch.commands.questions import score_tasks
 
     job.begin("score", f"Scoring step {trained.step:,}.")
     metrics = score_tasks(trained.on_best_device())

@@ -3,13 +3,18 @@
 import fcntl
 import json
 import re
+import shlex
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
+import typer
 
 from launch import cli
 from pipeline import recipes
+from pipeline.config.load import load_config
+from pipeline.config.tasks import Kind
 from pipeline.errors import InputError
 from tests.support import json_lines, maskwright, settings
 
@@ -31,6 +36,17 @@ def test_help_imports_nothing_slow():
         " ".join(listed[10:])
         == "status report sync inspect verify export fill-mask generate finetune evaluate predict embed compare doctor"
     )
+
+
+def test_each_commands_help_has_an_example_that_it_parses():
+    for name, command in typer.main.get_command(cli.app).commands.items():
+        example = command.get_help(command.context_class(command)).partition("Example:")[2]
+        program, own, *arguments = shlex.split(example.partition(">")[0])
+        assert (program, own) == ("maskwright", name)
+        command.make_context(name, list(arguments))
+        if own in ("run", "preprocess", "plan", "submit", "recipes"):
+            load_config(arguments[0], [one for one in arguments if "=" in one])
+    assert set(re.findall(r"task=(\w+)  ", cli.finetune.__doc__)) == set(get_args(Kind))
 
 
 def test_recipes():

@@ -160,6 +160,14 @@ def test_zero_shot_scores_are_likelihoods(prepared, tmp_path):
             sums.append(-theirs(ids, labels=labels).loss * len(ending))
         return torch.stack(sums).softmax(0).tolist()
 
+    loaded, start = api.load(model), [tokenizer.eos_token_id, *tokenizer("Bado kime").input_ids]
+    banned = sorted(set(tokenizer.all_special_ids) - {tokenizer.eos_token_id, tokenizer.unk_token_id})
+    written = theirs.generate(torch.tensor([start]), max_new_tokens=4, do_sample=False, suppress_tokens=banned)
+    assert loaded.generate(["Bado kime"], max_tokens=4)[0]["tokens"] == written[0, len(start) :].tolist()
+    assert sum(one.numel() for one in loaded.module.parameters()) == theirs.num_parameters()
+    with pytest.raises(api.InputError, match="does not sample"):
+        loaded.generate(["Bado"], beams=2, top_k=3)
+
     file = task_of("choice", tmp_path, count=9)["train_file"]
     wanted = [probabilities(row["prompt"], row["options"]) for row in rows_of("choice", 9)]
     lines = json_lines(maskwright_here("predict", model, file, "task=choice"))

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from launch import api
 from launch.stages.forking import fork_config
 from launch.stages.order import run_stages
 from pipeline.errors import InputError
@@ -48,7 +49,7 @@ def test_fill_mask_and_export_agree(finished, tmp_path):
     (from_run,) = json_lines(maskwright_here("fill-mask", finished, "Bado [MASK] kime [MASK]", "--json", "--top-k", 2))
     (from_export,) = json_lines(maskwright("fill-mask", tmp_path / "again", from_run["text"], "--json", "--top-k", 2))
     assert [len(candidates) for candidates in from_run["masks"]] == [2, 2]
-    assert from_run == from_export
+    assert from_run == from_export == api.load(finished).fill_mask([from_run["text"]], top_k=2)[0]
     assert "no [MASK]" in maskwright_here("fill-mask", finished, "nothing to fill", status=2).stderr
 
 

@@ -37,7 +37,7 @@ def fill_masks(trained: Trained, texts: list[str], top_k: int) -> list[dict[str,
         if isinstance(config.objective, PermutationObjective):
             # The masks come last in the order, all at once, so nothing sees them.
             example = replace(example, levels=is_mask.astype(int), segment_ids=np.array(prompt.type_ids))
-        logits = trained.model.logits(Batch.of([example]))
+        logits = trained.model.logits(Batch.of([example]).to(trained.device))
         best = logits.softmax(1).topk(min(top_k, logits.shape[1]))
         masks = [
             [
