@@ -160,7 +160,7 @@ def test_zero_shot_scores_are_likelihoods(prepared, tmp_path):
             sums.append(-theirs(ids, labels=labels).loss * len(ending))
         return torch.stack(sums).softmax(0).tolist()
 
-    loaded, start = api.load(model), [tokenizer.eos_token_id, *tokenizer("Bado kime").input_ids]
+    loaded, start = api.load(model), tokenizer("Bado kime").input_ids
     banned = sorted(set(tokenizer.all_special_ids) - {tokenizer.eos_token_id, tokenizer.unk_token_id})
     written = theirs.generate(torch.tensor([start]), max_new_tokens=4, do_sample=False, suppress_tokens=banned)
     assert loaded.generate(["Bado kime"], max_tokens=4)[0]["tokens"] == written[0, len(start) :].tolist()
