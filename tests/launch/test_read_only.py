@@ -39,7 +39,7 @@ def python(tmp_path):
 
 def test_a_kernel_is_compiled_and_cached_though_numba_was_imported_first(python, tmp_path):
     python("import numba; from pipeline.rng import permutation; permutation(0, 3)")
-    assert list((tmp_path / "tmp").rglob("draws.permute-*.nbc"))
+    assert list((tmp_path / "tmp").rglob("rng.permute-*.nbc"))
 
 
 @pytest.mark.long
