@@ -32,7 +32,10 @@ def test_a_preempted_run_ends_as_an_undisturbed_one(user, slurm, corpus, undistu
     assert not run.exists()
     user("submit", *words)
     recorded = (run / "logs/submitted.txt").read_text().splitlines()
-    assert all(line in script for line in recorded if "<withheld>" not in line)
+    # The script's list of private names also has those that the withheld set-up lines assign.
+    assert [
+        line for line in recorded if "<withheld>" not in line and line not in script.replace(" FROM_SETUP'", "'")
+    ] == []
     assert "FROM_SETUP=yes" in script and "FROM_SETUP=yes" not in "".join(recorded)
     jobs = user.status(run)["jobs"]
     assert [job["stage"] for job in jobs] == ["preprocess", "train"] and jobs[1]["state"] == "queued"
