@@ -25,7 +25,7 @@ from preprocess.corpus.probe import probe_source
 from preprocess.readers.cursor import Cursor, Piece
 from preprocess.readers.files import InputFile
 from preprocess.readers.records import BAD_RECORD, BLANK_ROW
-from preprocess.readers.rows import with_blank_rows
+from preprocess.readers.rows import without_padding_rows
 from training.inference.embedding import Embedded, Embedder
 from training.inference.load_model import load_trained
 
@@ -70,7 +70,7 @@ def embed_corpus(
 def _documents(file: InputFile) -> Iterator[Document]:
     """A blank row or line is an empty document, so that the nth vector is that of the nth row."""
     cursor = Cursor(Piece(file), form := detect_form(file))
-    for record in with_blank_rows(read_records(cursor), form):
+    for record in without_padding_rows(read_records(cursor), form):
         if isinstance(record, Document):
             yield record
         elif record.reason == BAD_RECORD:

@@ -60,7 +60,7 @@ def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = (
 
 
 def _context_of(files: list[InputFile]) -> Context:
-    if not files[0].source.reading.keys() - {"encoding", "control_tokens"} <= {"format", "layout"}:
+    if files[0].source.reading.keys() - {"encoding", "control_tokens", "format", "layout"}:
         return Context()
     code = [file.size for file in files if is_code(file)]
     others = [file for file in files if not (file.suffix in MARKUP or _DESCRIPTION.search(file.name))]
@@ -109,11 +109,12 @@ def by_split(files: list[InputFile]) -> dict[str, list[InputFile]]:
     data = [file for file in files if file.name not in cards]
     skeletons = Counter(_skeleton(name) for name in {re.sub(r"\d", "", file.name) for file in data})
     splits = defaultdict(list, {CARD: [file for file in files if file.name in cards]} if cards else {})
-    for file in data:
-        splits[_split_of(file, skeletons) or TRAIN].append(file)
+    named = [_split_of(file, skeletons) for file in data]
+    for file, split in zip(data, named, strict=True):
+        splits[split or TRAIN].append(file)
     # Among notes and code, `README.md` and `dev/testing.md` are pages like the others.
     is_written = all(file.suffix in MARKUP or is_code(file) for file in data)
-    if is_written and not any(_split_of(file, skeletons) == TRAIN for file in data):
+    if is_written and TRAIN not in named:
         return {TRAIN: files}
     return dict(splits)
 
@@ -128,7 +129,7 @@ def _split_of(file: InputFile, skeletons: Counter[str]) -> str | None:
 
     `test-drive.txt` is an article, so such a word needs a data file, or another file that differs by just that.
     """
-    if is_code(file):
+    if is_code(file) or not re.search(_ANY_SPLIT, file.name, re.IGNORECASE):
         return None
     has_sibling, found = skeletons[_skeleton(file.name)] > 1, None
     for name in reversed(file.name.split("/")):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipeline.config.schema import Config
 from pipeline.run.folder import RunFolder
-from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer
+from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer
 from pipeline.tokenizer.pretrained import load_pretrained
 from preprocess.readers.files import InputFile
 
@@ -14,7 +14,7 @@ def with_tokenizer(files: list[InputFile], config: Config, is_copied: bool = Tru
     source, context, folder = files[0].source, files[0].context, RunFolder.of(config).tokenizer
     if config.tokenizer.pretrained and (is_copied or source.chat_template):
         if is_copied and (folder / MARKER_NAME).is_file():
-            tokenizer = load_tokenizer(folder)
+            tokenizer = current_tokenizer(folder)
         else:
             tokenizer = load_pretrained(config.tokenizer.pretrained, config.tokenizer.lowercase)
         if tokenizer.end_of_text and tokenizer.end_of_text not in context.markers:

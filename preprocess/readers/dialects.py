@@ -10,7 +10,7 @@ from pipeline.errors import InputError
 from preprocess.readers.files import InputFile
 from preprocess.readers.form import DELIMITERS, NUMBER, Table
 from preprocess.readers.names import count_words, is_known
-from preprocess.readers.tables import TOTALS, Cells, are_rows, needs_quotes, split_rows
+from preprocess.readers.tables import TOTALS, Cells, are_rows, needs_quotes, split_rows, unpadded
 
 _ROWS, _MOST_ROWS_ABOVE, _MOST_FULL_ROWS_ABOVE = 500, 20, 3
 _MAY_BE_ROW = re.compile(r'\S\t|^["\w #.-]{0,40}+([,;|]["\w #.-]{0,40}+)++$')
@@ -27,7 +27,7 @@ def find_table(file: InputFile, lines: list[str], usual: str, given: Collection[
     columns = [cell.strip() for cell in (header.cells or [])] if header else list(map(str, range(1, _width(rows) + 1)))
     body = [row for row in rows if not header or (row.line > header.line and row.cells != header.cells)]
     # Spreadsheets pad their rows.
-    used = (len("\0".join(map(str.strip, row.cells or ())).rstrip("\0").split("\0")) for row in (header, *body) if row)
+    used = (len(unpadded(row.cells or [])) for row in (header, *body) if row)
     columns = columns[: max(used, default=1)]
     whole = [row for row in body if row.fits(len(columns)) and "\n" not in row.raw[:-1]]
     sound = [row.cells for row in whole if row.cells and not TOTALS.fullmatch(row.filled[0])]
@@ -47,9 +47,9 @@ def hidden_table(lines: list[str], given: Collection[str]) -> bool:
     if not any(map(_MAY_BE_ROW.search, lines[:10])):
         return False
     rows = _rows(lines, Table(name := find_delimiter(lines, "tab", given), None))
-    if (width := _width(rows)) < 2 or sum(row.fits(width) and len(row.filled) > 1 for row in rows) < 0.8 * len(
-        rows
-    ) - 2:
+    width = _width(rows)
+    fitting = sum(row.fits(width) and len(row.filled) > 1 for row in rows)
+    if width < 2 or fitting < 0.8 * len(rows) - 2:
         return False
     named = [row for row in rows[:5] if len(row.filled) > 1 and _count_names(row, given)]
     is_bare = any(_are_identifiers(row) or _count_names(row, given) > 1 for row in named)
@@ -133,13 +133,13 @@ def _find_header(file: InputFile, rows: list[Cells], given: Collection[str]) -> 
 
     if rows and evidence(best := max(top, key=evidence)):
         return best
-    if not full or file.source.header is True:
-        return next(iter(full or rows), None) if file.source.header is True else None
+    if file.source.header is True:
+        return next(iter(full or rows), None)
 
     def may_be_header(row: Cells) -> bool:
         return _is_heading(row) and not recurs(row) and not any(map(NUMBER.fullmatch, row.filled))
 
-    if not may_be_header(full[0]):
+    if not (full and may_be_header(full[0])):
         return None
     below = full[1:_MOST_FULL_ROWS_ABOVE]
     candidates = [full[0], *takewhile(lambda row: may_be_header(row) and _are_identifiers(row), below)]

@@ -11,7 +11,7 @@ from preprocess.readers.form import DELIMITERS, Form, Table
 from preprocess.readers.head import Head
 from preprocess.readers.json_values import read_json, read_jsonl
 from preprocess.readers.records import BLANK_ROW, Row, Skipped
-from preprocess.readers.tables import read_table, split_rows
+from preprocess.readers.tables import read_table, split_rows, unpadded
 
 WITH_FIELDS = ("csv", "jsonl", "json", "parquet", "arrow")
 
@@ -27,7 +27,7 @@ def read_rows(cursor: Cursor[Form], fields: Collection[str] | None = None) -> It
             yield from {"csv": read_table, "jsonl": read_jsonl, "json": read_json}[cursor.form.format](cursor)
 
 
-def with_blank_rows(rows: Iterable[Item | Skipped], form: Form) -> Iterator[Item | Skipped]:
+def without_padding_rows(rows: Iterable[Item | Skipped], form: Form) -> Iterator[Item | Skipped]:
     """Without the blank rows that are no records, for a command that answers row by row.
 
     Those at the end are padding, unless they were written as `""`. Among several columns, an empty line is none.
@@ -53,11 +53,10 @@ def side_cells(path: str, delimiter: str | None = None) -> Iterator[tuple[int, l
     head = Head(file_at(path))
     cursor = Cursor(Piece(head.file), head.as_text())
     delimiter = delimiter or find_delimiter(head.lines, "tab" if "\t" in head.text else "comma")
+    table = Table(delimiter, True)
     for number, line in cursor.text_lines():
         # A line is a row, and where its quotation marks do not pair up, they are part of a name.
-        (row,) = split_rows([f"{line}\n"], Table(delimiter, True))
-        cells = [cell.strip() for cell in row.cells or line.split(DELIMITERS[delimiter])]
-        while cells and not cells[-1]:
-            cells.pop()
+        (row,) = split_rows([f"{line}\n"], table)
+        cells = unpadded(row.cells or line.split(DELIMITERS[delimiter]))
         if cells and not line.startswith(("# ", "sep=")):
             yield number, cells

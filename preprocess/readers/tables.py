@@ -35,6 +35,14 @@ class Cells(NamedTuple):
         return self.cells is not None and len(self.cells) >= width and not "".join(self.cells[width:]).strip()
 
 
+def unpadded(cells: list[str]) -> list[str]:
+    """The cells without the spaces around them, and without the empty ones at the row's end."""
+    bare = [cell.strip() for cell in cells]
+    while bare and not bare[-1]:
+        bare.pop()
+    return bare
+
+
 def split_rows(lines: Iterable[str], table: Table) -> Iterator[Cells]:
     csv.field_size_limit(2**31 - 1)  # Ours is checked below.
     numbered, delimiter = enumerate(lines, 1), DELIMITERS[table.delimiter]
@@ -117,17 +125,16 @@ class _Tally:
 
     def is_totals(self, cells: list[str]) -> bool:
         """Whether it begins with such a word, and has a sum, a count or a mean where the others have not."""
-        (place, word), *rest = [(index, cell) for index, cell in enumerate(cells) if cell]
-        if self._count < 2 or not TOTALS.fullmatch(word) or not all(_FIGURE.fullmatch(cell) for _, cell in rest):
+        if self._count < 2 or not TOTALS.fullmatch(next(filter(None, cells))):
+            return False
+        (place, _), *rest = [(index, cell) for index, cell in enumerate(cells) if cell]
+        if not all(_FIGURE.fullmatch(cell) for _, cell in rest):
             return False
         for index, cell in rest:
             total, most = self._columns.get(index, (0, -math.inf))
             number = _roughly(cell) or 0.0
-            if (
-                number > most
-                or number == total
-                or (not number.is_integer() and abs(number - total / self._count) < 0.05)
-            ):
+            is_mean = not number.is_integer() and abs(number - total / self._count) < 0.05
+            if number > most or number == total or is_mean:
                 return True
         return place in self._columns
 
@@ -165,11 +172,8 @@ def _checked(row: Cells, table: Table, cursor: Cursor[Form]) -> Row | Skipped:
     if row.cells is None:
         cause = f'its quotation marks do not pair up. Write one within a cell as "", or set {setting("quoted")}=false.'
     elif row.fits(width) and (cells := list(map(trimmed, row.cells[:width]))) and any(cells):
-        return (
-            Skipped.bad(row.line, fault, raw)
-            if (fault := cursor.fault_in(raw))
-            else Row(row.line, row.line, cells, raw)
-        )
+        fault = cursor.fault_in(raw)
+        return Skipped.bad(row.line, fault, raw) if fault else Row(row.line, row.line, cells, raw)
     elif not row.filled:
         return Skipped(row.line, "", raw.strip(), BLANK_ROW)
     elif len(row.cells) < width and not raw.endswith(b"\n"):

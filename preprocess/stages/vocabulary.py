@@ -16,6 +16,7 @@ from pipeline.io.storage import digest, staged
 from pipeline.run.folder import RunFolder
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
+from pipeline.tokenizer.slices import character_start
 from preprocess.corpus.chunks import all_groups
 from preprocess.corpus.document import Document
 from preprocess.corpus.group_reader import GroupReader
@@ -98,9 +99,7 @@ def _passages(text: bytes) -> Iterator[tuple[bytes, bytes]]:
         while start < len(line):
             end = start + _PASSAGE_SIZE
             if end < len(line):
-                end = space if (space := line.rfind(b" ", start + 1, end)) > 0 else end
-                while line[end] & 0xC0 == 0x80:
-                    end -= 1
+                end = space if (space := line.rfind(b" ", start + 1, end)) > 0 else character_start(line, end)
             if passage := line[start:end].strip():
                 first = found.start() + line.index(passage[:1], start)
                 yield text[max(after_last, first - _MOST_INDENTATION) : first], passage

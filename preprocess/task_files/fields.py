@@ -11,7 +11,7 @@ from preprocess.readers.columnar import schema_of
 from preprocess.readers.cursor import Cursor
 from preprocess.readers.form import Form
 from preprocess.readers.records import BAD_RECORD, TOTALS_ROW, Row, show
-from preprocess.readers.rows import read_rows, with_blank_rows
+from preprocess.readers.rows import read_rows, without_padding_rows
 from preprocess.task_files.sheet import MAX_VALUES, Sheet, numbered, too_large, within_limits
 
 _KEPT_WHOLE = ("answers", "answer", "choices")  # Their parts mean something only together.
@@ -42,7 +42,7 @@ def read_sheet(cursor: Cursor[Form], keeps_blank_rows: bool, has_lists: bool) ->
 
 
 def _rows(cursor: Cursor[Form], keeps_blank_rows: bool, notes: list[str]) -> Iterator[Row]:
-    for row in with_blank_rows(read_rows(cursor), cursor.form):
+    for row in without_padding_rows(read_rows(cursor), cursor.form):
         if isinstance(row, Row):
             yield row
         elif row.reason == BAD_RECORD:
