@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.config.schema import Config
 from pipeline.run.folder import RunFolder
 from preprocess.corpus.groups import Group
+from preprocess.data_format import DATA_FORMAT
 
 # Amounts of work by name, such as {"documents": 120}, which the runner adds up for each stage.
 Counters = Mapping[str, int]
@@ -21,6 +22,7 @@ class Job:
     config: Config
     groups: list[Group]
     attempt: str = field(default_factory=lambda: uuid.uuid4().hex)  # Tells this job from others on the same workers.
+    data_format: int = DATA_FORMAT  # The driver decides it once, by `data_format_of`.
 
     @property
     def run(self) -> RunFolder:

@@ -32,6 +32,7 @@ from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
 from preprocess.curation.held_out import held_out_stages
 from preprocess.curation.report import report_dropped
+from preprocess.data_format import data_format_of
 from preprocess.job import Job, Stage
 from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import report_units, unit_stages
@@ -59,7 +60,8 @@ class TrainedOn(Marker):
 def prepare(config: Config, runner: Runner = run_beam) -> None:
     """Preprocesses a run's corpus. With a manifest already in place, it rebuilds the shards that are missing."""
     corpus = Corpus.of(config)
-    prepare_groups(Job(config, corpus.groups(config.data.shard_size)), corpus, runner)
+    job = Job(config, corpus.groups(config.data.shard_size), data_format=data_format_of(config))
+    prepare_groups(job, corpus, runner)
 
 
 def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
@@ -140,6 +142,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     copies = sum((Counter(task.removed.documents) for task in tasks), Counter())
     manifest = Manifest(
         config=job.config.updated("data", passes=tasks[0].passes),
+        data_format=job.data_format,
         inputs=corpus.digest,
         tokenizer=tokenizer_digest(job.run.tokenizer),
         shards=[

@@ -167,6 +167,7 @@ class Origin:
             for file in marker.files:
                 _link_or_copy(self._checkpoint.local_path(file), folder / file.path)
             own = {"config": config, "data": manifest.fingerprint, "progress": progress, "valid_loss": None}
+            own["data_format"] = manifest.data_format
             marker.model_copy(update=own).save(folder / MARKER_NAME)
 
     def _check_steps(self, config: Config) -> None:

@@ -64,6 +64,7 @@ class Manifest(Marker):
     """The marker of a run's prepared data: its config, tokenizer, shards and counts."""
 
     config: Config  # with `data.passes` resolved
+    data_format: int = 1  # of its shards
     inputs: str  # a hash of the corpus files' names, sizes and times
     tokenizer: str
     shards: list[Shard]

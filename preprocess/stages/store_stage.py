@@ -93,6 +93,7 @@ def _tokenise(job: Job, group: Group) -> Counters:
             by_piece.update(document.piece for document in kept)
     dropped += reader.skipped
     StoredGroup(
+        data_format=job.data_format,
         shards=shards,
         repaired=dropped.pop(REPAIRED, 0),
         dropped=dropped,

@@ -42,6 +42,7 @@ class StoredShard(BaseModel):
 class StoredGroup(Marker, Reading):
     """The marker of a tokenised group: its shards, and how its files were read."""
 
+    data_format: int = 1
     shards: list[StoredShard]
     repaired: int = 0
     dropped_sample: StoredFile | None = None  # a `DroppedSample`

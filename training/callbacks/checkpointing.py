@@ -48,6 +48,7 @@ class Checkpointing:
         marker = CheckpointMarker(
             config=self._config,
             data=self._manifest.fingerprint,
+            data_format=self._manifest.data_format,
             tokenizer=self._manifest.tokenizer,
             layout=engine.parallelism,
             progress=engine.progress,

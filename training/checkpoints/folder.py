@@ -46,6 +46,7 @@ class CheckpointMarker(Marker):
 
     config: Config
     data: str  # the manifest's fingerprint
+    data_format: int = 1  # as in the manifest, so that data which is gone is made again in the same way
     tokenizer: str  # as in the manifest
     layout: ParallelConfig
     progress: Progress
