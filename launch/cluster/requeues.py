@@ -10,7 +10,7 @@ from launch.cluster.nodes.base import Nodes
 from launch.stages.job import Job
 from pipeline.config.schema import Config
 from pipeline.errors import Failure, InputError, Outage
-from pipeline.io.paths import files_under
+from pipeline.io.paths import walk_files
 from pipeline.run import journal
 from pipeline.run.folder import RunFolder
 from training.checkpoints.folder import saved_folders, step_of
@@ -39,7 +39,7 @@ def begin_submitted(config: Config, stages: Collection[str], job: Job, nodes: No
     reached = [run.manifest.is_file(), max(map(step_of, saved_folders(run)), default=0)]
     if "preprocess" in stages:
         for folder in (run.shards, run.scratch):
-            reached.append(sum(not (name.startswith("job-") or ".tmp" in name) for name in files_under(folder)))
+            reached.append(sum(not (name.startswith("job-") or ".tmp" in name) for name, _ in walk_files(folder)))
     latest_first = reversed(list(journal.Reader(run).new_entries()))
     starts = (one for one in takewhile(lambda one: one["kind"] != "submitted", latest_first) if "reached" in one)
     in_vain = len(list(takewhile(lambda one: one["reached"] == reached, starts)))

@@ -1,5 +1,6 @@
 """Paths on a disk or in object storage. A remote one answers the same calls as a `Path`, through universal-pathlib."""
 
+import errno
 import glob
 import importlib.util
 import os
@@ -53,16 +54,36 @@ def files_under(folder: Path) -> dict[str, int]:
 
     In object storage, one listing costs far less than a request for each file.
     """
+    return dict(walk_files(folder))
+
+
+def walk_files(folder: Path) -> Iterator[tuple[str, int]]:
+    """Yields the relative name and the size of each file under a folder, without holding the whole listing."""
     if not is_remote(folder):
-        sizes: dict[str, int] = {}
-        for path in folder.rglob("*"):
-            with suppress(FileNotFoundError):
-                if path.is_file():
-                    sizes[str(path.relative_to(folder))] = path.stat().st_size
-        return sizes
+        yield from _walk_disk(str(folder), "")
+        return
     system, name = store_of(folder)
-    found = system.find(name, detail=True)
-    return {key[len(name) + 1 :]: entry["size"] for key, entry in found.items() if key.startswith(f"{name}/")}
+    for page in system.pages(f"{name}/"):
+        yield from ((key[len(name) + 1 :], size) for key, size in page.items() if not key.endswith("/"))
+
+
+def _walk_disk(folder: str, prefix: str) -> Iterator[tuple[str, int]]:
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from _walk_disk(entry.path, f"{prefix}{entry.name}/")
+            elif (size := _file_size(entry)) is not None:
+                yield prefix + entry.name, size
+
+
+def _file_size(entry: os.DirEntry[str]) -> int | None:
+    """None for what is no file, has just gone, or is a link that leads nowhere."""
+    try:
+        return entry.stat().st_size if entry.is_file() else None
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        return None
 
 
 def children(folder: Path) -> list[Path]:
@@ -89,7 +110,8 @@ def remove(path: Path) -> None:
     """Removes a file or a whole folder, if it is there. The caller knows it to be ours, which a link never is."""
     if is_remote(path):
         system, name = store_of(path)
-        _remove_objects(system, system.find(name))
+        for page in system.pages(name):
+            _remove_objects(system, [key for key in page if f"{key}/".startswith(f"{name}/")])
     elif path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     elif not path.is_symlink():

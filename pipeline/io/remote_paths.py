@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 
@@ -32,6 +33,19 @@ class _Store:
         count_moved(len(content))
         return content
 
+    def pages(self, prefix: str) -> Iterator[dict[str, int]]:
+        """Yields the sizes of the objects whose names begin so, a request at a time. `find` would hold them all."""
+        bucket, _, start = prefix.partition("/")
+        fetch, token = (_s3_page if "s3" in self._system.protocol else _gs_page), None
+        while True:
+            try:
+                sizes, token = retried(fetch, self._system, bucket, start, token)
+            except FileNotFoundError:  # There is no such bucket.
+                return
+            yield {f"{bucket}/{key}": size for key, size in sizes.items()}
+            if not token:
+                return
+
     def put_file(self, local: str, name: str) -> None:
         part = _UPLOAD_PART * (1 + os.path.getsize(local) // (_UPLOAD_PART * _MOST_PARTS))
         retried(lambda: self._system.put_file(local, name, callback=_UploadCount(), chunksize=part))
@@ -42,6 +56,17 @@ class _Store:
             raise io.UnsupportedOperation(f"{name} is in object storage, so it can only be written whole.")
         file = AbstractBufferedFile(self, name, block_size=_READ_AHEAD)
         return file if mode == "rb" else io.TextIOWrapper(file, **text_options)
+
+
+def _s3_page(system: Any, bucket: str, start: str, token: str | None) -> tuple[dict[str, int], str | None]:
+    options = system.req_kw | ({"ContinuationToken": token} if token else {})
+    page = system.call_s3("list_objects_v2", Bucket=bucket, Prefix=start, **options)
+    return {entry["Key"]: entry["Size"] for entry in page.get("Contents", [])}, page.get("NextContinuationToken")
+
+
+def _gs_page(system: Any, bucket: str, start: str, token: str | None) -> tuple[dict[str, int], str | None]:
+    page = system.call("GET", "b/{}/o", bucket, prefix=start, pageToken=token, json_out=True)
+    return {entry["name"]: int(entry["size"]) for entry in page.get("items", [])}, page.get("nextPageToken")
 
 
 class _UploadCount(Callback):

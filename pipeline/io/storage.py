@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.errors import DamagedError, InputError, as_full_disk
 from pipeline.io.cache import cached
+from pipeline.io.fan_out import Listing
 from pipeline.io.paths import copy_file, files_under, is_link, is_remote, is_taken, move_file, remove
 
 _FOLDER_MARKERS = ("marker.json", "checkpoint.json", "maskwright.json")
@@ -151,9 +152,9 @@ class StoredFile(BaseModel):
         path = root / self.path
         return path.is_file() and path.stat().st_size == self.size
 
-    def is_among(self, listing: dict[str, int]) -> bool:
-        """Returns whether `listing`, the `files_under` its own folder, has the file with the right size."""
-        return listing.get(self.path.rpartition("/")[2]) == self.size
+    def is_among(self, listing: dict[str, int] | Listing) -> bool:
+        """Returns whether a listing of the first folder in its path, or else of the root, has it at the right size."""
+        return listing.get(self.path.split("/", 1)[-1]) == self.size
 
     def checked(self, root: Path) -> Path:
         """Returns a local path to the file, once its bytes are known to be the ones written."""

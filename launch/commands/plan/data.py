@@ -14,7 +14,7 @@ from launch.stages.data_stage import match_pinned_data
 from launch.stages.order import check_inputs, copy_inputs
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under, remove
+from pipeline.io.paths import files_under, remove, walk_files
 from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import ExampleSet, Manifest, Shard
 from pipeline.shards.store import ALL_HASHES
@@ -110,7 +110,7 @@ def _as_it_is(config: Config) -> Data:
     run = RunFolder.of(config)
     manifest = Manifest.of(run)
     folders = dict.fromkeys([run.manifest.parent, run.shards, run.tokenizer, run.initial])
-    sizes = [size for folder in folders for size in files_under(folder).values()]
+    sizes = [size for folder in folders for _, size in walk_files(folder)]
     return Data(config, run, manifest, manifest, manifest.load_tokenizer(run).vocab_size, Space(sum(sizes), len(sizes)))
 
 
