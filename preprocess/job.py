@@ -3,16 +3,19 @@
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pipeline.config.schema import Config
+from pipeline.io.fan_out import fan_out
 from pipeline.run.folder import RunFolder
 from preprocess.corpus.groups import Group
 from preprocess.data_format import DATA_FORMAT
 
 # Amounts of work by name, such as {"documents": 120}, which the runner adds up for each stage.
 Counters = Mapping[str, int]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,29 @@ class Job:
     def expected_shards(self) -> int:
         """The number of shards that the groups' sizes suggest. A large file may yet be divided."""
         return sum(-(-group.size // self.config.data.shard_size) or 1 for group in self.groups)
+
+    @property
+    def task_folder(self) -> Path:
+        """The scratch folder through which the runner hands out this job's tasks."""
+        return self.run.scratch / f"job-{self.attempt}"
+
+    def shard_file(self, folder: str, name: str) -> str:
+        """Returns the path of a file in one of the shards' folders, under their root. Data format 1 has them flat."""
+        return f"{folder}/{fan_out(name) if self.data_format > 1 else name}"
+
+
+def once_per_job(function: Callable[[Job], Result]) -> Callable[[Job], Result]:
+    """Keeps a function's result for the latest job. It is for what finished stages have settled for good."""
+    latest: list[tuple[Job, Result]] = []
+
+    @wraps(function)
+    def remembering(job: Job) -> Result:
+        if not (known := [result for one, result in latest if one is job]):
+            known = [function(job)]
+            latest[:] = [(job, known[0])]
+        return known[0]
+
+    return remembering
 
 
 @dataclass(frozen=True)

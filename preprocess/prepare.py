@@ -101,7 +101,7 @@ def _remove_temporary_files(config: Config) -> None:
     if is_remote(run.shards):
         return
     newest = time.time() - (_SECONDS_TO_WRITE_A_FILE if config.data.dir else 0)
-    for path in list(run.shards.glob("*/.*.tmp")):
+    for path in [*run.shards.glob("*/.*.tmp"), *run.shards.glob("*/[0-9a-f][0-9a-f]/.*.tmp")]:
         with suppress(FileNotFoundError):
             if re.match(KEY, temporary_for(path.name) or "") and path.stat().st_mtime <= newest:
                 remove(path)

@@ -8,7 +8,6 @@ That takes a read for every file and partition, so many files are first merged, 
 keys. Only neighbouring runs are merged, so records with equal keys stay in the order of their files' names.
 """
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +15,8 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.io.paths import files_under
+from pipeline.io.fan_out import fan_out
+from pipeline.io.paths import walk_files
 from pipeline.io.storage import digest
 from preprocess.beam.record_file import KeyRange, RecordFile, write_records
 
@@ -24,7 +24,6 @@ ALL_KEYS = 2**64
 MOST_UNMERGED_FILES = 1024
 FAN_IN = 128  # The most runs that are merged into one.
 MERGED_FILE_SIZE = 2**25  # on average
-_SUBFOLDERS = 256
 
 
 @dataclass(frozen=True)
@@ -92,8 +91,7 @@ class Shuffle:
         write_records(self.path(name), records.dtype, [records], len(records))
 
     def path(self, name: str) -> Path:
-        """The path of a file. They are spread over subfolders, so that none grows very large."""
-        return self._files / f"{zlib.crc32(name.encode()) % _SUBFOLDERS:02x}/{name}"
+        return self._files / fan_out(name)
 
     @property
     def _files(self) -> Path:
@@ -101,7 +99,7 @@ class Shuffle:
 
     def sizes(self) -> dict[str, int]:
         """The size of each finished file, by name."""
-        found = ((path.rpartition("/")[2], size) for path, size in files_under(self._files).items())
+        found = ((path.rpartition("/")[2], size) for path, size in walk_files(self._files))
         return {name: size for name, size in found if not name.startswith(".")}
 
     def names(self) -> list[str]:

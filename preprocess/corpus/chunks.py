@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from pipeline.io.fan_out import fan_out
 from pipeline.io.storage import Marker, digest, staged
 from preprocess.corpus.annotations import Annotations
 from preprocess.corpus.detect import detect_form
@@ -62,15 +63,16 @@ def _key(job: Job, group: Group) -> str:
 
 def index_path(job: Job, group: Group) -> Path:
     """The path of a packed file's `Unpacked` marker."""
-    return job.run.shards / "store" / f"{_key(job, group)}.chunks"
+    return job.run.shards / job.shard_file("store", f"{_key(job, group)}.chunks")
 
 
 def chunk_folder(job: Job) -> Path:
-    return job.run.scratch / "chunks"
+    """The folder of all chunks. The key in its name marks it as Maskwright's, with all its subfolders."""
+    return job.run.scratch / "chunks" / digest(job.config.data.shard_size)
 
 
-def chunk_name(job: Job, chunk: Group) -> str:
-    return f"{_key(job, chunk)}-{chunk.pieces[0].start:06d}.arrow"
+def chunk_path(job: Job, chunk: Group) -> Path:
+    return chunk_folder(job) / fan_out(f"{digest(_key(job, chunk), chunk.pieces[0].start)}.arrow")
 
 
 def _chunk(group: Group, number: int, size: int) -> Group:
@@ -104,7 +106,7 @@ def write_chunks(job: Job, group: Group, records: Iterable[Record]) -> Unpacked:
     """Writes records as the chunks of a packed group, each about a shard's worth, and then their index."""
     sizes: list[int] = []
     for run in runs_of(records, job.config.data.shard_size):
-        path = chunk_folder(job) / chunk_name(job, _chunk(group, len(sizes), 0))
+        path = chunk_path(job, _chunk(group, len(sizes), 0))
         sizes.append(sum(len(record.text) for record in run))
         if not path.is_file():
             _write_chunk(path, run)
@@ -130,7 +132,7 @@ def _as_row(record: Record) -> tuple[str, bytes, bytes | None, int]:
 
 def read_chunk(job: Job, chunk: Group) -> Iterator[Record]:
     """Reads back the documents and skipped records of one chunk."""
-    with (chunk_folder(job) / chunk_name(job, chunk)).open("rb") as stream:
+    with chunk_path(job, chunk).open("rb") as stream:
         for batch in pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False)):
             for name, text, given, line in zip(*(column.to_pylist() for column in batch.columns), strict=True):
                 if line:

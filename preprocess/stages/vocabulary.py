@@ -12,7 +12,7 @@ from pathlib import Path
 from pipeline.config.data import TokenizerConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under
+from pipeline.io.fan_out import Listing, fan_out
 from pipeline.io.storage import digest, staged
 from pipeline.run.folder import RunFolder
 from pipeline.tokenizer.base import Tokenizer
@@ -56,17 +56,22 @@ def _keeps_whitespace(job: Job) -> bool:
     return job.config.tokenizer.algorithm == "byte_bpe"
 
 
+def _sample_folder(job: Job) -> Path:
+    """The key in its name marks it as Maskwright's, with all its subfolders."""
+    return job.run.scratch / "samples" / digest(job.config.data.shard_size)
+
+
 def _sample_path(job: Job, task: tuple[Group, int]) -> Path:
     """Named for all that decides its content, so that a stopped job's samples serve the next."""
     group, room = task
     curator = curator_of(job).of(group.source)
     key = digest(_keeps_whitespace(job), group.identity, room, job.config.data.shard_size, curator.identity)
-    return job.run.scratch / "samples" / f"{key}.passages"
+    return _sample_folder(job) / fan_out(f"{key}.passages")
 
 
 def _plan_samples(job: Job) -> list[tuple[Group, int]]:
-    present = files_under(job.run.scratch / "samples")
-    tasks = [task for task in _shares(job) if _sample_path(job, task).name not in present]
+    present = Listing(_sample_folder(job))
+    tasks = [task for task in _shares(job) if not (present and _sample_path(job, task) in present)]
     return sorted(tasks, key=lambda task: -task[0].size)
 
 

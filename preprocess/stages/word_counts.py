@@ -79,6 +79,10 @@ def _choose(job: Job, _: None) -> None:
     summed, best = _shuffle(job, "summed"), dict[str, int]()
     for name in summed.names():
         (part,) = summed.read(Partition(0, 1).keys, [name])
+        if best and len(best) == _room(job):  # So a later partition costs little more than its reading.
+            part = part[part["count"] >= next(reversed(best.values()))]
+        if not len(part):
+            continue
         best |= zip(map(bytes.decode, part["word"].tolist()), part["count"].tolist(), strict=True)
         best = {word: best[word] for word in by_frequency(best)[: _room(job)]}
     if not best:

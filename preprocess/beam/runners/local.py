@@ -27,6 +27,7 @@ from preprocess.beam.internals import (
     serve_worker,
     unpickle_code,
 )
+from preprocess.beam.runners.tickets import Ticket, issue_tickets, task_for
 from preprocess.job import Counters, Job, Stage
 
 
@@ -36,18 +37,21 @@ class _Inherited:
     job: ClassVar[Job]
     stages: ClassVar[Sequence[Stage]]
 
-    def plan(self, number: int) -> Sequence[Any]:
+    def __init__(self) -> None:
+        self._key = os.urandom(32)
+
+    def plan(self, number: int) -> list[Ticket]:
         stage = self.stages[number]
         with events.reporting_failure(stage.title):
-            tasks = stage.plan(self.job)
+            tasks = issue_tickets(stage.plan(self.job), self.job.task_folder, self._key)
         if tasks:
             events.begin(stage.title, len(tasks))
         return tasks
 
-    def work(self, number: int, _index: int, task: Any) -> Counters:
+    def work(self, number: int, _index: int, ticket: Ticket) -> Counters:
         stage = self.stages[number]
         with events.reporting_failure(stage.title):
-            counters = stage.run(self.job, task)
+            counters = stage.run(self.job, task_for(ticket, self.job.task_folder, self._key))
         events.advance(stage.title)
         return counters
 

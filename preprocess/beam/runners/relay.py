@@ -7,9 +7,10 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from pipeline.errors import Failure, InputError, Outage
-from pipeline.io.paths import files_under, is_remote, place, remove
+from pipeline.io.paths import files_under, is_remote, place, remove, remove_files
 from pipeline.io.storage import write_text
 from pipeline.run import events
 from pipeline.run.files import scratch_entries
@@ -26,7 +27,7 @@ def posted(job: Job, stages: Sequence[Stage]) -> Iterator[Mailbox]:
     """
     one_of_each = {group.source: group for group in job.groups}
     samples = {source: group.pieces[0].file.path for source, group in one_of_each.items()}
-    folder = job.run.scratch / f"job-{job.attempt}"
+    folder = job.task_folder
     mailbox = Mailbox(str(folder), tuple(versions().items()), tuple(map(str, samples.values())), os.urandom(32))
     for earlier in scratch_entries(job.run.scratch):
         if earlier.name.startswith("job-"):  # The workers of a killed command then stop at once.
@@ -87,34 +88,40 @@ class _Relay:
     def catch_up(self) -> None:
         while stage := self.stage:
             folder = self._mailbox.path(str(self._number))
-            files = files_under(folder)
-            if "size" not in files:
-                return
             if self._size is None:
-                planned = json.loads((folder / "size").read_bytes())
+                try:
+                    planned = json.loads((folder / "size").read_bytes())
+                except FileNotFoundError:
+                    return
                 self._size = planned["tasks"]
                 self._say(planned["notices"])
                 if planned["tasks"]:
                     events.begin(stage.title, planned["tasks"])
-            if done := {name for name in files if name.endswith(".done")} - self._done:
-                for name in sorted(filter(files.get, done)):
-                    self._say(json.loads((folder / name).read_bytes()))
-                self._done |= done
-                events.advance(stage.title, len(done))
+            if self._size:
+                self._read_news(stage, folder / "news")
             if len(self._done) != self._size:
                 return
             self._number, self._size, self._done = self._number + 1, None, set()
+
+    def _read_news(self, stage: Stage, folder: Path) -> None:
+        news = {name: size for name, size in files_under(folder).items() if name.isdigit()}
+        if done := news.keys() - self._done:
+            for name in sorted(filter(news.get, done)):
+                self._say(json.loads((folder / name).read_bytes()))
+            self._done |= done
+            events.advance(stage.title, len(done))
+        if len(self._done) != self._size:  # The last go with the whole mailbox.
+            remove_files(folder, list(news))
 
     def raise_failure(self) -> None:
         """That of a task which no retry has finished, if there is one."""
         record = None
         with suppress(Exception):  # The runner's own error is then the better one.
             self.catch_up()
-            folder = self._mailbox.path(str(self._number))
-            files = files_under(folder)
-            failed = [name.removesuffix(".failed") for name in sorted(files) if name.endswith(".failed")]
-            name = next(name for name in failed if files.keys().isdisjoint([name, f"{name}.done"]))
-            record = json.loads((folder / f"{name}.failed").read_bytes())
+            folder = self._mailbox.path(f"{self._number}/failed")
+            failed = (name for name in sorted(files_under(folder)) if not name.startswith("."))
+            name = next(name for name in failed if not self._mailbox.done(self._number, name).is_file())
+            record = json.loads((folder / name).read_bytes())
         if record:
             print(record["traceback"], file=sys.stderr)
             where = "" if record["exit_status"] else f"\nThe traceback is in {self._logs}."

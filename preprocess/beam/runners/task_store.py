@@ -3,19 +3,17 @@
     job            The job and its stages, which each process reads once.
     alive          When the command last gave a sign of life.
     N/size         The number of tasks in stage N, and the notices of its planning.
-    N/plan         Those tasks.
-    N/I.done       Task I has finished; its notices.
-    N/I.failed     Why task I, or `plan`, failed.
-    counters/N/I   The counters of task I, which only a worker reads.
+    N/plan         Their tickets. Those of a long plan point into `N/tasks-*`.
+    N/news/I       Task I has finished; its notices. The command removes what it has read, so its listings stay short.
+    N/done/XX/I    Task I has finished; its counters, which only a worker reads.
+    N/failed/I     Why task I, or `plan`, failed.
 
 A runner that loses a worker computes that worker's steps again, and the steps that led to them. A second planning would
 list only what is unfinished by then, under other numbers, and tasks would be passed over. So the first plan stands.
 """
 
-import hmac
 import json
 import os
-import pickle
 import socket
 import threading
 import time
@@ -28,14 +26,16 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.withheld import masked
-from pipeline.errors import DamagedError, Failure, InputError
+from pipeline.errors import Failure, InputError
 from pipeline.hub.datasets import source_place
+from pipeline.io.fan_out import fan_out
 from pipeline.io.paths import place
 from pipeline.io.storage import staged, write_text
 from pipeline.messages import without_secrets
 from pipeline.run import events
 from preprocess.beam.internals import pickle_code, unpickle_code
 from preprocess.beam.runners.installation import describe_difference, versions
+from preprocess.beam.runners.tickets import Ticket, issue_tickets, seal, task_for, unseal
 from preprocess.job import Counters, Job, Stage
 
 # Long enough for a break in the network, or a clock that is a little wrong.
@@ -52,8 +52,7 @@ class Mailbox:
     folder: str
     versions: tuple[tuple[str, str], ...]  # the command's
     samples: tuple[str, ...]  # a file of each source, to look for
-    # Signs the pickles, so that writing to the run folder is no way to run code. Only the graph holds it.
-    key: bytes = field(repr=False)
+    key: bytes = field(repr=False)  # Signs the pickles. Only the graph holds it.
 
     def path(self, name: str) -> Path:
         return place(self.folder) / name
@@ -80,31 +79,36 @@ class Mailbox:
                     "Mount it at the same path on every worker, or use s3:// or gs:// and give the workers access."
                 )
 
-    def plan(self, number: int) -> list[bytes]:
-        """Lists a stage's tasks, the same each time. They are pickled, so that the runner need not look into them."""
+    def done(self, number: int, task: str) -> Path:
+        """Returns the path that records a finished task, or a finished `plan`."""
+        return self.path(f"{number}/plan" if task == "plan" else f"{number}/done/{fan_out(task)}")
+
+    def plan(self, number: int) -> list[Ticket]:
+        """Lists the tickets of a stage's tasks, the same each time."""
         saved = f"{number}/plan"
         with self._turn() as (job, stages):
             if self.path(f"{number + 1}/plan").is_file():
                 return []
             if not self.path(saved).is_file():
-                with self._recording(f"{number}/plan", stages[number]) as notices:
-                    tasks = [pickle.dumps(task) for task in stages[number].plan(job)]
+                with self._recording(f"{number}/failed/plan", stages[number]) as notices:
+                    tickets = issue_tickets(stages[number].plan(job), self.path(str(number)), self.key)
                 if not self.path(saved).is_file():  # A worker that was given up for lost may have come first.
-                    write_text(self.path(f"{number}/size"), json.dumps({"tasks": len(tasks), "notices": notices}))
-                    self._seal(saved, tasks)
-                    return tasks
+                    write_text(self.path(f"{number}/size"), json.dumps({"tasks": len(tickets), "notices": notices}))
+                    self._seal(saved, tickets)
+                    return tickets
             return self.unseal(saved)
 
-    def work(self, number: int, index: int, task: bytes) -> Counters:
+    def work(self, number: int, index: int, ticket: Ticket) -> Counters:
         """Does a task once, and returns its counters each time: a runner discards those of a step that it repeats."""
-        done, counted = self.path(f"{number}/{index}.done"), self.path(f"counters/{number}/{index}")
+        done = self.done(number, str(index))
         with self._turn() as (job, stages):
             if done.is_file():
-                return json.loads(counted.read_bytes())
-            with self._recording(f"{number}/{index}", stages[number]) as notices:
-                counters = stages[number].run(job, pickle.loads(task))
-            write_text(counted, json.dumps(counters))
-            write_text(done, json.dumps(notices) if notices else "")
+                return json.loads(done.read_bytes())
+            with self._recording(f"{number}/failed/{index}", stages[number]) as notices:
+                counters = stages[number].run(job, task_for(ticket, self.path(str(number)), self.key))
+            # First, as a task that is done is not run again. The command counts repeated news once.
+            write_text(self.path(f"{number}/news/{index}"), json.dumps(notices) if notices else "")
+            write_text(done, json.dumps(counters))
             return counters
 
     @contextmanager
@@ -133,23 +137,18 @@ class Mailbox:
             with suppress(Exception):  # The runner still has the exception itself.
                 (failure,) = (event for event in captured if event["kind"] == "failure")
                 write_text(
-                    self.path(f"{name}.failed"),
+                    self.path(name),
                     json.dumps(failure | {"traceback": without_secrets(traceback.format_exc())}),
                 )
             raise
         notices += [event["message"] for event in captured if event["kind"] == "notice"]
 
     def _seal(self, name: str, value: Any) -> None:
-        pickled = pickle.dumps(value)
-        with staged(self.path(name)) as temporary, temporary.open("wb") as file:
-            file.writelines([hmac.digest(self.key, pickled, "sha256"), pickled])
+        with staged(self.path(name)) as temporary:
+            temporary.write_bytes(seal(value, self.key, name))
 
     def unseal(self, name: str) -> Any:
-        content = memoryview(self.path(name).read_bytes())
-        signature, pickled = content[:32], content[32:]
-        if not hmac.compare_digest(signature, hmac.digest(self.key, pickled, "sha256")):
-            raise DamagedError(f"{self.path(name)} is not what this job wrote. Run the same command to continue.")
-        return pickle.loads(pickled)
+        return unseal(self.path(name).read_bytes(), self.key, name, self.path(name))
 
 
 @lru_cache(maxsize=1)
