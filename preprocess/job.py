@@ -29,6 +29,11 @@ class Job:
         return RunFolder.of(self.config)
 
     @property
+    def has_marks_files(self) -> bool:
+        """Whether each store shard gets a side file of marks. In data format 1, they are always in its own file."""
+        return self.data_format > 1 and self.config.needs_marks
+
+    @property
     def expected_shards(self) -> int:
         """The number of shards that the groups' sizes suggest. A large file may yet be divided."""
         return sum(-(-group.size // self.config.data.shard_size) or 1 for group in self.groups)

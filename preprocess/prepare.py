@@ -38,6 +38,7 @@ from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import report_units, unit_stages
 from preprocess.stages.example_stage import WRITE_EXAMPLES, all_tasks
 from preprocess.stages.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
+from preprocess.stages.marking_stage import marking_stages
 from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
 from preprocess.stages.stored import stored_groups
 from preprocess.stages.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
@@ -74,6 +75,7 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
         *_provide_tokenizer(config, corpus),
         *vector_stages(config),
         *own.stages_before_tokenising(),
+        *marking_stages(job),
         TOKENISE,
         *dedup_stages(config),
         *held_out_stages(job),

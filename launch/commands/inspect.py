@@ -3,8 +3,10 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
@@ -14,10 +16,15 @@ from pipeline.io.paths import place
 from pipeline.messages import printable
 from pipeline.run.folder import RunFolder
 from pipeline.sampling.example import Example
-from pipeline.sampling.view import SECOND, Piece, View, view_of
+from pipeline.sampling.view import SECOND, Piece, view_of
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.marks import SPECIAL, WORD
 from pipeline.shards.reader import ExampleReader
+from pipeline.tokenizer.decoding import decoder_of
+from preprocess.corpus.annotations import Annotations
+from preprocess.tokenize.chinese import ChineseSegmenter
+from preprocess.tokenize.encode import DocumentEncoder
 from training.checkpoints.folder import step_of
 from training.data.replay import Replay
 from training.stability.rollbacks import Rollbacks
@@ -48,7 +55,7 @@ def show_examples(root: str, dataset: Dataset, pass_number: int, limit: int | No
     if not manifest.totals(dataset)["examples"]:
         raise InputError(f"{root} has no validation examples. They come from data.valid_fraction or data.valid.")
     examples = stored_examples(manifest, run, dataset, pass_number)
-    _show(((example, {}) for example in islice(examples, limit)), view_of(manifest, run), as_json)
+    _show(((example, {}) for example in islice(examples, limit)), manifest, run, as_json)
 
 
 def stored_examples(manifest: Manifest, run: RunFolder, dataset: Dataset, pass_number: int) -> Iterator[Example]:
@@ -78,11 +85,17 @@ def show_step(root: str, step: int, before_rollback: int | None, limit: int | No
     rows = (
         (reader.read(*one), {"step": step, "row": row, "pass": one.pass_number}) for row, one in enumerate(addresses)
     )
-    _show(rows, view_of(manifest, run), as_json)
+    _show(rows, manifest, run, as_json)
 
 
-def _show(examples: Iterable[tuple[Example, dict[str, int]]], view: View, as_json: bool) -> None:
+def _show(
+    examples: Iterable[tuple[Example, dict[str, int]]], manifest: Manifest, run: RunFolder, as_json: bool
+) -> None:
     """Each example comes with further facts about it."""
+    view = view_of(manifest, run)
+    if as_json and manifest.data_format > 1 and not manifest.config.needs_marks:
+        encoder = DocumentEncoder(view.tokenizer, ChineseSegmenter.of(manifest.config.data))
+        examples = ((_with_words(example, encoder), further) for example, further in examples)
     # A terminal's own stream, as `sys.stdout` would spell out the colours too.
     console = Console(highlight=False, file=sys.__stdout__ if sys.stdout.isatty() else None)
     if not as_json:
@@ -93,6 +106,18 @@ def _show(examples: Iterable[tuple[Example, dict[str, int]]], view: View, as_jso
         else:
             console.print(Text(printable(f"\n{view.heading(example, further)}"), style="underline"))
             console.print(_styled(view.pieces(example)))
+
+
+def _with_words(example: Example, encoder: DocumentEncoder) -> Example:
+    """For data without marks. The words are found in what the tokens between special ones decode to."""
+    marks = example.marks.copy()
+    for start, end in np.flatnonzero(np.diff(marks & SPECIAL == 0, prepend=False, append=False)).reshape(-1, 2):
+        ids = example.tokens[start:end]
+        text, starts = decoder_of(encoder.tokenizer).decode(ids)
+        given = Annotations(tokens=np.column_stack([ids, starts]).astype(np.int32))
+        found = encoder.columns([text], [given])["marks"].values
+        marks[end - len(found) : end] |= found & WORD  # The encoder leaves out a first token that opens texts.
+    return replace(example, marks=marks)
 
 
 def _styled(pieces: Iterable[Piece]) -> Text:

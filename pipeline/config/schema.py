@@ -101,6 +101,14 @@ class Objective(Section):
         return set()
 
     @property
+    def needs_marks(self) -> bool:
+        """Whether its sampler, audit, model or stages read where words, sentences, paragraphs or turns start.
+
+        If no phase does, the store has no marks, and an example has only those that laying it out sets.
+        """
+        return True
+
+    @property
     def examples_per_strand(self) -> int:
         """The number of consecutive examples over which the model keeps its memory."""
         return 1
@@ -346,6 +354,13 @@ class Config(Section):
     def maskings(self) -> set[str]:
         """The ways of masking that any phase uses, in training or in validation."""
         return {masking for config in self.in_phases for masking in config.objective.maskings}
+
+    @property
+    def needs_marks(self) -> bool:
+        """Whether the run's data has marks: some phase reads them, or the user gives words or spans to be marked."""
+        spans = any(one.words_field or one.entities_field or one.phrases_field for one in self.sources)
+        given = bool(self.tasks or self.data.dictionary or spans)
+        return given or any(config.objective.needs_marks for config in self.in_phases)
 
     def updated(self, section: str, **values: Any) -> Self:
         """Returns a copy in which one section has other values. They are not validated."""

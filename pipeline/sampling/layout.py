@@ -22,6 +22,8 @@ BACKWARDS = 1 << 14
 
 Range = tuple[int, int, int, int]
 
+_NO_MARKS = np.frombuffer(b"", np.uint8)  # Read-only, as stored ones are, so that one compiled kernel serves both.
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -55,7 +57,7 @@ def lay_out(store: Store, ranges: Ragged, specials: Specials, first_flags: int, 
 
     `first_flags` are added to each example's first range, and `flags` to every range.
     """
-    source = store.tokens.values, store.marks.values, store.tokens.offsets
+    source = store.tokens.values, store.marks.values if store.has_marks else _NO_MARKS, store.tokens.offsets
     ids = specials.cls, specials.sep, specials.separator
     return Rows(store, ranges, *_copy_ranges(*source, ranges.values, ranges.offsets, *ids, first_flags, flags))
 
@@ -96,10 +98,11 @@ def _copy_ranges(
                 end += 1
             first = end
             for i in range(len(text_tokens)):
-                if flags & SEP_AFTER_LINES and i and text_marks[i] & PARAGRAPH:
+                mark = text_marks[i] if len(text_marks) else np.uint8(0)
+                if flags & SEP_AFTER_LINES and i and mark & PARAGRAPH:
                     tokens[end], marks[end] = sep, SPECIAL | WORD
                     end += 1
-                tokens[end], marks[end] = text_tokens[i], text_marks[i]
+                tokens[end], marks[end] = text_tokens[i], mark
                 end += 1
             if end > first:  # A range that starts inside a word or unit must not join what comes before it.
                 marks[first] = (marks[first] | WORD) & ~(IN_PHRASE | IN_ENTITY)

@@ -37,7 +37,7 @@ class Shard(BaseModel):
     store: ArrowFile
     held_out_below: int  # Documents whose `text_hash` is lower are for validation.
     examples: dict[str, ExampleSet]  # by dataset: "train", "valid", and for later phases "train-2" and so on
-    units: ArrowFile | None = None  # The store's marks, with the phrases and entities of a list or the whole corpus.
+    units: ArrowFile | None = None  # The marks, if the run needs them, with any listed or mined phrases and entities.
     removed: ArrowFile | None = None  # Which of its documents are copies. They count as dropped, and not as stored.
     source: int = 0  # an index into `Config.sources`
     links: ArrowFile | None = None  # Its mentions of the manifest's `entities`.

@@ -1,10 +1,10 @@
 """The token store: one row for each document, tokenised once for every method."""
 
 import builtins
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -19,6 +19,22 @@ ALL_HASHES = 2**64  # The `held_out_below` of a validation corpus's shards.
 _FROM_SIDE_FILES = ("removed", "links", "word_counts", "cells", "cell_counts")
 
 
+class _NoMarks(Ragged):
+    """Stands for marks that were never made. Reading them fails, where zeros would give wrong examples."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError("The store has no marks. A method that reads them must return True from `needs_marks`.")
+
+    def __repr__(self) -> str:
+        return "no marks"
+
+
+_NO_MARKS = _NoMarks()
+
+
 @dataclass(frozen=True)
 class Store:
     """One shard of the token store, with a row for each document."""
@@ -27,7 +43,7 @@ class Store:
     bytes: np.ndarray  # [documents] uint32: size of the text
     text_hash: np.ndarray  # [documents] uint64
     tokens: Ragged  # uint16, or uint32 for a large vocabulary
-    marks: Ragged  # uint8, one for each token
+    marks: Ragged = _NO_MARKS  # uint8, one for each token. From data format 2 on, they come from a side file.
     removed: np.ndarray | None = None  # [documents] uint8, from a side file: 0, or 1 + an index into REMOVALS
     # With a vocabulary of whole words: the unknown tokens' places, and their words, each ended by a line feed.
     unknown_at: Ragged | None = None  # uint32
@@ -44,7 +60,7 @@ class Store:
     def open(cls, root: Path, file: ArrowFile, *side_files: ArrowFile | None) -> Self:
         """Returns a shard with the columns of its side files.
 
-        Side files hold what depends on the whole corpus: marks with its phrases and entities, and its copies.
+        Side files hold what not every run shares: the marks, with any phrases and entities, and the corpus's copies.
         """
         columns: dict[str, Any] = {}
         for part in filter(None, (file, *side_files)):
@@ -55,10 +71,17 @@ class Store:
         return len(self.tokens)
 
     @property
+    def has_marks(self) -> bool:
+        return not isinstance(self.marks, _NoMarks)
+
+    def without_marks(self) -> Self:
+        return replace(self, marks=_NO_MARKS)
+
+    @property
     def columns(self) -> Columns:
-        """The columns of the shard's own file, without those of its side files."""
+        """The columns that tokenising makes, with the marks if it has any."""
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _FROM_SIDE_FILES}
-        return {name: column for name, column in own.items() if column is not None}
+        return {name: column for name, column in own.items() if not isinstance(column, _NoMarks | None)}
 
     @property
     def kept(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The phrases and entities that `phrase` and `entity` masking mask whole.
 
-Spans that come with the documents are in the store. Those of a list, or mined ones, go into side files.
+Spans that come with the documents are in a shard's marks. Those of a list, or mined ones, go into a copy of these.
 """
 
 from collections import deque
@@ -38,7 +38,7 @@ def unit_stages(config: Config) -> list[Stage]:
 
 
 def unit_files(job: Job) -> dict[str, ArrowFile]:
-    """Returns the side file of each store shard, by the shard's `content`."""
+    """Returns the side file of each store shard, by the shard's `marked_content`."""
     return {content: units.marks for content, units in _stored(job).items()}
 
 
@@ -64,7 +64,7 @@ def report_units(job: Job) -> None:
 
 def _stored(job: Job) -> dict[str, StoredUnits]:
     tasks = UnitPlan.of(job).tasks if needs_side_files(job.config) else []
-    return {task.store.content: StoredUnits.load(task.marker) for task in tasks}
+    return {task.shard.marked_content: StoredUnits.load(task.marker) for task in tasks}
 
 
 def _count_found(job: Job, stored: list[StoredUnits]) -> int:

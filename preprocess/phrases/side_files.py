@@ -51,7 +51,7 @@ class StoredUnits(Marker):
 class UnitTask:
     """The work of marking one store shard's phrases and entities."""
 
-    store: ArrowFile
+    shard: StoredShard
     marker: Path
     scratch: Path  # for what the tasks share
 
@@ -72,11 +72,11 @@ class UnitPlan:
     @classmethod
     def of(cls, job: Job) -> Self:
         shards = [(shard, group.held_out) for group, stored in stored_groups(job) for shard in stored.shards]
-        training = {shard.file.content: shard for shard, held_out in shards if not held_out}
+        training = {shard.marked_content: shard for shard, held_out in shards if not held_out}
         path = list_path(job.config)
         source = file_sha256(path) if path else sorted(training)
         key = digest(FORMAT_VERSION, RULES_VERSION, tokenizer_digest(job.run.tokenizer), source)
         folder, scratch = job.run.shards / "units", job.run.scratch / f"units-{key}"
-        stores = {shard.file.content: shard.file for shard, _ in shards}
+        stores = {shard.marked_content: shard for shard, _ in shards}
         tasks = [UnitTask(store, folder / f"{digest(key, name)}.json", scratch) for name, store in stores.items()]
-        return cls(sorted(tasks, key=lambda task: -task.store.size), list(training.values()))
+        return cls(sorted(tasks, key=lambda task: -task.shard.file.size), list(training.values()))

@@ -33,7 +33,7 @@ def _unfinished(job: Job) -> list[UnitTask]:
 
 
 def _open(job: Job, task: UnitTask, split: bool = False) -> tuple[Store, Words]:
-    store = Store.open(job.run.shards, task.store)
+    store = Store.open(job.run.shards, task.shard.file, task.shard.marks)
     spellings = cached_spellings(current_tokenizer(job.run.tokenizer))
     return store, Words.read(store.tokens, store.marks.values, spellings, split)
 
@@ -79,12 +79,12 @@ def _plan_counts(job: Job) -> list[UnitTask]:
     if not _unfinished(job):
         return []
     plan = UnitPlan.of(job)
-    training = {shard.file.content for shard in plan.training}
-    return [task for task in plan.tasks if task.store.content in training]
+    training = {shard.marked_content for shard in plan.training}
+    return [task for task in plan.tasks if task.shard.marked_content in training]
 
 
 def _count(job: Job, task: UnitTask) -> None:
-    Reduction(task.scratch).add(task.store.content, mining.count(_open(job, task)[1]))
+    Reduction(task.scratch).add(task.shard.marked_content, mining.count(_open(job, task)[1]))
 
 
 def _shuffles(job: Job) -> list[Path]:

@@ -103,7 +103,7 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     served, sources = config.objective.source_tasks(config), {one: index for index, one in enumerate(config.sources)}
     for shard, (links, counts) in zip(shards, side_files, strict=True):
         store, removed, below = shard.stored.file, shard.removed, shard.held_out_below
-        units, source = unit_marks.get(store.content), sources[shard.group.source]
+        units, source = unit_marks.get(shard.stored.marked_content, shard.stored.marks), sources[shard.group.source]
         files, serves = (store, units, removed.file, *filter(None, [links])), served[source : source + 1]
         key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts), *serves)
         marker = job.run.shards / "examples" / f"{key}.json"

@@ -66,22 +66,30 @@ def _encoder(tokenizer: Tokenizer, segmenter: ChineseSegmenter | None) -> Docume
     return DocumentEncoder(tokenizer, segmenter)
 
 
+def encoder_of(job: Job) -> DocumentEncoder:
+    """Returns the encoder of the job's tokenizer and segmenter."""
+    return _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
+
+
 def _tokenise(job: Job, group: Group) -> Counters:
-    (marker,) = marker_paths(job, [group])
-    encoder = _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
+    (marker,) = marker_paths(job, [group], tokens_only=True)
+    encoder, has_marks_files = encoder_of(job), job.has_marks_files
+    with_marks = has_marks_files or job.data_format == 1
     reader, curator, root = GroupReader(job, group), curator_of(job).of(group.source), job.run.shards
     dropped: Counter[str] = Counter()
     sample = DroppedSample()
     documents = curator.curate(chain.from_iterable(reader.pieces()), dropped, group.held_out, sample)
     shards: list[StoredShard] = []
+    marked: list[StoredShard] = []
     by_piece: Counter[int] = Counter()
     counters: Counter[str] = Counter()
     for batch in runs_of(documents, job.config.data.shard_size):
-        store, kept = build_store(batch, encoder, dropped, group.source.has_control_tokens)
+        store, kept = build_store(batch, encoder, dropped, group.source.has_control_tokens, with_marks)
         if kept:
             name = f"store/{marker.stem}-{len(shards):04d}"
+            own = store.without_marks() if has_marks_files else store
             shard = _summarise(
-                store, ArrowFile.write(root, f"{name}.arrow", [store.columns]), encoder.tokenizer.specials.unk
+                own, ArrowFile.write(root, f"{name}.arrow", [own.columns]), encoder.tokenizer.specials.unk
             )
             if curator.signs:
                 signatures = signatures_of([document.text for document in kept])
@@ -89,10 +97,12 @@ def _tokenise(job: Job, group: Group) -> Counters:
             if (bare := [_bare(document.text, group) for document in kept]) != [document.text for document in kept]:
                 shard.bare_hashes = ArrowFile.write(root, f"{name}-bare.arrow", [{"text_hash": text_hashes(bare)}])
             shards.append(shard)
+            if has_marks_files:
+                marked.append(write_marks(job, shard, store))
             counters.update(shards=1, documents=len(kept), bytes=int(store.bytes.sum()), tokens=shard.tokens)
             by_piece.update(document.piece for document in kept)
     dropped += reader.skipped
-    StoredGroup(
+    stored = StoredGroup(
         data_format=job.data_format,
         shards=shards,
         repaired=dropped.pop(REPAIRED, 0),
@@ -103,7 +113,10 @@ def _tokenise(job: Job, group: Group) -> Counters:
         lines=reader.lines,
         bad_records=_write_listing(root, f"store/{marker.stem}-bad.jsonl", bytes(reader.bad)),
         dropped_sample=_write_listing(root, f"store/{marker.stem}-dropped.jsonl", sample.as_jsonl()),
-    ).save(marker)
+    )
+    stored.save(marker)
+    if has_marks_files:
+        stored.model_copy(update={"shards": marked}).save(*marker_paths(job, [group]))
     return {**counters, **count_dropped(dropped)}
 
 
@@ -126,17 +139,21 @@ def text_hashes(texts: Iterable[bytes]) -> np.ndarray:
 
 
 def build_store(
-    documents: list[Document], encoder: DocumentEncoder, dropped: Counter[str], control_tokens: bool = False
+    documents: list[Document],
+    encoder: DocumentEncoder,
+    dropped: Counter[str],
+    control_tokens: bool = False,
+    with_marks: bool = True,
 ) -> tuple[Store, list[Document]]:
     """Tokenises documents into a store. Also returns those that it keeps, and counts the others in `dropped`."""
     texts = [document for document in documents if document.text.strip()]
     blocks = [
         encoder.columns(
-            [document.text for document in block], [document.annotations for document in block], control_tokens
+            [one.text for one in block], [one.annotations for one in block], control_tokens, with_marks=with_marks
         )
         for block in runs_of(texts, _BLOCK_SIZE)
     ]
-    blocks = blocks or [encoder.columns([])]
+    blocks = blocks or [encoder.columns([], with_marks=with_marks)]
     lengths = np.concatenate([block["tokens"].lengths for block in blocks])
     kept = [document for document, length in zip(texts, lengths.tolist(), strict=True) if length]
     dropped += Counter(empty=len(documents) - len(texts), no_tokens=len(texts) - len(kept))
@@ -163,11 +180,23 @@ def _summarise(store: Store, file: ArrowFile, unknown_id: int | None) -> StoredS
         file=file,
         tokens=len(store.tokens.values),
         unknown_tokens=0 if unknown_id is None else int(np.count_nonzero(store.tokens.values == unknown_id)),
-        sentences=int(np.count_nonzero(store.marks.values & SENTENCE)),
         lowest_hash=int(store.text_hash.min()),
-        dialogues=int(np.count_nonzero(store.marks.values[store.marks.offsets[:-1]] & TURN)),
-        supplied_units=int(np.count_nonzero(store.marks.values & (IN_ENTITY | IN_PHRASE))),
-    )
+    ).model_copy(update=_count_marks(store.marks) if store.has_marks else {})
+
+
+def _count_marks(marks: Ragged) -> dict[str, int]:
+    return {
+        "sentences": int(np.count_nonzero(marks.values & SENTENCE)),
+        "dialogues": int(np.count_nonzero(marks.values[marks.offsets[:-1]] & TURN)),
+        "supplied_units": int(np.count_nonzero(marks.values & (IN_ENTITY | IN_PHRASE))),
+    }
+
+
+def write_marks(job: Job, shard: StoredShard, store: Store) -> StoredShard:
+    """Writes the side file of a shard's marks, and returns the shard's record with it."""
+    path = f"{shard.file.path.removesuffix('.arrow')}-marks.arrow"
+    file = ArrowFile.write(job.run.shards, path, [{"marks": store.marks}])
+    return shard.model_copy(update={"marks": file, **_count_marks(store.marks)})
 
 
 def report_reading(job: Job) -> None:

@@ -31,16 +31,27 @@ class StoredShard(BaseModel):
     file: ArrowFile
     tokens: int
     unknown_tokens: int
-    sentences: int
     lowest_hash: int
+    marks: ArrowFile | None = None  # unless they are in `file`, or the job needs none
+    # These three are counted from the marks, and are 0 without them.
+    sentences: int = 0
     dialogues: int = 0
     supplied_units: int = 0  # tokens that continue a supplied entity or phrase
     signatures: ArrowFile | None = None  # for finding near-duplicates
     bare_hashes: ArrowFile | None = None  # for finding held-out text, if they are not the store's `text_hash`
 
+    @property
+    def marked_content(self) -> str:
+        """A hash of its tokens and marks, which keys what is made from both. Equal tokens may differ in their marks."""
+        return digest(self.file.content, self.marks.content) if self.marks else self.file.content
+
 
 class StoredGroup(Marker, Reading):
-    """The marker of a tokenised group: its shards, and how its files were read."""
+    """The marker of a tokenised group: its shards, and how its files were read.
+
+    A group whose shards have side files of marks has a second one, which also lists those. So a marker never changes,
+    and a job reads only the one that has what it needs.
+    """
 
     data_format: int = 1
     shards: list[StoredShard]
@@ -49,7 +60,7 @@ class StoredGroup(Marker, Reading):
     stored_by_piece: list[int]  # documents, whose rows follow one another through the shards
 
     def files(self) -> list[StoredFile]:
-        files = [file for shard in self.shards for file in (shard.file, shard.signatures, shard.bare_hashes)]
+        files = [file for one in self.shards for file in (one.file, one.marks, one.signatures, one.bare_hashes)]
         return [file for file in (*files, self.bad_records, self.dropped_sample) if file]
 
 
@@ -70,9 +81,14 @@ def load_markers(kind: type[AnyMarker], markers: list[Path]) -> list[AnyMarker]:
         return list(pool.map(kind.load, markers))
 
 
-def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
-    """Returns the path of each group's marker, which is named for all that decides its tokens."""
+def marker_paths(job: Job, groups: Iterable[Group], tokens_only: bool = False) -> list[Path]:
+    """Returns the path of each group's marker, which is named for all that decides its tokens.
+
+    If the job needs files of marks, it is the one that lists them too, unless `tokens_only`.
+    """
     versions = [FORMAT_VERSION, SEGMENTER_VERSION, library_version(), tokenizer_digest(job.run.tokenizer)]
+    if job.data_format > 1:
+        versions.append(job.data_format)
     segmenter = ChineseSegmenter.of(job.config.data)
     curator, words = curator_of(job), [segmenter.identity] if segmenter else []
     folder = job.run.shards / "store"
@@ -82,12 +98,13 @@ def marker_paths(job: Job, groups: Iterable[Group]) -> list[Path]:
         settings = [*versions, job.config.data.shard_size, curator.of(group.source).identity, *words]
         return digest(settings, group.identity, is_exempt and group.held_out)
 
-    return [folder / f"{key(group)}.json" for group in groups]
+    ending = "-marks.json" if job.has_marks_files and not tokens_only else ".json"
+    return [folder / f"{key(group)}{ending}" for group in groups]
 
 
-def unfinished_groups(job: Job, groups: list[Group]) -> list[Group]:
+def unfinished_groups(job: Job, groups: list[Group], tokens_only: bool = False) -> list[Group]:
     """Returns the groups that lack their marker or one of their files."""
-    present, markers = files_under(job.run.shards / "store"), marker_paths(job, groups)
+    present, markers = files_under(job.run.shards / "store"), marker_paths(job, groups, tokens_only)
     written = [marker for marker in markers if marker.name in present]
     finished = {
         marker.name

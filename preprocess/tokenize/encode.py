@@ -35,12 +35,21 @@ class DocumentEncoder:
         return DocumentEncoder(self.tokenizer.with_control_tokens(), self._segmenter)
 
     def columns(
-        self, texts: list[bytes], annotations: Sequence[Annotations | None] = (), control_tokens: bool = False
+        self,
+        texts: list[bytes],
+        annotations: Sequence[Annotations | None] = (),
+        control_tokens: bool = False,
+        with_marks: bool = True,
     ) -> dict[str, Ragged]:
         """Encodes texts as a store's columns, with a row for each: tokens, marks, supplied links and spellings.
 
-        With `control_tokens`, a special token's spelling is that token, and a word by itself.
+        With `control_tokens`, a special token's spelling is that token, and a word by itself. Without
+        `with_marks`, the marks are left out, and every other column is the same.
         """
+        if not with_marks:
+            columns = self.columns(texts, annotations, control_tokens)
+            del columns["marks"]
+            return columns
         if control_tokens:
             columns = self._with_control_tokens.columns(texts, annotations)
             _set_apart(columns["marks"].values, np.isin(columns["tokens"].values, self.tokenizer.control_ids))

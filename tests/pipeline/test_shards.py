@@ -37,8 +37,10 @@ def test_plain_arrow_reads_the_documented_columns(prepared):
         "bytes": "uint32",
         "text_hash": "uint64",
         "tokens": "list<item: uint16>",
-        "marks": "list<item: uint8>",
     }
+    marks = pa.ipc.open_file(run.shards / shard.units.path).read_all()
+    assert {field.name: str(field.type) for field in marks.schema} == {"marks": "list<item: uint8>"}
+    assert list(map(len, marks["marks"])) == list(map(len, store["tokens"]))
     assert {field.name: str(field.type) for field in examples.schema} == {
         "ranges": "list<item: fixed_size_list<item: uint32>[4]>",
         "pair_label": "uint8",

@@ -91,7 +91,7 @@ def _heed_holds():
 
     def open_unless_held(job, group):
         with suppress(FileNotFoundError):
-            while int((job.run.root / "hold").read_text()) <= len(list(job.run.shards.glob("store/*.json"))):
+            while int((job.run.root / "hold").read_text()) <= len(list(job.run.shards.rglob("*-marks.json"))):
                 time.sleep(0.02)
         return open_group(job, group)
 

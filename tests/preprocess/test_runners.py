@@ -97,7 +97,7 @@ def test_every_way_of_running_gives_one_fingerprint_and_the_same_counters(cluste
         wait_until(lambda: driver.status() == psutil.STATUS_ZOMBIE)
 
     def tokenised(name):
-        return {path: path.stat().st_mtime_ns for path in (tmp_path / name / "data" / "store").glob("*.json")}
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / name / "data" / "store").rglob("*-marks.json")}
 
     def kill_halfway(name, victims, **changes):
         """Returns the driver, among whose processes `victims` may choose."""

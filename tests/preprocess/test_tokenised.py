@@ -96,7 +96,7 @@ def stored(path, **changes):
     prepare_here("roberta", corpus=path, output=f"{path}-run", data__shard_size=4000, curate__dedup="exact", **changes)
     run = RunFolder.of(corpus_of(path, **changes).config)
     manifest = Manifest.of(run)
-    stores = [Store.open(run.shards, shard.store) for shard in manifest.shards]
+    stores = [Store.open(run.shards, shard.store, shard.units) for shard in manifest.shards]
     rows = [
         (int(store.text_hash[row]), int(store.bytes[row]), store.tokens[row].tolist(), store.marks[row].tolist())
         for store in stores

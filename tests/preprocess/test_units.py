@@ -81,8 +81,8 @@ def marked(job, bit):
     tokenizer = cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
     files, units = unit_files(job), {}
     for task in UnitPlan.of(job).tasks:
-        store = Store.open(job.run.shards, task.store)
-        ((marks,),) = (batch.values() for batch in files[task.store.content].read(job.run.shards))
+        store = Store.open(job.run.shards, task.shard.file, task.shard.marks)
+        ((marks,),) = (batch.values() for batch in files[task.shard.marked_content].read(job.run.shards))
         assert np.array_equal(marks.offsets, store.marks.offsets)
         assert np.array_equal(marks.values & (store.marks.values | 255 - BOTH), store.marks.values)
         for row in range(len(store)):

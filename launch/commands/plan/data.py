@@ -141,6 +141,10 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
         vocab_size = min(config.tokenizer.vocab_size, round(learned * growth))
     files = {name: size for name, size in files_under(run.root).items() if not name.endswith(".chunks")}
     size = sum(files.values()) + whole.size - manifest.size
+    listed = {file.path for file in manifest.files()}
+    for group, marker in stored_groups(job):  # Marks to which phrases were added stay on the disk beside their copy.
+        unlisted = sum(one.marks.size for one in marker.shards if one.marks and one.marks.path not in listed)
+        size += round(unlisted * (scales[group.source, group.held_out] - 1))
     if learned <= 2**16 < vocab_size:  # The ids are twice as wide.
         size += 2 * tokens
     of_shards = tuple({f"data/{file.path.partition('/')[0]}/" for file in manifest.files()})

@@ -19,6 +19,10 @@ class CausalObjective(NextTokenObjective):
     """Document masking: keep attention inside each document, and restart the positions at each (`causal`)."""
 
     @property
+    def needs_marks(self) -> bool:
+        return False
+
+    @property
     def packs_sequences(self) -> bool:
         return self.isolate_documents
 
@@ -35,3 +39,7 @@ class CausalStreamObjective(StreamObjective, NextTokenObjective):
 
     kind: Literal["causal_stream"]
     """`causal_stream`: causal language modelling on consecutive segments, as in Transformer-XL."""
+
+    @property
+    def needs_marks(self) -> bool:
+        return False

@@ -23,6 +23,10 @@ class PackedObjective(MaskedObjective):
     """`mlm`: masked language modelling on packed documents that do not attend to each other."""
 
     @property
+    def needs_marks(self) -> bool:
+        return not self.maskings <= {"token", "ngram", "basic"}
+
+    @property
     def packs_sequences(self) -> bool:
         return True
 

@@ -129,6 +129,10 @@ class RegularisedObjective(StreamObjective, NextTokenObjective):
     """Temporal activation regularisation (TAR): the weight of the last layer's mean squared change from one token to
     the next, before dropout (`regularised_stream`)."""
 
+    @property
+    def needs_marks(self) -> bool:
+        return False
+
     def problems(self, config: Config) -> Iterator[str]:
         if 4 * self.window_spread > config.data.seq_len:
             yield f"objective.window_spread must be at most a quarter of data.seq_len={config.data.seq_len}. Lower it."

@@ -39,6 +39,7 @@ class LinkTask:
     """The work of linking one store shard's mentions to entities."""
 
     store: ArrowFile
+    marks: ArrowFile | None
     table: Path  # its marker
     index: Path | None  # the scratch folder of the names' index; None where the links are supplied
     marker: Path
@@ -54,8 +55,8 @@ def link_tasks(job: Job) -> list[LinkTask]:
     for group, stored in stored_groups(job):
         index = None if group.source.links_field else job.run.scratch / f"names-{by_name}"
         for shard in stored.shards:
-            key = digest(FORMAT_VERSION, _VERSION, by_name if index else table.stem, shard.file.content)
-            tasks.append(LinkTask(shard.file, table, index, job.run.shards / "links" / f"{key}.json"))
+            key = digest(FORMAT_VERSION, _VERSION, by_name if index else table.stem, shard.marked_content)
+            tasks.append(LinkTask(shard.file, shard.marks, table, index, job.run.shards / "links" / f"{key}.json"))
     return tasks
 
 
@@ -89,7 +90,7 @@ def _rows_by_key(root: Path, table: Path) -> Counts:
 
 
 def _link(job: Job, task: LinkTask) -> None:
-    store, names = Store.open(job.run.shards, task.store), None
+    store, names = Store.open(job.run.shards, task.store, task.marks), None
     offsets = store.tokens.offsets
     places = rows = np.zeros(0, np.int64)
     if task.index:

@@ -64,7 +64,8 @@ def _plan_counts(job: Job) -> list[tuple[int, ExampleTask]]:
 
 def _count(job: Job, numbered: tuple[int, ExampleTask]) -> None:
     (number, task), objective = numbered, job.config.objective
-    store, (of_words, of_cells) = Store.open(job.run.shards, task.store, task.removed.file), _reductions(job)
+    store = Store.open(job.run.shards, task.store, task.units, task.removed.file)
+    of_words, of_cells = _reductions(job)
     words, lines = known_words(store, store.split(task.held_out_below)["train"], current_tokenizer(job.run.tokenizer))
     if len(words):
         of_words.add(str(number), count_words(words))
@@ -124,7 +125,7 @@ class WordCounting(Preprocessing):
 
     def side_files(self, job: Job, shards: list[SplitShard]) -> list[SideFiles]:
         texts = [
-            [shard.stored.file.content, shard.removed.file and shard.removed.file.content, shard.held_out_below]
+            [shard.stored.marked_content, shard.removed.file and shard.removed.file.content, shard.held_out_below]
             for shard in shards
         ]
         key = digest(FORMAT_VERSION, _COUNTS_VERSION, tokenizer_digest(job.run.tokenizer), texts)
