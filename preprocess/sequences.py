@@ -1,5 +1,7 @@
 """Sequences that hold no objects, so that a planner's memory stays small however many shards there are."""
 
+import hashlib
+import json
 import os
 import tempfile
 import weakref
@@ -11,6 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 _BUFFER_SIZE = 2**24
+_ITEMS_AT_ONCE = 1024
 
 Item = TypeVar("Item")
 Record = TypeVar("Record", bound=BaseModel)
@@ -19,7 +22,7 @@ Record = TypeVar("Record", bound=BaseModel)
 class Mapped(Sequence[Item]):
     """A function's results for a sequence of arguments. Each is computed whenever it is asked for."""
 
-    def __init__(self, function: Callable[[Any], Item], arguments: Sequence[Any]) -> None:
+    def __init__(self, function: Callable[[Any], Item], arguments: Sequence[Any] | np.ndarray) -> None:
         self._function, self._arguments = function, arguments
 
     def __len__(self) -> int:
@@ -40,6 +43,23 @@ def selected(items: Sequence[Item], indices: Iterable[int], sizes: np.ndarray | 
     if sizes is not None:
         chosen = chosen[np.argsort(-sizes[chosen], kind="stable")]
     return Mapped(items.__getitem__, array("q", chosen.tobytes()))
+
+
+def long_digest(*parts: Any) -> str:
+    """Returns what `digest` would if each `Mapped` part were a list, without holding such a list."""
+    hashed = hashlib.sha256(b"[")
+    for number, part in enumerate(parts):
+        hashed.update(b", " if number else b"")
+        if not isinstance(part, Mapped):
+            hashed.update(json.dumps(part, sort_keys=True).encode())
+            continue
+        hashed.update(b"[")
+        for start in range(0, len(part), _ITEMS_AT_ONCE):
+            hashed.update(b", " if start else b"")
+            hashed.update(json.dumps(list(part[start : start + _ITEMS_AT_ONCE]), sort_keys=True)[1:-1].encode())
+        hashed.update(b"]")
+    hashed.update(b"]")
+    return hashed.hexdigest()[:32]
 
 
 def spooled(kind: type[Record], records: Iterable[Record]) -> Sequence[Record]:

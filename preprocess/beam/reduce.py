@@ -81,6 +81,11 @@ class Reduction:
         """The tasks' counts."""
         return Shuffle(self.folder / "added", self.level)
 
+    @property
+    def reduced(self) -> Shuffle:
+        """The partitions' totals."""
+        return Shuffle(self.folder / "reduced")
+
     def merged(self) -> Self:
         """The same reduction, reading merged files if there are any. A planner gives it to the tasks that reduce."""
         return replace(self, level=self.added.merged().level)
@@ -101,25 +106,27 @@ class Reduction:
         totals = Counts.summed(*_columns(self.added.read(partition.keys)))
         records = as_records(key=totals.keys, count=totals.counts)
         kept = records if at_least is None else records[totals.counts >= at_least]
-        Shuffle(self.folder / "reduced").add(str(partition.index), kept)
+        self.reduced.add(str(partition.index), kept)
 
     def totals(self, partition: Partition) -> Counts:
         """The totals of one of `partitions`, once it has been reduced."""
-        return Counts(*_columns(Shuffle(self.folder / "reduced").read(partition.keys, [str(partition.index)])))
+        return Counts(*_columns(self.reduced.read(partition.keys, [str(partition.index)])))
 
     def count_reduced(self) -> int:
         """The number of partitions that have been reduced. It takes a listing of them all."""
-        return len(Shuffle(self.folder / "reduced").sizes())
+        return len(self.reduced.sizes())
 
     def totals_within(self, wanted: Partition, reduced: int) -> Counts:
         """The totals in any range of keys, which need not be one of `partitions`. `reduced` is `count_reduced()`."""
         names = list(map(str, partitions_with(wanted.keys, reduced)))
-        parts = Shuffle(self.folder / "reduced").read(wanted.keys, names)
+        parts = self.reduced.read(wanted.keys, names)
         return Counts(*_columns(parts)) if parts else Counts.of(np.zeros(0, np.uint64))
 
-    def all_totals(self) -> Counts:
-        """Every total, for a result that `at_least` has made small enough for one machine."""
-        return self.totals_within(Partition(0, 1), self.count_reduced())
+
+def all_totals(reduced: Shuffle) -> Counts:
+    """Returns every total in a reduction's `reduced` files, if `at_least` has made them few enough for one machine."""
+    parts = reduced.read(Partition(0, 1).keys)
+    return Counts.summed(*_columns(parts)) if parts else Counts.of(np.zeros(0, np.uint64))
 
 
 def _columns(parts: list[np.ndarray]) -> list[np.ndarray]:

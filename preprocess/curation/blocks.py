@@ -1,7 +1,8 @@
 """The store's documents in one numbering, divided into blocks of shards, each one task's work."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from pipeline.io.storage import digest
 from preprocess.beam.record_file import KeyRange
 from preprocess.beam.shuffle import ALL_KEYS
-from preprocess.job import Job
-from preprocess.stages.stored import StoredShard, stored_groups
+from preprocess.job import Job, once_per_job
+from preprocess.sequences import Mapped, long_digest
+from preprocess.stages.stored import StoredShard, StoreIndex, store_index
 
 # Part of the side files' key: raise it with any change to what is removed.
 _RULES_VERSION = 1
@@ -62,51 +64,75 @@ class Block:
         return np.concatenate([first + np.arange(length) for first, length in self.rank_runs])
 
 
-def blocks_of(job: Job) -> list[Block]:
+@dataclass(frozen=True)
+class Division:
+    """The store's blocks and the paths of their markers, each made when it is asked for."""
+
+    blocks: Sequence[Block]
+    markers: Sequence[Path]
+    exchange: Exchange
+
+
+@once_per_job
+def divide_store(job: Job) -> Division:
     """Divides the store's shards into blocks, once all are tokenised."""
-    shards, runs = _ranked_shards(job)
+    store, root = store_index(job), job.run.shards
+    shards, sizes, runs = store.shards, store.summary["documents"], _rank_runs(store)
     settings = _RULES_VERSION, job.config.curate.dedup, job.config.curate.near_threshold
-    key = digest(settings, [shard.file.content for shard in shards], runs)
-    bounds, documents = [0], 0
-    for index, shard in enumerate(shards, 1):
-        documents += shard.file.rows[0]
-        if documents >= _MOST_DOCUMENTS or index - bounds[-1] == _MOST_SHARDS or index == len(shards):
+    key = long_digest(settings, Mapped(bytes.decode, store.summary["content"]), runs)
+    bounds, documents = array("q", [0]), 0
+    for index, size in enumerate(sizes, 1):
+        documents += size
+        if documents >= _MOST_DOCUMENTS or index - bounds[-1] == _MOST_SHARDS or index == len(sizes):
             bounds.append(index)
             documents = 0
-    starts = [0, *accumulate(shard.file.rows[0] for shard in shards)]
-    exchange, markers = Exchange(job.run.scratch / f"dedup-{key}", starts[-1]), job.run.shards / "removed"
-    return [
-        Block(
-            index,
-            shards[first:end],
-            [run for shard_runs in runs[first:end] for run in shard_runs],
-            starts[first],
-            starts[end],
-            markers / f"{digest(key, index)}.json",
-            exchange,
+    starts = np.append(0, np.cumsum(sizes))
+    exchange = Exchange(job.run.scratch / f"dedup-{key}", int(starts[-1]))
+
+    def marker(index: int) -> Path:
+        return root / job.shard_file("removed", f"{digest(key, index)}.json")
+
+    def block(index: int) -> Block:
+        first, end = bounds[index], bounds[index + 1]
+        ranks = [run for own in runs[first:end] for run in own]
+        return Block(
+            index, list(shards[first:end]), ranks, int(starts[first]), int(starts[end]), marker(index), exchange
         )
-        for index, (first, end) in enumerate(zip(bounds, islice(bounds, 1, None), strict=False))
-    ]
+
+    indices = range(len(bounds) - 1)
+    return Division(Mapped(block, indices), Mapped(marker, indices), exchange)
 
 
-def _ranked_shards(job: Job) -> tuple[list[StoredShard], list[list[tuple[int, int]]]]:
-    """A validation corpus ranks first, so that its copies leave training. Then: source, file name, place in file."""
-    groups = stored_groups(job)
-    sources = {source: index for index, source in enumerate(job.config.sources)}
-    pieces = sorted(
-        (not group.held_out, sources[group.source], piece.file.name, piece.start, number, index, count)
-        for number, (group, stored) in enumerate(groups)
-        for index, (piece, count) in enumerate(zip(group.pieces, stored.stored_by_piece, strict=True))
+def _rank_runs(store: StoreIndex) -> Sequence[list[tuple[int, int]]]:
+    """The runs of ranks of each shard's documents."""
+    firsts, counts = _first_ranks(store), store.stored_by_piece
+    pieces = np.cumsum([0, *(len(group.pieces) for group in store.groups)])
+    starts, lengths, ends = array("q"), array("q"), array("q", [0])
+    pending: list[tuple[int, int]] = []
+    for group, place, documents in zip(*(store.summary[name] for name in ("group", "place", "documents")), strict=True):
+        if not place:
+            own = slice(pieces[group], pieces[group + 1])
+            pending = list(zip(firsts[own].tolist(), counts[own].tolist(), strict=True))[::-1]
+        for first, length in _take(pending, int(documents)):
+            starts.append(first)
+            lengths.append(length)
+        ends.append(len(starts))
+    return Mapped(
+        lambda shard: [(starts[run], lengths[run]) for run in range(ends[shard], ends[shard + 1])], range(len(ends) - 1)
     )
-    firsts = accumulate((piece[-1] for piece in pieces), initial=0)
-    first_rank = {piece[-3:-1]: first for piece, first in zip(pieces, firsts, strict=False)}
-    shards, runs = [], []
-    for number, (_, stored) in enumerate(groups):
-        pending = [(first_rank[number, index], count) for index, count in enumerate(stored.stored_by_piece)][::-1]
-        for shard in stored.shards:
-            shards.append(shard)
-            runs.append(_take(pending, shard.file.rows[0]))
-    return shards, runs
+
+
+def _first_ranks(store: StoreIndex) -> np.ndarray:
+    """A validation corpus ranks first, so that its copies leave training. Then: source, file name, place in file."""
+    keys = [
+        (not group.held_out, source, piece.file.name, piece.start)
+        for group, source in zip(store.groups, store.sources, strict=True)
+        for piece in group.pieces
+    ]
+    order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+    counts, firsts = store.stored_by_piece[order], np.empty(len(keys), np.int64)
+    firsts[order] = np.cumsum(counts) - counts
+    return firsts
 
 
 def _take(pending: list[tuple[int, int]], documents: int) -> list[tuple[int, int]]:

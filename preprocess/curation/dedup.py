@@ -6,6 +6,7 @@ document's block and compared there, so no task ever reads another block's shard
 """
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,15 +14,16 @@ import numpy as np
 from pydantic import BaseModel
 
 from pipeline.config.schema import Config
-from pipeline.io.paths import files_under
-from pipeline.io.storage import Marker
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import ALL_HASHES, DUPLICATE, NEAR_DUPLICATE, REMOVALS, Store
 from pipeline.tokenizer.folder import current_tokenizer
 from preprocess.beam.shuffle import Partition, Shuffle, as_records
 from preprocess.curation import minhash
-from preprocess.curation.blocks import Block, Exchange, blocks_of
+from preprocess.curation.blocks import Block, Exchange, divide_store
 from preprocess.job import Counters, Job, Stage, count_dropped
+from preprocess.sequences import Mapped, selected, spooled
+from preprocess.stages.markers import TaskMarker, load_markers, unfinished
+from preprocess.stages.stored import store_index
 
 _KEYS_IN_A_PARTITION = 500_000
 _SIGNATURES_IN_A_FILE = 200_000  # A much-copied document is sent to each of its copies.
@@ -38,10 +40,13 @@ class Removed(BaseModel):
     lowest_kept_hash: int | None = None  # Above all hashes, if nothing is kept.
 
 
-class RemovedFromBlock(Marker):
+class RemovedFromBlock(TaskMarker):
     """The marker that a block has been deduplicated."""
 
     shards: list[Removed]
+
+    def files(self) -> list[ArrowFile | None]:
+        return [removed.file for removed in self.shards]
 
 
 def dedup_stages(config: Config) -> list[Stage]:
@@ -57,33 +62,37 @@ def dedup_stages(config: Config) -> list[Stage]:
     return [*stages, Stage("Removing duplicates", _plan_removal, _remove, partial(_folders, ["equal", "signatures"]))]
 
 
-def removals(job: Job, shards: int) -> list[Removed]:
+def removals(job: Job) -> Sequence[Removed]:
     """What deduplication removed from each of the store's shards, in order."""
     if job.config.curate.dedup == "off":
-        return [Removed()] * shards
-    return [removed for block in blocks_of(job) for removed in RemovedFromBlock.load(block.marker).shards]
+        return [Removed()] * len(store_index(job).summary)
+    markers = load_markers(RemovedFromBlock, divide_store(job).markers)
+    return spooled(Removed, (removed for marker in markers for removed in marker.shards))
 
 
-def _unfinished(job: Job) -> list[Block]:
-    present = files_under(job.run.shards / "removed")
-
-    def is_done(block: Block) -> bool:
-        files = (removed.file for removed in RemovedFromBlock.load(block.marker).shards)
-        return all(file.is_among(present) for file in files if file)
-
-    return [block for block in blocks_of(job) if not (block.marker.name in present and is_done(block))]
+def _unfinished(job: Job) -> Iterator[int]:
+    return unfinished(RemovedFromBlock, divide_store(job).markers, job.run.shards / "removed")
 
 
-def _blocks_without(output: str, job: Job) -> list[Block]:
+def _is_finished(job: Job) -> bool:
+    return next(_unfinished(job), None) is None
+
+
+def _shuffle(job: Job, name: str) -> Shuffle:
+    return Shuffle(divide_store(job).exchange.scratch / name)
+
+
+def _blocks_without(output: str, job: Job) -> Sequence[Block]:
     """One lost side file needs the keys of the whole store again."""
-    blocks = blocks_of(job) if _unfinished(job) else []
-    done = set(Shuffle(blocks[0].exchange.scratch / output).sizes()) if blocks else set()
-    return [block for block in blocks if str(block.index) not in done]
+    if _is_finished(job):
+        return []
+    blocks, done = divide_store(job).blocks, _shuffle(job, output).sizes()
+    return selected(blocks, (index for index in range(len(blocks)) if str(index) not in done))
 
 
 def _folders(names: list[str], job: Job) -> list[Path]:
     """The folders of these shuffles, unless nothing is left to do."""
-    return [block.exchange.scratch / name for block in _unfinished(job)[:1] for name in names]
+    return [] if _is_finished(job) else [_shuffle(job, name).folder for name in names]
 
 
 def _signatures(job: Job, block: Block) -> np.ndarray:
@@ -106,10 +115,9 @@ def _list_keys(job: Job, block: Block) -> Counters:
 
 
 def _plan_matches(job: Job) -> list[tuple[Exchange, Shuffle, Partition]]:
-    if not (blocks := _unfinished(job)):
+    if _is_finished(job):
         return []
-    exchange = blocks[0].exchange
-    keys, done = Shuffle(exchange.scratch / "keys").merged(), Shuffle(exchange.scratch / "alike").sizes()
+    exchange, keys, done = divide_store(job).exchange, _shuffle(job, "keys").merged(), _shuffle(job, "alike").sizes()
     partitions = keys.partitions(_KEYS_IN_A_PARTITION)
     return [(exchange, keys, partition) for partition in partitions if str(partition.index) not in done]
 
@@ -128,11 +136,11 @@ def _match(_: Job, task: tuple[Exchange, Shuffle, Partition]) -> Counters:
     return {"fingerprints": len(records)}
 
 
-def _plan_sending(job: Job) -> list[tuple[Block, Shuffle]]:
+def _plan_sending(job: Job) -> Sequence[tuple[Block, Shuffle]]:
     if not (blocks := _blocks_without("signatures", job)):
         return []
-    alike = Shuffle(blocks[0].exchange.scratch / "alike").merged()
-    return [(block, alike) for block in blocks]
+    alike = _shuffle(job, "alike").merged()
+    return Mapped(lambda block: (block, alike), blocks)
 
 
 def _send_signatures(job: Job, task: tuple[Block, Shuffle]) -> Counters:
@@ -148,11 +156,11 @@ def _send_signatures(job: Job, task: tuple[Block, Shuffle]) -> Counters:
     return {"candidate_pairs": len(pairs)}
 
 
-def _plan_removal(job: Job) -> list[tuple[Block, Shuffle, Shuffle]]:
-    if not (blocks := _unfinished(job)):
+def _plan_removal(job: Job) -> Sequence[tuple[Block, Shuffle, Shuffle]]:
+    if not (blocks := selected(divide_store(job).blocks, _unfinished(job))):
         return []
-    equal, signatures = (Shuffle(blocks[0].exchange.scratch / name).merged() for name in ("equal", "signatures"))
-    return [(block, equal, signatures) for block in blocks]
+    equal, signatures = (_shuffle(job, name).merged() for name in ("equal", "signatures"))
+    return Mapped(lambda block: (block, equal, signatures), blocks)
 
 
 def _remove(job: Job, task: tuple[Block, Shuffle, Shuffle]) -> Counters:
@@ -167,7 +175,7 @@ def _remove(job: Job, task: tuple[Block, Shuffle, Shuffle]) -> Counters:
     reasons[_received(block, equal)["copy"] - first] = DUPLICATE
     by_shard = np.split(reasons, np.cumsum([shard.file.rows[0] for shard in block.shards])[:-1])
     shards = [
-        write_side_file(job, shard.file, found, f"removed/{block.marker.stem}-{index:02d}.arrow")
+        write_side_file(job, shard.file, found, f"{block.marker.stem}-{index:02d}.arrow")
         for index, (shard, found) in enumerate(zip(block.shards, by_shard, strict=True))
     ]
     RemovedFromBlock(shards=shards).save(block.marker)
@@ -175,7 +183,7 @@ def _remove(job: Job, task: tuple[Block, Shuffle, Shuffle]) -> Counters:
     return {"documents": len(reasons), **count_dropped(dropped)}
 
 
-def write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str) -> Removed:
+def write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, name: str) -> Removed:
     """Writes the side file that marks a shard's removed documents, if it has any, and sums them up.
 
     `reasons` has a number for each document: 0 if it stays, and else its place in `REMOVALS`, from 1.
@@ -186,7 +194,7 @@ def write_side_file(job: Job, shard: ArrowFile, reasons: np.ndarray, path: str) 
     gone = store.tokens.values[(reasons > 0).repeat(store.tokens.lengths)]
     unknown_id = current_tokenizer(job.run.tokenizer).specials.unk
     return Removed(
-        file=ArrowFile.write(job.run.shards, path, [{"removed": reasons}]),
+        file=ArrowFile.write(job.run.shards, job.shard_file("removed", name), [{"removed": reasons}]),
         documents=Counter(REMOVALS[reason - 1] for reason in reasons[reasons > 0].tolist()),
         tokens=len(gone),
         lowest_kept_hash=min(store.text_hash[reasons == 0].tolist(), default=ALL_HASHES),

@@ -1,39 +1,44 @@
 """Removing the training documents whose text is held out elsewhere, in the side files that mark duplicates.
 
 The split by hash keeps equal texts on one side by itself. That leaves a validation corpus, the one document that a
-small source is made to hold out, and a translation pair that also occurs the other way round. Their hashes are few,
-so every task holds them all, and looks up one shard's documents.
+small source is made to hold out, and a translation pair that also occurs the other way round. Each worker copies their
+hashes to its own disk once, and its tasks look up one shard's documents there.
 """
 
-from collections import defaultdict
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.io.paths import files_under
-from pipeline.io.storage import Marker, digest
+from pipeline.io.storage import digest
+from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import ALL_HASHES, IN_VALIDATION, REMOVALS, Store
-from preprocess.beam.reduce import Counts
-from preprocess.beam.shuffle import Partition, Shuffle, as_records
-from preprocess.corpus.groups import Group
+from preprocess.beam.shuffle import Shuffle, as_records
 from preprocess.curation import dedup
 from preprocess.curation.dedup import Removed, write_side_file
-from preprocess.job import Counters, Job, Stage, count_dropped
-from preprocess.stages.stored import StoredShard, load_markers, stored_groups
+from preprocess.job import Counters, Job, Stage, count_dropped, once_per_job
+from preprocess.sequences import Mapped, selected, spooled
+from preprocess.stages.markers import TaskMarker, load_markers, unfinished
+from preprocess.stages.stored import StoredShard, store_index
 
 # Part of the side files' key: raise it with any change to what is removed.
 _RULES_VERSION = 1
 # Below this many documents, none is held out unless its hash says so.
 FEWEST_TO_FORCE_A_SPLIT = 8
+_HASHES_AT_ONCE = 4_000_000
+# The lowest hashes are the ones held out. An odd factor spreads them over the shuffle's keys, and keeps them distinct.
+_SPREAD = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
 class SplitShard:
     """A store shard, with what is removed from it and where its validation documents end."""
 
-    group: Group
+    source: int  # an index into `Config.sources`
     stored: StoredShard
     removed: Removed
     held_out_below: int
@@ -58,21 +63,25 @@ class SplitShard:
     def open(self, root: Path) -> Store:
         return Store.open(root, self.stored.file, self.removed.file)
 
-    def hashes(self, root: Path, store: Store) -> np.ndarray:
-        """Returns each document's hash for matching held-out text, which ignores surrounding whitespace."""
+    def keys(self, root: Path, store: Store) -> np.ndarray:
+        """Returns each document's key for matching held-out text, which ignores surrounding whitespace."""
         bare = self.stored.bare_hashes
-        return np.asarray(bare.read(root)[0]["text_hash"]) if bare else store.text_hash
+        return (np.asarray(bare.read(root)[0]["text_hash"]) if bare else store.text_hash) * _SPREAD
 
 
 @dataclass(frozen=True)
-class _Task:
-    shard: SplitShard
-    hashes: Path  # the scratch folder of the held-out ones
-    marker: Path
+class _Plan:
+    listed: Sequence[SplitShard]  # whose validation text another may train on
+    checked: np.ndarray  # the indices of those others
+    markers: Sequence[Path]  # of the checked ones
+    held_out: Shuffle  # the keys of the listed ones' validation documents
 
 
-class _Checked(Marker):
+class _Checked(TaskMarker):
     removed: Removed
+
+    def files(self) -> list[ArrowFile | None]:
+        return [self.removed.file]
 
 
 def held_out_stages(job: Job) -> list[Stage]:
@@ -86,7 +95,7 @@ def held_out_stages(job: Job) -> list[Stage]:
         return []
     return [
         Stage("Listing held-out text", _plan_listing, _list_hashes),
-        Stage("Removing held-out text from training", _plan_removal, _remove),
+        Stage("Removing held-out text from training", _plan_removal, _remove, _shuffles),
     ]
 
 
@@ -101,94 +110,114 @@ def valid_fraction(job: Job) -> float:
     return job.config.data.valid_fraction
 
 
-def split_shards(job: Job) -> list[SplitShard]:
+@once_per_job
+def split_shards(job: Job) -> Sequence[SplitShard]:
     """Returns every store shard in order, once these stages have run."""
-    shards = _deduplicated(job)
-    _, checked = _tasks(job, shards)
-    markers = load_markers(_Checked, [task.marker for task in checked])
-    found = {task.shard.identity: marker.removed for task, marker in zip(checked, markers, strict=True)}
-    return [replace(shard, removed=found.get(shard.identity, shard.removed)) for shard in shards]
+    shards, plan = _deduplicated(job), _plan(job)
+    found = spooled(Removed, (marker.removed for marker in load_markers(_Checked, plan.markers)))
+    rows = np.full(len(shards), -1)
+    rows[plan.checked] = np.arange(len(found))
+
+    def shard(index: int) -> SplitShard:
+        return shards[index] if rows[index] < 0 else replace(shards[index], removed=found[rows[index]])
+
+    return Mapped(shard, range(len(shards)))
 
 
-def _deduplicated(job: Job) -> list[SplitShard]:
-    stored = [(group, shard) for group, stored in stored_groups(job) for shard in stored.shards]
-    usual = int(valid_fraction(job) * ALL_HASHES)
-    shards = [
-        SplitShard(group, shard, removed, ALL_HASHES if group.held_out else usual)
-        for (group, shard), removed in zip(stored, dedup.removals(job, len(stored)), strict=True)
-    ]
+@once_per_job
+def _deduplicated(job: Job) -> Sequence[SplitShard]:
+    store, removed, limits = store_index(job), _removals(job), _limits(job)
+    stored, sources = store.shards, store.summary["source"]
+    return Mapped(lambda at: SplitShard(int(sources[at]), stored[at], removed[at], limits[at]), range(len(stored)))
+
+
+_removals = once_per_job(dedup.removals)
+
+
+@once_per_job
+def _limits(job: Job) -> list[int]:
+    """Each shard's `held_out_below`."""
+    store, usual = store_index(job), int(valid_fraction(job) * ALL_HASHES)
     if not usual:
-        return shards
-    by_source = defaultdict(list)
-    for shard in shards:
-        by_source[shard.group.source].append(shard)
+        return [ALL_HASHES if held_out else 0 for held_out in store.summary["held_out"].tolist()]
+    sources = store.summary["source"].tolist()
+    kept: Counter[int] = Counter()
+    lowest: dict[int, int] = {}
+    for source, stored, removed in zip(sources, store.shards, _removals(job), strict=True):
+        shard = SplitShard(source, stored, removed, usual)
+        kept[source] += shard.kept
+        lowest[source] = min(lowest.get(source, ALL_HASHES), shard.lowest_hash)
     # Each source is to have a validation loss.
-    forced = {
-        source: max(usual, min(shard.lowest_hash for shard in own) + 1)
-        for source, own in by_source.items()
-        if sum(shard.kept for shard in own) >= FEWEST_TO_FORCE_A_SPLIT
-    }
-    return [replace(shard, held_out_below=forced.get(shard.group.source, usual)) for shard in shards]
+    forced = {source: max(usual, lowest[source] + 1) for source in kept if kept[source] >= FEWEST_TO_FORCE_A_SPLIT}
+    return [forced.get(source, usual) for source in sources]
 
 
-def _tasks(job: Job, shards: list[SplitShard]) -> tuple[list[_Task], list[_Task]]:
-    """For the shards whose validation text another may train on, and for those others."""
-    least = min((shard.held_out_below for shard in shards), default=0)
-    listed = [
-        shard
-        for shard in shards
-        if shard.lowest_hash < shard.held_out_below and (shard.held_out_below > least or shard.group.source.parallel)
-    ]
-    if not listed:
-        return [], []
+@once_per_job
+def _plan(job: Job) -> _Plan:
+    shards, limits, summary, root = _deduplicated(job), _limits(job), store_index(job).summary, job.run.shards
+    least, sources = min(limits, default=0), job.config.sources
+    may_be_listed = (
+        index
+        for index, (source, limit) in enumerate(zip(summary["source"].tolist(), limits, strict=True))
+        if limit > least or sources[source].parallel
+    )
+    listed = selected(shards, (index for index in may_be_listed if shards[index].lowest_hash < limits[index]))
     key = digest(_RULES_VERSION, sorted(shard.identity for shard in listed))
-    hashes, markers = job.run.scratch / f"held-out-{key}", job.run.shards / "removed"
+    checked = np.flatnonzero(~summary["held_out"] & bool(listed))
 
-    def task(shard: SplitShard) -> _Task:
-        return _Task(shard, hashes, markers / f"{digest(key, shard.identity)}.json")
+    def marker(index: int) -> Path:
+        return root / job.shard_file("removed", f"{digest(key, shards[index].identity)}.json")
 
-    return list(map(task, listed)), [task(shard) for shard in shards if not shard.group.held_out]
-
-
-def _unfinished(job: Job, checked: list[_Task]) -> list[_Task]:
-    present = files_under(job.run.shards / "removed")
-    written = [task.marker for task in checked if task.marker.name in present]
-    finished = {
-        path
-        for path, marker in zip(written, load_markers(_Checked, written), strict=True)
-        if not marker.removed.file or marker.removed.file.is_among(present)
-    }
-    return [task for task in checked if task.marker not in finished]
+    return _Plan(listed, checked, Mapped(marker, checked), Shuffle(job.run.scratch / f"held-out-keys-{key}"))
 
 
-def _plan_listing(job: Job) -> list[_Task]:
-    listed, checked = _tasks(job, _deduplicated(job))
-    return listed if _unfinished(job, checked) else []
+def _unfinished(job: Job) -> Iterator[int]:
+    return unfinished(_Checked, _plan(job).markers, job.run.shards / "removed")
 
 
-def _list_hashes(job: Job, task: _Task) -> None:
-    shard, store = task.shard, task.shard.open(job.run.shards)
-    rows = store.split(shard.held_out_below)["valid"]
-    hashes = shard.hashes(job.run.shards, store)[rows]
-    Shuffle(task.hashes).add(shard.identity, as_records(key=np.unique(hashes)))
+def _shuffles(job: Job) -> list[Path]:
+    return [] if next(_unfinished(job), None) is None else [_plan(job).held_out.folder]
 
 
-def _plan_removal(job: Job) -> list[_Task]:
-    return _unfinished(job, _tasks(job, _deduplicated(job))[1])
+def _plan_listing(job: Job) -> Sequence[tuple[SplitShard, Shuffle]]:
+    plan = _plan(job)
+    return Mapped(lambda shard: (shard, plan.held_out), plan.listed) if _shuffles(job) else []
+
+
+def _list_hashes(job: Job, task: tuple[SplitShard, Shuffle]) -> None:
+    shard, held_out = task
+    store = shard.open(job.run.shards)
+    keys = shard.keys(job.run.shards, store)[store.split(shard.held_out_below)["valid"]]
+    held_out.add(shard.identity, as_records(key=np.unique(keys)))
+
+
+def _plan_removal(job: Job) -> Sequence[tuple[SplitShard, Shuffle, Path]]:
+    shards, plan = _deduplicated(job), _plan(job)
+    if not (rows := selected(range(len(plan.checked)), _unfinished(job))):
+        return []
+    held_out = plan.held_out.merged()
+    return Mapped(lambda row: (shards[plan.checked[row]], held_out, plan.markers[row]), rows)
 
 
 @lru_cache(1)
-def _held_out_hashes(folder: Path) -> Counts:
-    return Counts.of(np.concatenate(Shuffle(folder).read(Partition(0, 1).keys))["key"])
+def _sorted_keys(held_out: Shuffle) -> np.ndarray:
+    """They are mapped from a file with no name, so that a worker's memory does not limit their number."""
+    with tempfile.TemporaryFile(prefix="maskwright-") as file:
+        for partition in held_out.partitions(_HASHES_AT_ONCE):
+            file.write(np.unique(np.concatenate(held_out.read(partition.keys))["key"]).data)
+        file.flush()
+        return np.memmap(file, np.uint64, "r")
 
 
-def _remove(job: Job, task: _Task) -> Counters:
-    shard, store = task.shard, task.shard.open(job.run.shards)
+def _remove(job: Job, task: tuple[SplitShard, Shuffle, Path]) -> Counters:
+    shard, held_out, marker = task
+    store, removed = shard.open(job.run.shards), shard.removed
     rows = store.split(shard.held_out_below)["train"]
-    copies, removed = rows[_held_out_hashes(task.hashes)[shard.hashes(job.run.shards, store)[rows]] > 0], shard.removed
+    keys, listed = shard.keys(job.run.shards, store)[rows], _sorted_keys(held_out)
+    copies = rows[listed[np.minimum(np.searchsorted(listed, keys), len(listed) - 1)] == keys]
     if len(copies):
         reasons = np.zeros(len(store), np.uint8) if store.removed is None else store.removed.copy()
         reasons[copies] = IN_VALIDATION
-        removed = write_side_file(job, shard.stored.file, reasons, f"removed/{task.marker.stem}.arrow")
-    _Checked(removed=removed).save(task.marker)
+        removed = write_side_file(job, shard.stored.file, reasons, f"{marker.stem}.arrow")
+    _Checked(removed=removed).save(marker)
     return {"documents": len(rows), **count_dropped({REMOVALS[IN_VALIDATION - 1]: len(copies)})}

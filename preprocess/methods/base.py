@@ -1,5 +1,6 @@
 """The hooks through which a method adds its own work to preprocessing."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class Preprocessing:
         """Returns the stages that need the token store, with its duplicates and held-out text marked."""
         return []
 
-    def side_files(self, job: Job, shards: list[SplitShard]) -> list[SideFiles]:
+    def side_files(self, job: Job, shards: Sequence[SplitShard]) -> Sequence[SideFiles]:
         """Returns what those stages put beside each store shard."""
         return [SideFiles()] * len(shards)
 

@@ -4,6 +4,7 @@ Spans that come with the documents are in a shard's marks. Those of a list, or m
 """
 
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from preprocess.phrases.side_files import (
     supplied_kinds,
 )
 from preprocess.phrases.stages import BY_MINING, FROM_LIST
+from preprocess.sequences import spooled
+from preprocess.stages.markers import load_markers
 
 
 def check_units(config: Config) -> None:
@@ -37,14 +40,17 @@ def unit_stages(config: Config) -> list[Stage]:
     return list(FROM_LIST if list_path(config) else BY_MINING)
 
 
-def unit_files(job: Job) -> dict[str, ArrowFile]:
-    """Returns the side file of each store shard, by the shard's `marked_content`."""
-    return {content: units.marks for content, units in _stored(job).items()}
+def unit_files(job: Job) -> Sequence[ArrowFile]:
+    """Returns the side file of each store shard, in order, or none if the run needs none."""
+    if not needs_side_files(job.config):
+        return []
+    markers = (task.marker for task in UnitPlan.of(job).tasks)
+    return spooled(ArrowFile, (units.marks for units in load_markers(StoredUnits, markers)))
 
 
 def report_units(job: Job) -> None:
     """Says what was marked, and refuses a list that matched nothing."""
-    stored = list(_stored(job).values())
+    stored = _stored(job)
     mentions = {kind: sum(units.mentions[kind] for units in stored) for kind in masked_kinds(job.config)}
     marked = " and ".join(f"{count:,} {kind} mentions" for kind, count in mentions.items())
     if stored and (path := list_path(job.config)):
@@ -62,14 +68,21 @@ def report_units(job: Job) -> None:
             events.notice(f"No {kind} is marked, so `{kind}` masking masks single words. List some in objective.units.")
 
 
-def _stored(job: Job) -> dict[str, StoredUnits]:
-    tasks = UnitPlan.of(job).tasks if needs_side_files(job.config) else []
-    return {task.shard.marked_content: StoredUnits.load(task.marker) for task in tasks}
+def _stored(job: Job) -> Sequence[StoredUnits]:
+    if not needs_side_files(job.config):
+        return []
+    plan = UnitPlan.of(job)
+    return spooled(StoredUnits, load_markers(StoredUnits, plan.markers(plan.distinct)))
 
 
-def _count_found(job: Job, stored: list[StoredUnits]) -> int:
-    keys = np.zeros(0, np.uint64)
+def _count_found(job: Job, stored: Sequence[StoredUnits]) -> int:
+    """The keys are sorted again only when they have doubled, so a long list does not slow down each shard."""
+    parts, known, waiting = [np.zeros(0, np.uint64)], 0, 0
     for units in stored:
         if units.found:
-            keys = np.union1d(keys, np.asarray(units.found.read(job.run.shards)[0]["keys"]))
-    return len(keys)
+            parts.append(np.array(units.found.read(job.run.shards)[0]["keys"]))
+            waiting += len(parts[-1]) + 1
+        if waiting > known:
+            parts = [np.unique(np.concatenate(parts))]
+            known, waiting = len(parts[0]), 0
+    return len(np.unique(np.concatenate(parts)))

@@ -1,16 +1,21 @@
 """Where a run's units come from, and the side file that holds them for each store shard."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from pipeline.config.schema import Config
-from pipeline.io.storage import Marker, digest, file_sha256
+from pipeline.io.storage import digest, file_sha256
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.tokenizer.folder import tokenizer_digest
 from preprocess.job import Job
 from preprocess.phrases.mentions import KINDS
-from preprocess.stages.stored import StoredShard, stored_groups
+from preprocess.sequences import Mapped, long_digest, selected
+from preprocess.stages.markers import TaskMarker
+from preprocess.stages.stored import StoredShard, store_index
 
 # Part of a side file's key: raise it with any change to what is marked.
 RULES_VERSION = 1
@@ -38,13 +43,16 @@ def needs_side_files(config: Config) -> bool:
     return bool(masked_kinds(config) and (list_path(config) or not supplied_kinds(config)))
 
 
-class StoredUnits(Marker):
+class StoredUnits(TaskMarker):
     """The marker of one store shard's side file of phrases and entities."""
 
     marks: ArrowFile
     mentions: dict[str, int]
     entries: int = 0  # in the list
     found: ArrowFile | None = None  # the keys of the entries that occur in this shard
+
+    def files(self) -> list[ArrowFile | None]:
+        return [self.marks, self.found]
 
 
 @dataclass(frozen=True)
@@ -55,28 +63,36 @@ class UnitTask:
     marker: Path
     scratch: Path  # for what the tasks share
 
-    def is_done(self, root: Path) -> bool:
-        if not self.marker.is_file():
-            return False
-        units = StoredUnits.load(self.marker)
-        return all(file.is_present(root) for file in (units.marks, units.found) if file)
-
 
 @dataclass(frozen=True)
 class UnitPlan:
     """The tasks that mark a corpus's units, and the training shards from which units are mined."""
 
-    tasks: list[UnitTask]  # one for each store shard, largest first
-    training: list[StoredShard]
+    tasks: Sequence[UnitTask]  # one for each store shard, in order
+    distinct: np.ndarray  # the index of one task for each shard's content, largest first
+    training: np.ndarray  # the same for the training shards
+    scratch: Path
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        shards = [(shard, group.held_out) for group, stored in stored_groups(job) for shard in stored.shards]
-        training = {shard.marked_content: shard for shard, held_out in shards if not held_out}
+        store, root = store_index(job), job.run.shards
+        contents = np.fromiter((shard.marked_content for shard in store.shards), "S32", len(store.summary))
+        rows = np.flatnonzero(~store.summary["held_out"])
+        training, firsts = np.unique(contents[rows], return_index=True)
         path = list_path(job.config)
-        source = file_sha256(path) if path else sorted(training)
-        key = digest(FORMAT_VERSION, RULES_VERSION, tokenizer_digest(job.run.tokenizer), source)
-        folder, scratch = job.run.shards / "units", job.run.scratch / f"units-{key}"
-        stores = {shard.marked_content: shard for shard, _ in shards}
-        tasks = [UnitTask(store, folder / f"{digest(key, name)}.json", scratch) for name, store in stores.items()]
-        return cls(sorted(tasks, key=lambda task: -task.shard.file.size), list(training.values()))
+        source = file_sha256(path) if path else Mapped(bytes.decode, training)
+        key = long_digest(FORMAT_VERSION, RULES_VERSION, tokenizer_digest(job.run.tokenizer), source)
+        scratch = job.run.scratch / f"units-{key}"
+
+        def task(shard: StoredShard) -> UnitTask:
+            return UnitTask(shard, root / job.shard_file("units", f"{digest(key, shard.marked_content)}.json"), scratch)
+
+        def largest_first(indices: np.ndarray) -> np.ndarray:
+            return indices[np.lexsort((indices, -store.summary["size"][indices]))]
+
+        distinct = np.unique(contents, return_index=True)[1]
+        return cls(Mapped(task, store.shards), largest_first(distinct), largest_first(rows[firsts]), scratch)
+
+    def markers(self, indices: Iterable[int]) -> Sequence[Path]:
+        """Returns the paths of these tasks' markers."""
+        return Mapped(lambda task: task.marker, selected(self.tasks, indices))

@@ -1,5 +1,6 @@
 """The stages that write the side files, from a list or by mining."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from pipeline.ragged import Columns, Ragged
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import current_tokenizer
-from preprocess.beam.reduce import Counts, Reduction
-from preprocess.beam.shuffle import Partition
+from preprocess.beam.reduce import Counts, Reduction, all_totals
+from preprocess.beam.shuffle import Partition, Shuffle
 from preprocess.job import Job, Stage
 from preprocess.phrases import matching, mining
 from preprocess.phrases.list_file import read_list
@@ -19,6 +20,9 @@ from preprocess.phrases.mentions import KINDS, Mentions
 from preprocess.phrases.side_files import StoredUnits, UnitPlan, UnitTask, list_path
 from preprocess.phrases.spelling import cached_spellings
 from preprocess.phrases.words import Words
+from preprocess.sequences import Mapped, selected
+from preprocess.stages.markers import unfinished
+from preprocess.stages.stored import store_index
 
 
 class IndexedList(Marker):
@@ -28,8 +32,10 @@ class IndexedList(Marker):
     entries: int
 
 
-def _unfinished(job: Job) -> list[UnitTask]:
-    return [task for task in UnitPlan.of(job).tasks if not task.is_done(job.run.shards)]
+def _unfinished(job: Job) -> Sequence[UnitTask]:
+    plan = UnitPlan.of(job)
+    indices = unfinished(StoredUnits, plan.markers(plan.distinct), job.run.shards / "units")
+    return selected(selected(plan.tasks, plan.distinct), indices)
 
 
 def _open(job: Job, task: UnitTask, split: bool = False) -> tuple[Store, Words]:
@@ -43,7 +49,7 @@ def _write_marks(job: Job, task: UnitTask, store: Store, words: Words, mentions:
     for kind, found in mentions.items():
         marks[found.continuing_tokens(words)] |= KINDS[kind]
     columns: Columns = {"marks": Ragged(marks, store.marks.offsets)}
-    file = ArrowFile.write(job.run.shards, f"units/{task.marker.stem}.arrow", [columns])
+    file = ArrowFile.write(job.run.shards, job.shard_file("units", f"{task.marker.stem}.arrow"), [columns])
     return StoredUnits(marks=file, mentions={kind: len(found) for kind, found in mentions.items()})
 
 
@@ -69,18 +75,18 @@ def _mark_listed(job: Job, task: UnitTask) -> None:
     table, entries = _indexed_list(task.scratch)
     store, parts = _open(job, task, split=True)
     mentions, keys = matching.match(parts, table)
-    found = ArrowFile.write(job.run.shards, f"units/{task.marker.stem}-found.arrow", [{"keys": keys}])
+    name = job.shard_file("units", f"{task.marker.stem}-found.arrow")
+    found = ArrowFile.write(job.run.shards, name, [{"keys": keys}])
     units = _write_marks(job, task, store, parts, mentions)
     units.model_copy(update={"entries": entries, "found": found}).save(task.marker)
 
 
-def _plan_counts(job: Job) -> list[UnitTask]:
+def _plan_counts(job: Job) -> Sequence[UnitTask]:
     """One lost side file needs the counts of the whole corpus again."""
     if not _unfinished(job):
         return []
     plan = UnitPlan.of(job)
-    training = {shard.marked_content for shard in plan.training}
-    return [task for task in plan.tasks if task.shard.marked_content in training]
+    return selected(plan.tasks, plan.training)
 
 
 def _count(job: Job, task: UnitTask) -> None:
@@ -95,7 +101,7 @@ def _plan_sums(job: Job) -> list[tuple[Reduction, Partition, int]]:
     if not (tasks := _unfinished(job)):
         return []
     reduction = Reduction(tasks[0].scratch).merged()
-    fewest = mining.fewest_occurrences(sum(shard.tokens for shard in UnitPlan.of(job).training))
+    fewest = mining.fewest_occurrences(int(store_index(job).summary["tokens"][UnitPlan.of(job).training].sum()))
     return [(reduction, partition, fewest) for partition in reduction.partitions()]
 
 
@@ -104,14 +110,25 @@ def _sum(_: Job, task: tuple[Reduction, Partition, int]) -> None:
     reduction.reduce(partition, at_least=fewest)
 
 
-@lru_cache(1)
-def _totals(scratch: Path) -> Counts:
-    return Reduction(scratch).all_totals()
+def _reduced(job: Job) -> list[Path]:
+    return [Reduction(task.scratch).reduced.folder for task in _unfinished(job)[:1]]
 
 
-def _mark_mined(job: Job, task: UnitTask) -> None:
+def _plan_mining(job: Job) -> Sequence[tuple[UnitTask, Shuffle]]:
+    """Every worker reads all the totals, so they are merged into few files first."""
+    if not (tasks := _unfinished(job)):
+        return []
+    reduced = Reduction(tasks[0].scratch).reduced.merged()
+    return Mapped(lambda task: (task, reduced), tasks)
+
+
+_totals = lru_cache(1)(all_totals)
+
+
+def _mark_mined(job: Job, planned: tuple[UnitTask, Shuffle]) -> None:
+    task, reduced = planned
     store, words = _open(job, task)
-    _write_marks(job, task, store, words, mining.mine(words, _totals(task.scratch))).save(task.marker)
+    _write_marks(job, task, store, words, mining.mine(words, _totals(reduced))).save(task.marker)
 
 
 FROM_LIST = (
@@ -121,5 +138,5 @@ FROM_LIST = (
 BY_MINING = (
     Stage("Counting runs of words", _plan_counts, _count),
     Stage("Summing the counts", _plan_sums, _sum, _shuffles),
-    Stage("Marking phrases and entities", _unfinished, _mark_mined),
+    Stage("Marking phrases and entities", _plan_mining, _mark_mined, _reduced),
 )

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under
-from pipeline.io.storage import Marker, digest
+from pipeline.io.storage import digest
 from pipeline.ragged import Columns
 from pipeline.run.files import markers_of
 from pipeline.run.folder import RunFolder
@@ -27,19 +27,27 @@ from preprocess.curation.held_out import SplitShard, split_shards, valid_fractio
 from preprocess.job import Counters, Job, Stage
 from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import unit_files
-from preprocess.stages.stored import StoredShard, stored_groups
+from preprocess.sequences import Mapped, selected
+from preprocess.stages.markers import TaskMarker, unfinished
+from preprocess.stages.stored import store_index, stored_groups
 
 
-class StoredExamples(Marker):
+class StoredExamples(TaskMarker):
     """The marker of one store shard's files of examples, by dataset."""
 
     datasets: dict[str, ExampleSet]
 
+    def files(self) -> list[ArrowFile]:
+        return [part.file for part in self.datasets.values()]
 
-class StoredCounts(Marker):
+
+class StoredCounts(TaskMarker):
     """The marker of a side file of word or co-occurrence counts."""
 
     file: ArrowFile
+
+    def files(self) -> list[ArrowFile]:
+        return [self.file]
 
 
 @dataclass(frozen=True)
@@ -73,22 +81,17 @@ class ExampleTask:
         """Returns the shard's side files of counts."""
         return [StoredCounts.load(marker).file for marker in self.counts]
 
-    def is_done(self, present: dict[str, int]) -> bool:
-        """Returns whether its marker and files are all among `present`, which gives files' sizes by name."""
-        if self.marker.name not in present:
-            return False
-        return all(part.file.is_among(present) for part in StoredExamples.load(self.marker).datasets.values())
-
 
 def _sampler(job: Job, dataset: Dataset) -> Sampler:
     return build_sampler(job.config, current_tokenizer(job.run.tokenizer), dataset)
 
 
-def all_tasks(job: Job) -> list[ExampleTask]:
+def all_tasks(job: Job) -> Sequence[ExampleTask]:
     """Returns a task for each store shard. Here the whole corpus is known, so the split and the passes are settled."""
     config, shards = job.config, split_shards(job)
-    _check_training_text(job, shards)
-    passes = count_passes(job, [shard.stored for shard in shards if not shard.group.held_out])
+    summary = store_index(job).summary
+    _check_training_text(job, shards, summary)
+    passes = count_passes(job, *(int(summary[name][~summary["held_out"]].sum()) for name in ("tokens", "sentences")))
     in_side_files, shares_cuts = set(config.objective.SIDE_SETTINGS), _shares_cuts(job.run)
     shapes = [[phase.data.seq_len, phase.objective.model_dump(exclude=in_side_files)] for phase in config.in_phases]
     stored_as = tuple(map(shapes.index, shapes) if shares_cuts else range(len(shapes)))
@@ -99,19 +102,20 @@ def all_tasks(job: Job) -> list[ExampleTask]:
     if shares_cuts and phases[1:]:
         settings.append("shared cuts")
     unit_marks, side_files = unit_files(job), preprocessing_of(config).side_files(job, shards)
-    tasks: list[ExampleTask] = []
-    served, sources = config.objective.source_tasks(config), {one: index for index, one in enumerate(config.sources)}
-    for shard, (links, counts) in zip(shards, side_files, strict=True):
-        store, removed, below = shard.stored.file, shard.removed, shard.held_out_below
-        units, source = unit_marks.get(shard.stored.marked_content, shard.stored.marks), sources[shard.group.source]
+    served, root = config.objective.source_tasks(config), job.run.shards
+
+    def task(index: int) -> ExampleTask:
+        shard, (links, counts) = shards[index], side_files[index]
+        store, removed, below, source = shard.stored.file, shard.removed, shard.held_out_below, shard.source
+        units = unit_marks[index] if unit_marks else shard.stored.marks
         files, serves = (store, units, removed.file, *filter(None, [links])), served[source : source + 1]
         key = digest(settings, [file and file.content for file in files], below, *(one.stem for one in counts), *serves)
-        marker = job.run.shards / "examples" / f"{key}.json"
-        task = ExampleTask(
+        marker = root / job.shard_file("examples", f"{key}.json")
+        return ExampleTask(
             store, units, removed, source, below, passes, marker, links, sum(serves), counts, shares_cuts, stored_as
         )
-        tasks.append(task)
-    return tasks
+
+    return Mapped(task, range(len(shards)))
 
 
 def _shares_cuts(run: RunFolder) -> bool:
@@ -125,28 +129,27 @@ def _shares_cuts(run: RunFolder) -> bool:
     return True
 
 
-def _check_training_text(job: Job, shards: list[SplitShard]) -> None:
-    training = [shard for shard in shards if not shard.group.held_out]
-    if not training:
+def _check_training_text(job: Job, shards: Sequence[SplitShard], summary: np.ndarray) -> None:
+    training = summary[~summary["held_out"]]
+    if not len(training):
         dropped = sum((Counter(stored.dropped) for _, stored in stored_groups(job)), Counter())
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()) or "none"
         raise InputError(f"The corpus has no text (dropped: {reasons}). Check its files, corpus.field and curate.*.")
-    documents = sum(shard.stored.file.rows[0] for shard in training)
-    if not any(shard.kept for shard in training):
+    documents = int(training["documents"].sum())
+    if not any(shard.kept for shard in selected(shards, np.flatnonzero(~summary["held_out"]))):
         raise InputError(
             f"The text of all {documents:,} training documents is also in the validation corpus, so nothing is left "
             "to train on. Validate on other text."
         )
-    if problem := _sampler(job, TRAIN).shortcoming(documents, sum(shard.stored.sentences for shard in training)):
+    if problem := _sampler(job, TRAIN).shortcoming(documents, int(training["sentences"].sum())):
         raise InputError(problem)
 
 
-def count_passes(job: Job, shards: list[StoredShard]) -> int:
-    """Returns the number of passes to store: with `auto`, as many as the phases read one after another."""
+def count_passes(job: Job, tokens: float, sentences: float) -> int:
+    """Returns the passes to store of so much training text: with `auto`, as many as the phases read in turn."""
     config, data = job.config, job.config.data
     if data.passes != "auto":
         return data.passes
-    tokens, sentences = sum(shard.tokens for shard in shards), sum(shard.sentences for shard in shards)
     needed, held_out = [], valid_fraction(job)
     for index, (share, phase) in enumerate(zip(config.phase_shares, config.in_phases, strict=True)):
         examples = _sampler(job, Dataset("train", index)).fewest_examples(tokens, sentences) * (1 - held_out)
@@ -157,10 +160,10 @@ def count_passes(job: Job, shards: list[StoredShard]) -> int:
     return min(data.max_passes, max(1, math.ceil(config.train.epochs or sum(needed))))
 
 
-def _plan(job: Job) -> list[ExampleTask]:
-    present = files_under(job.run.shards / "examples")
-    unfinished = [task for task in all_tasks(job) if not task.is_done(present)]
-    return sorted(unfinished, key=lambda task: -task.store.size)
+def _plan(job: Job) -> Sequence[ExampleTask]:
+    tasks = all_tasks(job)
+    indices = unfinished(StoredExamples, Mapped(lambda task: task.marker, tasks), job.run.shards / "examples")
+    return selected(tasks, indices, store_index(job).summary["size"])
 
 
 def _write_examples(job: Job, task: ExampleTask) -> Counters:
@@ -190,7 +193,7 @@ def _write_dataset(job: Job, task: ExampleTask, store: Store, dataset: Dataset, 
         cut_off.append(cuts.cut_off)
         example_tokens += sampler.count_tokens(rows, passes[-1])
     return ExampleSet(
-        file=ArrowFile.write(job.run.shards, f"examples/{task.marker.stem}-{dataset}.arrow", passes),
+        file=ArrowFile.write(job.run.shards, job.shard_file("examples", f"{task.marker.stem}-{dataset}.arrow"), passes),
         documents=len(documents),
         tokens=int(store.tokens.lengths[documents].sum()),
         cut_off=cut_off,

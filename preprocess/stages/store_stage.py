@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.io.paths import files_under
+from pipeline.io.fan_out import Listing
 from pipeline.io.storage import StoredFile, staged
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.arrow_file import ArrowFile, Strings
@@ -18,7 +18,7 @@ from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, SENTENCE, TURN
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import MARKER_NAME, current_tokenizer
-from preprocess.corpus.chunks import all_groups, chunk_folder, chunk_name, chunks_of, index_path, runs_of, unpack
+from preprocess.corpus.chunks import all_groups, chunk_folder, chunk_path, chunks_of, index_path, runs_of, unpack
 from preprocess.corpus.document import Document
 from preprocess.corpus.group_reader import GroupReader
 from preprocess.corpus.groups import Group
@@ -51,9 +51,9 @@ def _plan_unpacking(job: Job) -> list[Group]:
     packed = [group for group in job.groups if group.packed]
     if not packed:
         return []
-    present, unpacked = files_under(job.run.shards / "store"), files_under(chunk_folder(job))
-    known = [group for group in packed if index_path(job, group).name in present]
-    gone = [chunk for group in known for chunk in chunks_of(job, group) if chunk_name(job, chunk) not in unpacked]
+    present, unpacked = Listing(job.run.shards / "store"), Listing(chunk_folder(job))
+    known = [group for group in packed if index_path(job, group) in present]
+    gone = [chunk for group in known for chunk in chunks_of(job, group) if chunk_path(job, chunk) not in unpacked]
     if (job.run.tokenizer / MARKER_NAME).is_file():  # Else its sample is yet to be drawn, from every chunk.
         gone = unfinished_groups(job, gone)
     ready = {group.pieces[0].file for group in known} - {chunk.pieces[0].file for chunk in gone}
@@ -73,6 +73,7 @@ def encoder_of(job: Job) -> DocumentEncoder:
 
 def _tokenise(job: Job, group: Group) -> Counters:
     (marker,) = marker_paths(job, [group], tokens_only=True)
+    stem = job.shard_file("store", marker.stem)
     encoder, has_marks_files = encoder_of(job), job.has_marks_files
     with_marks = has_marks_files or job.data_format == 1
     reader, curator, root = GroupReader(job, group), curator_of(job).of(group.source), job.run.shards
@@ -86,7 +87,7 @@ def _tokenise(job: Job, group: Group) -> Counters:
     for batch in runs_of(documents, job.config.data.shard_size):
         store, kept = build_store(batch, encoder, dropped, group.source.has_control_tokens, with_marks)
         if kept:
-            name = f"store/{marker.stem}-{len(shards):04d}"
+            name = f"{stem}-{len(shards):04d}"
             own = store.without_marks() if has_marks_files else store
             shard = _summarise(
                 own, ArrowFile.write(root, f"{name}.arrow", [own.columns]), encoder.tokenizer.specials.unk
@@ -111,8 +112,8 @@ def _tokenise(job: Job, group: Group) -> Counters:
         forms=reader.forms,
         records=reader.records,
         lines=reader.lines,
-        bad_records=_write_listing(root, f"store/{marker.stem}-bad.jsonl", bytes(reader.bad)),
-        dropped_sample=_write_listing(root, f"store/{marker.stem}-dropped.jsonl", sample.as_jsonl()),
+        bad_records=_write_listing(root, f"{stem}-bad.jsonl", bytes(reader.bad)),
+        dropped_sample=_write_listing(root, f"{stem}-dropped.jsonl", sample.as_jsonl()),
     )
     stored.save(marker)
     if has_marks_files:

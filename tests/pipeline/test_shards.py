@@ -137,9 +137,9 @@ def test_phases_with_the_same_examples_share_their_files(corpus, tmp_path):
     for split in ("train", "valid"):
         first, second, third, fourth = (manifest.dataset(Dataset(split, phase)) for phase in range(4))
         assert first == second != third == fourth
-    stored = sorted((run.shards / "examples").glob("*.arrow"))
+    stored = sorted((run.shards / "examples").rglob("*.arrow"))
     assert len(stored) == len({part.file.path for one in manifest.shards for part in one.examples.values()})
-    assert manifest.size == sum(file.stat().st_size for file in stored + list(run.shards.glob("store/*.arrow")))
+    assert manifest.size == sum(file.stat().st_size for file in stored + list(run.shards.glob("store/*/*.arrow")))
     assert not verify_run(run.root)["problems"]
 
     _, plain = prepared_with("one", "[]")

@@ -42,7 +42,7 @@ def preprocess(corpus, output, recipe="bert", status=0, **changes):
 
 
 def modified(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.glob("*.arrow")}
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*.arrow")}
 
 
 def test_every_document_is_stored_or_counted(prepared, recipe, capsys):
@@ -98,7 +98,7 @@ def test_a_killed_worker_ends_a_local_job(tmp_path):
     changes = {"data__shard_size": "8KB", "preprocess__workers": 2}
     job = start("preprocess", "bert", *settings("bert", corpus=corpus, output=tmp_path / "run", **changes))
     store = tmp_path / "run" / "data" / "store"
-    wait_until(lambda: list(store.glob("*.json")))
+    wait_until(lambda: list(store.rglob("*.json")))
     (driver,) = job.children()
     family = job.children(recursive=True)
     listening = [socket.laddr.ip for socket in driver.net_connections() if socket.status == psutil.CONN_LISTEN]

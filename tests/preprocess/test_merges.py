@@ -105,7 +105,7 @@ def test_a_corpus_of_a_thousand_shards_gains_no_stage(tmp_path):
     ("recipe", "changes", "readers"),
     [
         ("glove", {"curate__dedup": "near"}, {"counted", "keys", "alike", "equal", "signatures", "words", "cells"}),
-        ("bert", {"objective__masking": "phrase"}, {"units"}),
+        ("bert", {"objective__masking": "phrase"}, {"units", "reduced"}),
     ],
 )
 def test_merging_changes_no_shard(tmp_path, monkeypatch, recipe, changes, readers):

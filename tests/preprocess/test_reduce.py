@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from preprocess.beam.reduce import Counts, Reduction
+from preprocess.beam.reduce import Counts, Reduction, all_totals
 
 
 def as_dict(counts):
@@ -13,7 +13,7 @@ def as_dict(counts):
 def reduced(reduction, at_least=None):
     for partition in reversed(reduction.partitions()):
         reduction.reduce(partition, at_least)
-    return reduction.all_totals()
+    return all_totals(reduction.reduced)
 
 
 @pytest.mark.parametrize("partition_size", [70, 400, 10**6])

@@ -118,14 +118,13 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     run, manifest = job.run, Manifest.of(job.run)
     scales = {(sample.groups[0].source, sample.groups[0].held_out): sample.scale for sample in samples}
     training = [
-        shard.model_copy(
-            update={key: getattr(shard, key) * scales[group.source, False] for key in ("tokens", "sentences")}
-        )
+        (shard, scales[group.source, False])
         for group, stored in stored_groups(job)
         for shard in stored.shards
         if not group.held_out
     ]
-    config = config.updated("data", passes=count_passes(Job(config, job.groups), training))
+    totals = (sum(getattr(shard, name) * scale for shard, scale in training) for name in ("tokens", "sentences"))
+    config = config.updated("data", passes=count_passes(Job(config, job.groups), *totals))
     shards = [
         _scaled(shard, scales[config.sources[shard.source], shard.held_out_below == ALL_HASHES], config)
         for shard in manifest.shards

@@ -1,12 +1,14 @@
 """The stages that write each store shard's links into a side file: the supplied ones, or those found by name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.io.storage import Marker, digest
+from pipeline.io.storage import digest
 from pipeline.ragged import Ragged
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.shards.entity_table import EntityTable
@@ -18,13 +20,15 @@ from preprocess.methods.entities.name_index import NameCounts, NameIndex
 from preprocess.methods.entities.table_stage import StoredTable, file_hashes, objective_of, table_marker
 from preprocess.phrases.side_files import RULES_VERSION
 from preprocess.phrases.spelling import cached_spellings
-from preprocess.stages.stored import stored_groups
+from preprocess.sequences import Mapped, selected, spooled
+from preprocess.stages.markers import TaskMarker, load_markers, unfinished
+from preprocess.stages.stored import store_index
 
 # Part of a side file's key: raise it with any change to what is linked.
 _VERSION = 1
 
 
-class StoredLinks(Marker):
+class StoredLinks(TaskMarker):
     """The marker of one store shard's side file of entity links."""
 
     file: ArrowFile
@@ -32,6 +36,9 @@ class StoredLinks(Marker):
     unknown: int = 0  # supplied links to entities that have no vector
     first_unknown: str = ""  # the id of a document with one
     names: NameCounts | None = None
+
+    def files(self) -> list[ArrowFile]:
+        return [self.file]
 
 
 @dataclass(frozen=True)
@@ -45,30 +52,36 @@ class LinkTask:
     marker: Path
 
 
-def link_tasks(job: Job) -> list[LinkTask]:
+def link_tasks(job: Job) -> Sequence[LinkTask]:
     """Returns a task for each store shard, in the manifest's order."""
     table = table_marker(job)
     by_name = digest(
         RULES_VERSION, table.stem, tokenizer_digest(job.run.tokenizer), file_hashes(job).get("entity_names")
     )
-    tasks = []
-    for group, stored in stored_groups(job):
-        index = None if group.source.links_field else job.run.scratch / f"names-{by_name}"
-        for shard in stored.shards:
-            key = digest(FORMAT_VERSION, _VERSION, by_name if index else table.stem, shard.marked_content)
-            tasks.append(LinkTask(shard.file, shard.marks, table, index, job.run.shards / "links" / f"{key}.json"))
-    return tasks
+    store, root, names = store_index(job), job.run.shards, job.run.scratch / f"names-{by_name}"
+    shards, sources = store.shards, job.config.sources
+
+    def task(number: int) -> LinkTask:
+        shard, index = shards[number], None if sources[store.summary["source"][number]].links_field else names
+        key = digest(FORMAT_VERSION, _VERSION, by_name if index else table.stem, shard.marked_content)
+        return LinkTask(shard.file, shard.marks, table, index, root / job.shard_file("links", f"{key}.json"))
+
+    return Mapped(task, range(len(shards)))
 
 
-def _unfinished(job: Job) -> list[LinkTask]:
-    def is_done(task: LinkTask) -> bool:
-        return task.marker.is_file() and StoredLinks.load(task.marker).file.is_present(job.run.shards)
+def stored_links(job: Job) -> Sequence[StoredLinks]:
+    """Returns each store shard's marker, once all are linked."""
+    return spooled(StoredLinks, load_markers(StoredLinks, (task.marker for task in link_tasks(job))))
 
-    return sorted((task for task in link_tasks(job) if not is_done(task)), key=lambda task: -task.store.size)
+
+def _unfinished(job: Job) -> Sequence[LinkTask]:
+    tasks = link_tasks(job)
+    indices = unfinished(StoredLinks, Mapped(lambda task: task.marker, tasks), job.run.shards / "links")
+    return selected(tasks, indices, store_index(job).summary["size"])
 
 
 def _plan_index(job: Job) -> list[LinkTask]:
-    return [task for task in _unfinished(job) if task.index][:1]
+    return list(islice((task for task in _unfinished(job) if task.index), 1))
 
 
 def _index_names(job: Job, task: LinkTask) -> None:
@@ -104,7 +117,7 @@ def _link(job: Job, task: LinkTask) -> None:
     links = np.column_stack([places - offsets[documents], rows])[known].astype(np.uint32)
     column = Ragged(links, np.searchsorted(places[known], offsets))
     StoredLinks(
-        file=ArrowFile.write(job.run.shards, f"links/{task.marker.stem}.arrow", [{"links": column}]),
+        file=ArrowFile.write(job.run.shards, job.shard_file("links", f"{task.marker.stem}.arrow"), [{"links": column}]),
         links=len(links),
         unknown=len(rows) - len(links),
         first_unknown="" if known.all() else store.document_id(documents[known.argmin()]),

@@ -1,6 +1,7 @@
 """The preprocessing of `ernie-thu`."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -16,9 +17,10 @@ from preprocess.curation.held_out import SplitShard
 from preprocess.job import Job, Stage
 from preprocess.methods.base import Preprocessing, SideFiles
 from preprocess.methods.entities.graph_files import read_names, read_triples
-from preprocess.methods.entities.link_stage import LINKING, StoredLinks, link_tasks
+from preprocess.methods.entities.link_stage import LINKING, stored_links
 from preprocess.methods.entities.table_stage import READ_VECTORS, TRAIN_VECTORS, StoredTable, file_hashes, table_marker
 from preprocess.readers.rows import side_lines
+from preprocess.sequences import Mapped
 
 _LINES_TO_PROBE = 10_000
 
@@ -66,13 +68,13 @@ class EntityPreprocessing(Preprocessing):
     def stages_before_examples(self) -> list[Stage]:
         return list(LINKING)
 
-    def side_files(self, job: Job, shards: list[SplitShard]) -> list[SideFiles]:
-        return [SideFiles(links=StoredLinks.load(task.marker).file) for task in link_tasks(job)]
+    def side_files(self, job: Job, shards: Sequence[SplitShard]) -> Sequence[SideFiles]:
+        return Mapped(lambda links: SideFiles(links=links.file), stored_links(job))
 
     def report(self, job: Job) -> dict[str, Any]:
         """Says what was linked, and refuses a corpus with no link. Returns the manifest's fields for the graph."""
         objective = self._objective
-        table, stored = StoredTable.load(table_marker(job)), [StoredLinks.load(task.marker) for task in link_tasks(job)]
+        table, stored = StoredTable.load(table_marker(job)), stored_links(job)
         links, unknown = sum(one.links for one in stored), sum(one.unknown for one in stored)
         trained = f"TransE on {table.triples:,} triples of {table.relations:,} relations"
         origin = objective.entity_vectors or trained

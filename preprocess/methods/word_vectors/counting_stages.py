@@ -1,5 +1,6 @@
 """The stages that count the training text, into side files: one of word counts, and for GloVe each shard's cells."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -7,20 +8,22 @@ from typing import cast
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under
 from pipeline.io.storage import digest
 from pipeline.methods.word_vectors.settings import CooccurrenceObjective
 from pipeline.ragged import Columns
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
-from preprocess.beam.reduce import Reduction
+from preprocess.beam.reduce import Reduction, all_totals
 from preprocess.beam.shuffle import Partition
 from preprocess.curation.held_out import SplitShard
 from preprocess.job import Job, Stage
 from preprocess.methods.base import Preprocessing, SideFiles
 from preprocess.methods.word_vectors.cooccurrence import count_cells, count_words, from_keys, known_words, pairs_of
+from preprocess.sequences import Mapped, long_digest, selected
 from preprocess.stages.example_stage import ExampleTask, StoredCounts, all_tasks
+from preprocess.stages.markers import unfinished
+from preprocess.stages.stored import store_index
 
 _COUNTS_VERSION = 1  # Part of the counts' key: raise it with any change to what is counted.
 
@@ -38,28 +41,26 @@ def _reductions(job: Job) -> tuple[Reduction, Reduction]:
     return Reduction(folder / "words"), Reduction(folder / "cells")
 
 
-def _missing(job: Job) -> list[_SideFile]:
-    """The cells are divided among the shards by their hashes, whichever text they came from."""
-    tasks, present = all_tasks(job), files_under(job.run.shards / "counts")
-    words, cells = _reductions(job)
-    files = [_SideFile(tasks[0].counts[0], words)]
-    files += [
-        _SideFile(marker, cells, Partition(index, len(tasks)))
-        for index, task in enumerate(tasks)
-        for marker in task.counts[1:]
-    ]
-    return [
-        file
-        for file in files
-        if not (file.marker.name in present and StoredCounts.load(file.marker).file.is_among(present))
-    ]
+def _missing(job: Job) -> Sequence[_SideFile]:
+    """The word counts come first. The cells are divided among the shards by their hashes, whatever their text."""
+    tasks, (words, cells) = all_tasks(job), _reductions(job)
+
+    def file(index: int) -> _SideFile:
+        if not index:
+            return _SideFile(tasks[0].counts[0], words)
+        return _SideFile(tasks[index - 1].counts[1], cells, Partition(index - 1, len(tasks)))
+
+    files = Mapped(file, range(1 + len(tasks) if tasks[0].counts[1:] else 1))
+    return selected(files, unfinished(StoredCounts, Mapped(lambda one: one.marker, files), job.run.shards / "counts"))
 
 
-def _plan_counts(job: Job) -> list[tuple[int, ExampleTask]]:
+def _plan_counts(job: Job) -> Sequence[tuple[int, ExampleTask]]:
     """One lost side file needs the counts of the whole corpus again."""
     if not _missing(job):
         return []
-    return sorted(enumerate(all_tasks(job)), key=lambda task: -task[1].store.size)
+    tasks = all_tasks(job)
+    numbered = Mapped(lambda index: (index, tasks[index]), range(len(tasks)))
+    return selected(numbered, range(len(tasks)), store_index(job).summary["size"])
 
 
 def _count(job: Job, numbered: tuple[int, ExampleTask]) -> None:
@@ -91,9 +92,9 @@ def _sum(_: Job, task: tuple[Reduction, Partition]) -> None:
     task[0].reduce(task[1])
 
 
-def _plan_writing(job: Job) -> list[tuple[_SideFile, int]]:
+def _plan_writing(job: Job) -> Sequence[tuple[_SideFile, int]]:
     reduced = {reduction: reduction.count_reduced() for reduction in _reductions(job)}
-    return [(file, reduced[file.reduction]) for file in _missing(job)]
+    return Mapped(lambda file: (file, reduced[file.reduction]), _missing(job))
 
 
 def _write(job: Job, planned: tuple[_SideFile, int]) -> None:
@@ -103,12 +104,13 @@ def _write(job: Job, planned: tuple[_SideFile, int]) -> None:
         totals = task.reduction.totals_within(task.cells, reduced)
         columns = {"cells": pairs_of(totals.keys, tokenizer.id_type), "cell_counts": totals.counts.astype(np.float32)}
     else:
-        totals, counts = task.reduction.all_totals(), np.zeros(tokenizer.vocab_size, np.int64)
+        totals, counts = all_totals(task.reduction.reduced), np.zeros(tokenizer.vocab_size, np.int64)
         if not len(totals):
             raise InputError("The training text has no word that the tokenizer knows. Add text, or take another.")
         counts[from_keys(totals.keys)] = totals.counts
         columns = {"word_counts": counts}
-    StoredCounts(file=ArrowFile.write(job.run.shards, f"counts/{task.marker.stem}.arrow", [columns])).save(task.marker)
+    name = job.shard_file("counts", f"{task.marker.stem}.arrow")
+    StoredCounts(file=ArrowFile.write(job.run.shards, name, [columns])).save(task.marker)
 
 
 class WordCounting(Preprocessing):
@@ -123,13 +125,13 @@ class WordCounting(Preprocessing):
             Stage("Writing the counts", _plan_writing, _write),
         ]
 
-    def side_files(self, job: Job, shards: list[SplitShard]) -> list[SideFiles]:
-        texts = [
-            [shard.stored.marked_content, shard.removed.file and shard.removed.file.content, shard.held_out_below]
-            for shard in shards
-        ]
-        key = digest(FORMAT_VERSION, _COUNTS_VERSION, tokenizer_digest(job.run.tokenizer), texts)
-        return [SideFiles(counts=(job.run.shards / "counts" / f"{key}.json",))] * len(shards)
+    def side_files(self, job: Job, shards: Sequence[SplitShard]) -> Sequence[SideFiles]:
+        def text(shard: SplitShard) -> list[str | int | None]:
+            removed = shard.removed.file
+            return [shard.stored.marked_content, removed.content if removed else None, shard.held_out_below]
+
+        key = long_digest(FORMAT_VERSION, _COUNTS_VERSION, tokenizer_digest(job.run.tokenizer), Mapped(text, shards))
+        return [SideFiles(counts=(job.run.shards / job.shard_file("counts", f"{key}.json"),))] * len(shards)
 
 
 class CooccurrenceCounting(WordCounting):
@@ -137,7 +139,13 @@ class CooccurrenceCounting(WordCounting):
 
     COUNTED = "co-occurrences"
 
-    def side_files(self, job: Job, shards: list[SplitShard]) -> list[SideFiles]:
+    def side_files(self, job: Job, shards: Sequence[SplitShard]) -> Sequence[SideFiles]:
         (words,) = super().side_files(job, shards)[0].counts
         key = digest(words.stem, cast(CooccurrenceObjective, self.config.objective).window)
-        return [SideFiles(counts=(words, words.with_name(f"{key}-{index:04d}.json"))) for index in range(len(shards))]
+        root = job.run.shards
+
+        def files(index: int) -> SideFiles:
+            name = digest(key, index) if job.data_format > 1 else f"{key}-{index:04d}"  # One key is one subfolder.
+            return SideFiles(counts=(words, root / job.shard_file("counts", f"{name}.json")))
+
+        return Mapped(files, range(len(shards)))
