@@ -4,8 +4,8 @@
 
 The stages' own planners run one after another in one process, from tokenising to writing examples, for a run with
 near-deduplication and a validation corpus. Each shard comes from a file of its own, of 32 MB and 8,000 documents.
-Stand-ins give the markers and the sizes of the files that the tasks would write, if a tenth of the documents were copies
-and another tenth near-copies. Another process plans the tokenising again, as after a restart, with the whole store listed.
+Stand-ins give the markers and the sizes of the files that the tasks would write, if a tenth of the documents were
+copies and another tenth near-copies. A second process plans the tokenising after a restart, with the store complete.
 
 A read is one of the shuffle's files that a task or a planner opens. A stage's bytes and reads are scaled up from up to
 2,000 evenly spaced tasks. The planner's memory is the growth of the peak resident size from the end of the imports. It
@@ -13,7 +13,9 @@ includes the job's groups, and a ticket for each task.
 """
 
 import argparse
+import importlib
 import json
+import logging
 import multiprocessing
 import pickle
 import resource
@@ -23,8 +25,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
-
-import apache_beam  # noqa: F401  A planner's process has it loaded.
 
 from pipeline.config.load import load_config
 from pipeline.io import fan_out
@@ -150,7 +150,7 @@ def made_up_job(recipe: str, shards: int, folder: Path) -> Job:
 
 
 def count_reads(task: Any) -> int:
-    """Returns the number of the shuffles' files that a task opens. The held-out keys are read by worker, not by task."""
+    """Returns how many of the shuffles' files a task opens. Held-out keys are left out: a worker reads them once."""
     match task:
         case Merge():
             return len(task.inputs())
@@ -192,6 +192,8 @@ def peak() -> int:
 
 def measure(plan: Any, recipe: str, terabytes: float) -> Counter[str]:
     """Plans a made-up job, and returns the counts."""
+    logging.disable(logging.WARNING)
+    importlib.import_module("apache_beam")  # A planner's process has it loaded.
     load_config(recipe)
     before = peak()
     with tempfile.TemporaryDirectory() as folder:

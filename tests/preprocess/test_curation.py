@@ -188,6 +188,8 @@ def test_a_stopped_deduplication_redoes_only_its_unfinished_tasks(planted, tmp_p
     with mock.patch.object(minhash, "similarity", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         prepare_here("gpt", **arguments)
     (tmp_path / f"run/data/store/.{'a' * 32}-0000.arrow.0123abcd.tmp").touch()
+    fanned_out = next((tmp_path / "run/data/store").rglob("*.arrow"))
+    fanned_out.with_name(f".{fanned_out.name}.0123abcd.tmp").touch()
     with mock.patch.object(Shuffle, "add", side_effect=AssertionError):
         assert "near-5" not in kept_ids(prepare_here("gpt", **arguments))
     assert not list((tmp_path / "run").rglob("*.tmp"))

@@ -79,10 +79,10 @@ def squeezed(texts):
 def marked(job, bit):
     """The text of each document's units, without case or spaces."""
     tokenizer = cached_tokenizer(job.run.tokenizer, tokenizer_digest(job.run.tokenizer))
-    files, units = unit_files(job), {}
-    for task in UnitPlan.of(job).tasks:
+    units = {}
+    for task, file in zip(UnitPlan.of(job).tasks, unit_files(job), strict=True):
         store = Store.open(job.run.shards, task.shard.file, task.shard.marks)
-        ((marks,),) = (batch.values() for batch in files[task.shard.marked_content].read(job.run.shards))
+        ((marks,),) = (batch.values() for batch in file.read(job.run.shards))
         assert np.array_equal(marks.offsets, store.marks.offsets)
         assert np.array_equal(marks.values & (store.marks.values | 255 - BOTH), store.marks.values)
         for row in range(len(store)):
@@ -170,7 +170,7 @@ def test_unknown_tokens_never_match_and_a_list_without_matches_is_refused(mark):
 def test_supplied_spans_stop_the_mining_and_a_list_adds_to_them(mark, capsys):
     record = json.dumps({"id": "a", "text": "Ada Lovelace met Charles Babbage.", "spans": [[0, 12]]}).encode()
     job = mark(record, settings=["corpus.entities_field=spans"])
-    assert unit_stages(job.config) == [] and unit_files(job) == {}
+    assert unit_stages(job.config) == [] and not unit_files(job)
     report_units(job)
     assert capsys.readouterr().err.startswith("No phrase is marked")
     job = mark(entries=["Charles Babbage"], settings=["corpus.entities_field=spans"])
@@ -246,11 +246,11 @@ def test_held_out_text_is_marked_but_not_mined(mark, tmp_path):
 def test_a_rerun_skips_what_is_done_and_rebuilds_what_is_lost(mark, entries):
     texts = [" ".join(words) for words in planted(80, "abcdefghij", [["ice", "cream"]])]
     job = mark(texts, entries, ["data.shard_size=1024"])
-    files = unit_files(job)
+    files = list(unit_files(job))
     assert len(files) > 1 and run_stages(job) == 0
-    (job.run.shards / next(iter(files.values())).path).unlink()
-    assert run_stages(job, reversed) and unit_files(job) == files
-    assert all(file.is_present(job.run.shards) for file in files.values())
+    (job.run.shards / files[0].path).unlink()
+    assert run_stages(job, reversed) and list(unit_files(job)) == files
+    assert all(file.is_present(job.run.shards) for file in files)
 
 
 @pytest.mark.parametrize("text", ["A", "...", "A B"])
