@@ -37,8 +37,8 @@ class Shards(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             raise InputError(
                 f"{run} has no split `{split}` in phase {phase} and pass {pass_number}. Try train or valid."
             )
-        self._sources = np.array([shard.source for shard, _ in shards])
-        self._sizes = np.array([part.file.rows[pass_number % len(part.file.rows)] for _, part in shards])
+        self._sources = shards.sources
+        self._sizes = shards.rows.take(pass_number, axis=1, mode="wrap")
         self._firsts = offsets_of(self._sizes)
 
     @property

@@ -5,8 +5,10 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain, islice
 
 from pipeline.audit.balance import refuse_unbalanced_labels
 from pipeline.audit.method import Audit, audit_of
@@ -22,7 +24,9 @@ from pipeline.run.files import KEY, remove_scratch
 from pipeline.run.folder import RunFolder
 from pipeline.sampling.build import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
-from pipeline.shards.manifest import Manifest, Shard
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.records import Shard
+from pipeline.shards.manifest.table import ShardTable
 from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.beam.merge import with_merges
@@ -36,7 +40,7 @@ from preprocess.data_format import data_format_of
 from preprocess.job import Job, Stage
 from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import report_units, unit_stages
-from preprocess.stages.example_stage import WRITE_EXAMPLES, all_tasks
+from preprocess.stages.example_stage import WRITE_EXAMPLES, ExampleTask, all_tasks
 from preprocess.stages.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
 from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
 from preprocess.stages.stored import stored_groups
@@ -45,6 +49,7 @@ from preprocess.stages.word_counts import COUNT_WORDS
 from preprocess.stages.word_vectors import vector_stages
 
 _SHARDS_TO_LOOK_AT = 8
+_MARKERS_AT_ONCE, _TASKS_IN_A_ROUND = 16, 1024
 _SECONDS_TO_WRITE_A_FILE = 600
 
 # Runs the stages on so many workers.
@@ -136,35 +141,36 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
 
 def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     report_reading(job)
-    groups = [stored for _, stored in stored_groups(job)]
-    stored = [shard for group in groups for shard in group.shards]
-    tasks = all_tasks(job)
-    copies = sum((Counter(task.removed.documents) for task in tasks), Counter())
+    config, tokenizer = job.config, tokenizer_digest(job.run.tokenizer)
+    counts, dropped, tasks = Counter[str](), Counter[str](), iter(all_tasks(job))
+    first, own_fields = next(tasks), preprocessing_of(config).report(job)
+
+    def shards() -> Iterator[Shard]:
+        remaining = chain([first], tasks)
+        with ThreadPoolExecutor(_MARKERS_AT_ONCE) as threads:  # In object storage, each is a request to wait for.
+            while some := list(islice(remaining, _TASKS_IN_A_ROUND)):
+                for removed in (task.removed for task in some):
+                    dropped.update(removed.documents)
+                    counts.subtract(tokens=removed.tokens, unknown_tokens=removed.unknown_tokens)
+                yield from threads.map(_record_of, some)
+
+    table = ShardTable.write(job.run.manifest.parent, shards(), tokenizer, own_fields.get("entities"))
+    counts["documents"] -= dropped.total()
+    for _, group in stored_groups(job):
+        dropped.update(group.dropped)
+        counts["repaired"] += group.repaired
+        for shard in group.shards:
+            counts.update(documents=shard.file.rows[0], tokens=shard.tokens, unknown_tokens=shard.unknown_tokens)
     manifest = Manifest(
-        config=job.config.updated("data", passes=tasks[0].passes),
+        config=config.updated("data", passes=first.passes),
         data_format=job.data_format,
         inputs=corpus.digest,
-        tokenizer=tokenizer_digest(job.run.tokenizer),
-        shards=[
-            Shard(
-                store=task.store,
-                units=task.units,
-                links=task.links,
-                counts=task.count_files(),
-                removed=task.removed.file,
-                source=task.source,
-                held_out_below=task.held_out_below,
-                examples=task.examples(),
-            )
-            for task in tasks
-        ],
-        documents=sum(shard.file.rows[0] for shard in stored) - copies.total(),
-        tokens=sum(shard.tokens for shard in stored) - sum(task.removed.tokens for task in tasks),
-        unknown_tokens=sum(shard.unknown_tokens for shard in stored) - sum(t.removed.unknown_tokens for t in tasks),
-        shares_cuts=tasks[0].shares_cuts,
-        repaired=sum(group.repaired for group in groups),
-        dropped=sum((Counter(group.dropped) for group in groups), copies),
-        **preprocessing_of(job.config).report(job),
+        tokenizer=tokenizer,
+        shard_table=table,
+        shares_cuts=first.shares_cuts,
+        dropped=+dropped,
+        **counts,
+        **own_fields,
     )
     report_units(job)
     report_dropped(job)
@@ -173,6 +179,19 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         refuse_unbalanced_labels(manifest, job.run.shards)
     _report_remark(manifest, job.run)
     return manifest
+
+
+def _record_of(task: ExampleTask) -> Shard:
+    return Shard(
+        store=task.store,
+        units=task.units,
+        links=task.links,
+        counts=task.count_files(),
+        removed=task.removed.file,
+        source=task.source,
+        held_out_below=task.held_out_below,
+        examples=task.examples(),
+    )
 
 
 def _check_examples(manifest: Manifest, audit: Audit) -> None:
@@ -193,8 +212,7 @@ def _check_examples(manifest: Manifest, audit: Audit) -> None:
 
 
 def _report_remark(manifest: Manifest, run: RunFolder) -> None:
-    parts = [part for _, part in manifest.dataset(TRAIN)]
-    passes = [part.file.read(run.shards)[0] for part in spread_over(parts, _SHARDS_TO_LOOK_AT)]
+    passes = [part.file.read(run.shards)[0] for _, part in spread_over(manifest.dataset(TRAIN), _SHARDS_TO_LOOK_AT)]
     if remark := build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN).remark(passes):
         events.notice(remark)
 

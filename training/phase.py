@@ -34,7 +34,8 @@ def in_steps(config: Config, manifest: Manifest) -> Config:
     if not (config.train.epochs or config.train.eval_every == "epoch"):
         return config
     if config.tasks:  # No batch holds two tasks.
-        per_epoch: float = sum(-(-part.file.rows[0] // config.train.batch_size) for _, part in manifest.dataset(TRAIN))
+        sizes = (task.examples for task in manifest.by_source(TRAIN).values())
+        per_epoch: float = sum(-(-size // config.train.batch_size) for size in sizes)
     else:
         shares = config.phase_shares
         if config.train.tokens:

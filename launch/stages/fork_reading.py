@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from launch.display import say
 from pipeline.config.load import open_run
 from pipeline.config.schema import Config
@@ -49,16 +51,16 @@ def fork_bookmark(
         if found := _read_of(aside):
             reads.append((found, aside))
     position, is_known = carry_over([read for read, _ in reads], manifest, RunFolder.of(config).shards, phase.index)
-    shards, names = [shard for shard, _ in manifest.dataset(Dataset("train", phase.index))], config.source_names
-    if reads and (new := sorted({shard.source for shard, known in zip(shards, is_known, strict=True) if not known})):
+    shards, names = manifest.dataset(Dataset("train", phase.index)), config.source_names
+    if reads and (new := np.unique(shards.sources[~is_known]).tolist()):
         listed = ", ".join(names[source] for source in new)
         say(f"The fork has new shards of {listed}, which it reads from their start.")
-    covered, set_aside = {shard.store.content for shard in shards}, []
+    covered, set_aside = shards.contents, []
     for read, aside in reads:
-        contents = {shard.store.content for shard, _ in read.manifest.dataset(Dataset("train", read.phase))}
-        if not contents <= covered:
+        contents = read.manifest.dataset(Dataset("train", read.phase)).contents
+        if not np.isin(contents, covered).all():
             set_aside.append(aside)
-            covered |= contents
+            covered = np.union1d(covered, contents)
     return Bookmark.at(position, phase.index, progress.step - phase.steps.start), set_aside
 
 
@@ -79,4 +81,4 @@ def _manifest_of(run: RunFolder, fingerprint: str) -> Manifest | None:
         manifest = Manifest.load(run.manifest)
     except DamagedError:
         return None
-    return manifest if manifest.fingerprint == fingerprint else None
+    return manifest if manifest.fingerprint == fingerprint and manifest.shard_table.has_parts() else None

@@ -51,7 +51,7 @@ def with_usual_length(config: Config, manifest: Manifest | None) -> Config:
         return config.updated("data", seq_len=max(_SHORTEST_ROW, config.data.seq_len // _TABLES_FACTOR))
     if not (config.tasks and manifest):
         return config
-    lengths = [(part.example_tokens or 0) // part.file.rows[0] for _, part in manifest.dataset(TRAIN)]
+    lengths = [(task.example_tokens or 0) // task.examples for task in manifest.by_source(TRAIN).values()]
     return config.updated("data", seq_len=max(lengths))
 
 

@@ -58,12 +58,13 @@ def refuse_unbalanced_labels(manifest: Manifest, root: Path) -> None:
 
 def _weighted_passes(manifest: Manifest, root: Path, dataset: Dataset) -> Iterator[tuple[Columns, float]]:
     """The first pass over a few shards, each with the share of all drawn examples that one of its rows stands for."""
-    parts = [(shard.source, part.file) for shard, part in manifest.dataset(dataset) if part.file.rows[0]]
+    shards = manifest.dataset(dataset)
+    shards = shards[shards.rows[:, 0] > 0]
     weights = manifest.config.in_phases[dataset.phase].source_weights if dataset.split == "train" else []
-    mix = [([file for source, file in parts if source == index], weight) for index, weight in enumerate(weights)]
-    for files, weight in mix or [([file for _, file in parts], 1)]:
+    mix = [(shards[shards.sources == index], weight) for index, weight in enumerate(weights)]
+    for own, weight in mix or [(shards, 1)]:
         if not weight:
             continue
-        chosen = spread_over(files, _SHARDS_TO_LOOK_AT)
+        chosen = [part.file for _, part in spread_over(own, _SHARDS_TO_LOOK_AT)]
         rows = sum(file.rows[0] for file in chosen)
         yield from ((file.read(root)[0], weight / (sum(weights) or 1) / rows) for file in chosen)

@@ -14,7 +14,8 @@ from pipeline.errors import DamagedError
 from pipeline.hardware import count_cores
 from pipeline.shards.arrow_file import ArrowFile, content_hash
 from pipeline.shards.dataset import Dataset
-from pipeline.shards.manifest import ExampleSet, Manifest, Shard
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.records import ExampleSet, Shard
 from pipeline.shards.store import REMOVALS, Store
 
 REBUILD = "Preprocess again, with a new output and data.dir."
@@ -45,6 +46,8 @@ def audit(manifest: Manifest, root: Path, vocab_size: int) -> dict[str, Any]:
             raise DamagedError(
                 f"The shards in {root} count {found[name]} under `{name}`, and the manifest {number}. {REBUILD}"
             )
+    if not manifest.shard_table.follows_from_records(manifest.tokenizer, manifest.entities):
+        raise DamagedError(f"The manifest's totals or fingerprint are not those of the shards that it lists. {REBUILD}")
     frequencies = counts[counts > 0] / counts.sum()
     return manifest.statistics() | {"unigram_loss": float(-(frequencies * np.log(frequencies)).sum()), "overlap": leaks}
 

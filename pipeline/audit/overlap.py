@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.shards.manifest import Manifest, Shard
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.lists import ShardList
+from pipeline.shards.manifest.records import Shard
 from pipeline.shards.store import Store
 
 DOCUMENTS_IN_A_PART = 2_000_000
@@ -18,8 +20,7 @@ class Overlap:
     def __init__(self, manifest: Manifest, scratch: Path) -> None:
         self._shards, self._scratch = manifest.shards, scratch
         self._parts = manifest.documents // DOCUMENTS_IN_A_PART + 1
-        thresholds = [shard.held_out_below for shard in manifest.shards]
-        self._lowest, self._highest = min(thresholds), max(thresholds)
+        self._lowest, self._highest = manifest.shard_table.held_out_below
 
     def add(self, shard: int, store: Store) -> None:
         """Writes the hashes of a shard's texts that could be in both splits to the scratch folder."""
@@ -55,14 +56,12 @@ def newly_held_out(now: Manifest, root: Path, before: Manifest, root_before: Pat
         store = Store.open(folder, shard.store, shard.removed)
         return {split: store.text_hash[rows] for split, rows in store.split(shard.held_out_below).items()}
 
+    def splits(shards: ShardList) -> np.ndarray:
+        return np.rec.fromarrays([shards.contents, shards.held_out_below]).view("S24")
+
     # No text whose hash is below all thresholds was trained on, so with the same fraction no shard is read.
-    lowest = min(shard.held_out_below for shard in before.shards)
-    known = {(shard.store.content, shard.held_out_below) for shard in before.shards}
-    new = [
-        one
-        for one in now.shards
-        if one.held_out_below > lowest and (one.store.content, one.held_out_below) not in known
-    ]
+    higher = now.shards[now.shards.held_out_below > before.shards.held_out_below.min()]
+    new = higher[~np.isin(splits(higher), splits(before.shards))]
     if not new:
         return 0
     held_out = np.unique(np.concatenate([hashes(shard, root)["valid"] for shard in new]))

@@ -39,13 +39,12 @@ class StoredPass:
 def sample_passes(manifest: Manifest, root: Path, dataset: Dataset) -> list[StoredPass]:
     """Returns a few stored passes, spread evenly over the examples, so that a shard's chance follows its size."""
     parts = manifest.dataset(dataset)
-    listed = [(index, number) for index, (_, part) in enumerate(parts) for number in range(len(part.file.rows))]
-    ends = np.cumsum([rows for _, part in parts for rows in part.file.rows])
+    ends = np.cumsum(rows := parts.rows)
     chosen = np.flatnonzero(np.diff(ends, prepend=0))
     if len(chosen) > MOST_PASSES:
         chosen = np.unique(np.searchsorted(ends, _spread(int(ends[-1]), MOST_PASSES), side="right"))
     by_shard: dict[int, list[int]] = {}
-    for index, number in (listed[one] for one in chosen):
+    for index, number in (divmod(one, rows.shape[1]) for one in chosen.tolist()):
         by_shard.setdefault(index, []).append(number)
     sampled = []
     for index, numbers in by_shard.items():

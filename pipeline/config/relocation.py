@@ -62,8 +62,10 @@ def _was_at(folder: Path, output: str) -> bool:
 
 def _has_shards(moved: Path, folder: Path, original: Path) -> bool:
     """Whether `moved` has the shards of the run in `folder`. A shard's name is a hash of what it holds."""
-    has_first = any((moved / shard["store"]["path"]).is_file() for shard in _manifest(folder).get("shards", [])[:1])
-    return has_first or (moved.is_dir() and not original.exists())
+    manifest = _manifest(folder)
+    listed = (shard["store"]["path"] for shard in manifest.get("shards", []))  # in version 1
+    first = manifest.get("shard_table", {}).get("first_store") or next(listed, None)
+    return bool(first and (moved / first).is_file()) or (moved.is_dir() and not original.exists())
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

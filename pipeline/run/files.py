@@ -14,6 +14,7 @@ KEY = "[0-9a-f]{32}"  # A hash or a random number of ours, in a file's name.
 CHECKPOINT_FILE = re.compile(r"checkpoint\.json|part-\d{5,}\.safetensors")
 CHECKPOINT_FORMAT_VERSION = 2
 STEP_FOLDER = re.compile(r"step-\d{8,}")
+MANIFEST_PARTS = "manifest-parts"  # In `data`: the index and the records of the shards.
 MOVES_LOG = "moves.log"  # In `logs`: each `output` that the run's config took on after a move.
 LEASE_LOG_ROOT_KEY = "desk"  # The key under which stored leases have their holder's `log_root`.
 

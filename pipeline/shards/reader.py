@@ -25,14 +25,14 @@ class ExampleReader:
     """Random access to one dataset's examples, which keeps up to `max_open` shards open."""
 
     def __init__(self, manifest: Manifest, run: RunFolder, dataset: Dataset, max_open: int = 16) -> None:
-        self._root = run.shards
-        self._shards = manifest.dataset(dataset)
+        self._root, shards = run.shards, manifest.dataset(dataset)
+        self._record = lru_cache(2 * max_open)(lambda index: shards[index])  # Some are only fetched ahead.
         self._sampler = build_filler(manifest.config, manifest.load_tokenizer(run), dataset)
         self.reads_in_bulk = self._sampler.takes_many_rows
         self._open = lru_cache(max_open)(self._open_shard)
 
     def _open_shard(self, index: int) -> tuple[Store, list[dict[str, Any]]]:
-        shard, examples = self._shards[index]
+        shard, examples = self._record(index)
         return shard.open(self._root), examples.file.read(self._root)
 
     def open_together(self, shards: Iterable[int]) -> None:
@@ -42,7 +42,7 @@ class ExampleReader:
 
     def fetch(self, index: int) -> None:
         """Brings a shard's files from object storage into this machine's cache."""
-        shard, examples = self._shards[index]
+        shard, examples = self._record(index)
         for file in (*shard.store_files, examples.file):
             file.checked(self._root)
 
@@ -56,7 +56,7 @@ class ExampleReader:
         ranges = plan["ranges"]
         laid_out = self._sampler.lay_out(store, Ragged(ranges, offsets_of([len(ranges)])))
         if pass_number >= len(passes) and not self._sampler.repeats_corruption:
-            fresh = self._sampler.corrupt(laid_out, pass_number, self._shards[shard][0].store.content, first_row=row)
+            fresh = self._sampler.corrupt(laid_out, pass_number, self._record(shard)[0].store.content, first_row=row)
             plan |= {name: column[0] for name, column in fresh.items()}
         return replace(
             self._sampler.fill(laid_out, plan),
@@ -72,7 +72,7 @@ class ExampleReader:
         in_order, parts = addresses[order], []
         for group in np.split(in_order, np.flatnonzero(np.diff(in_order[:, :2], axis=0).any(1)) + 1):
             pass_number, shard, _ = group[0].tolist()
-            counts = self._shards[shard][1].file.rows
+            counts = self._record(shard)[1].file.rows
             count = counts[pass_number % len(counts)]
             if len(rows := group[group[:, 2] < count, 2]):
                 parts.append(self._read_rows(pass_number, shard, rows))
@@ -85,7 +85,7 @@ class ExampleReader:
         plans: dict[str, Any] = take(passes[pass_number % len(passes)], rows)
         laid_out = replace(self._sampler.lay_out(store, plans["ranges"]), picked=rows)
         if pass_number >= len(passes) and not self._sampler.repeats_corruption:
-            plans |= self._sampler.corrupt(laid_out, pass_number, self._shards[shard][0].store.content)
+            plans |= self._sampler.corrupt(laid_out, pass_number, self._record(shard)[0].store.content)
         plan = {name: column.values if isinstance(column, Ragged) else column for name, column in plans.items()}
         return {
             **divide(self._sampler.fill(laid_out, plan), laid_out.offsets),

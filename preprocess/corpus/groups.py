@@ -16,6 +16,7 @@ from pipeline.errors import InputError
 from pipeline.io.paths import place
 from pipeline.io.storage import digest
 from pipeline.run import events
+from pipeline.run.files import MANIFEST_PARTS
 from pipeline.run.folder import RunFolder
 from pipeline.shards import vectors
 from pipeline.tokenizer.base import Tokenizer
@@ -88,7 +89,7 @@ class Corpus:
         shards = [run.shards / name for name in _SHARD_FOLDERS]
         reserved = [*shards, run.tokenizer, run.manifest, run.checkpoints, run.logs, run.export, run.scratch]
         reserved += [run.config, run.metrics, run.root / "export-data", run.root / "report.html"]
-        reserved += [run.initial, run.scores, *map(run.manifest.with_name, vectors.FILE_NAMES)]
+        reserved += [run.initial, run.scores, *map(run.manifest.with_name, (MANIFEST_PARTS, *vectors.FILE_NAMES))]
         # Until the run has started, what lies there is the user's, unless other runs share the shards.
         locks = run.logs / "lock", run.logs / "lease"
         own = reserved if run.config.is_file() else [*locks, *(shards if config.data.dir else [])]

@@ -19,7 +19,7 @@ from pipeline.sampling.base import Sampler
 from pipeline.sampling.build import build_sampler
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.shards.dataset import TRAIN, Dataset
-from pipeline.shards.manifest import ExampleSet
+from pipeline.shards.manifest.records import ExampleSet
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
 from preprocess.curation.dedup import Removed

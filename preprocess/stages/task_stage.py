@@ -16,7 +16,9 @@ from pipeline.run import events
 from pipeline.run.folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile, content_hash
 from pipeline.shards.dataset import Dataset
-from pipeline.shards.manifest import ExampleSet, Manifest, Shard, TaskFile
+from pipeline.shards.manifest import Manifest, TaskFile
+from pipeline.shards.manifest.records import ExampleSet, Shard
+from pipeline.shards.manifest.table import ShardTable
 from pipeline.tasks.classes import count_labels, describe_classes
 from pipeline.tasks.examples import TaskExamples
 from pipeline.tasks.held_out import Question, all_questions, without_held_out
@@ -188,8 +190,8 @@ def prepare_tasks(config: Config) -> None:
     manifest = Manifest(
         config=config,
         inputs=digest([file.sha256 for file in files]),
-        tokenizer=tokenizer_digest(run.tokenizer),
-        shards=shards,
+        tokenizer=(tokenizer_hash := tokenizer_digest(run.tokenizer)),
+        shard_table=ShardTable.of(shards, tokenizer_hash),
         documents=sum(part.documents for part in parts),
         tokens=sum(part.tokens for part in parts),
         unknown_tokens=unknown,

@@ -188,7 +188,7 @@ def test_a_node_fetches_only_its_share_ahead_of_need_into_a_bounded_cache(bucket
     def fetched():
         return [path for method, path in list(s3_service.requests) if method == "GET"]
 
-    shares, examples = [], manifest.totals(TRAIN)["examples"]
+    shares, examples = [], manifest.dataset(TRAIN).rows.sum()
     for rank in range(2):
         # What the rank reads in a whole epoch, found by reading it from the disk.
         with mock.patch.object(StoredFile, "checked", autospec=True, side_effect=StoredFile.checked) as opening:

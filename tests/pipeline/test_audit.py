@@ -18,7 +18,7 @@ from pipeline.ragged import Ragged
 from pipeline.sampling.build import build_sampler
 from pipeline.sampling.pairs import PairSampler
 from pipeline.shards.arrow_file import ArrowFile
-from pipeline.shards.dataset import TRAIN, Dataset
+from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from preprocess.curation import held_out
@@ -201,13 +201,14 @@ def test_targets_that_do_not_fit_their_example_are_damage(stores):
 @pytest.mark.needs("ernie")
 def test_a_wrong_phase_is_shown_and_fails_the_command(prepared, tmp_path, capsys):
     run, manifest = opened(shutil.copytree(prepared("ernie"), tmp_path / "run"))
-    for _, part in manifest.dataset(Dataset("train", 1)):
+    shards = list(manifest.shards)
+    for part in filter(None, (shard.examples.get("train-2") for shard in shards)):
         passes = part.file.read(run.shards)
         for columns in passes:
             shown = columns["replacements"]
             columns["replacements"] = Ragged(np.full_like(shown.values, MASK), shown.offsets)
         part.file = ArrowFile.write(run.shards, f"{part.file.path}.wrong", passes)
-    manifest.save(run.manifest)
+    manifest.with_shards(shards).save(run.manifest)
     with pytest.raises(Failure, match=r"in `train-2`, masked is 1 and not 0\.7\d+ to 0\.8") as raised:
         show_verification(run.root, as_json=False)
     assert raised.value.exit_status == 1
@@ -244,13 +245,13 @@ def test_texts_on_both_sides_are_found_across_shards(tmp_path, monkeypatch, caps
 
 def test_removed_documents_are_counted_as_dropped_and_never_used(prepared, tmp_path):
     run, manifest = opened(shutil.copytree(prepared("gpt2"), tmp_path / "run"))
-    shard = manifest.shards[0]
+    shard, *others = manifest.shards
     store, part = shard.open(run.shards), shard.examples["train"]
     gone = store.split(shard.held_out_below)["train"][0]
     removed = (np.arange(len(store)) == gone).astype(np.uint8) * 2
     shard.removed = ArrowFile.write(run.shards, "removed.arrow", [{"removed": removed}])
     with pytest.raises(DamagedError, match="removed as a copy"):
-        audit(manifest, run.shards, 401)
+        audit(manifest.with_shards([shard, *others]), run.shards, 401)
 
     sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN)
     cuts = sampler.cut(store, shard.open(run.shards).split(shard.held_out_below)["train"], 0, "shard")
@@ -258,19 +259,20 @@ def test_removed_documents_are_counted_as_dropped_and_never_used(prepared, tmp_p
     part.tokens -= len(store.tokens[gone])
     for counted, message in ((part, "not made from all its text"), (manifest, "count 244 under `documents`")):
         with pytest.raises(DamagedError, match=message):
-            audit(manifest, run.shards, 401)
+            audit(manifest.with_shards([shard, *others]), run.shards, 401)
         counted.documents -= 1
     manifest.tokens -= len(store.tokens[gone])
     with pytest.raises(DamagedError, match="count 1 under `near_duplicate`, and the manifest 0"):
-        audit(manifest, run.shards, 401)
+        audit(manifest.with_shards([shard, *others]), run.shards, 401)
     manifest.dropped["near_duplicate"] = 1
-    assert audit(manifest, run.shards, 401)["documents"] == 244
+    assert audit(manifest.with_shards([shard, *others]), run.shards, 401)["documents"] == 244
 
 
 def test_a_source_or_a_token_that_cannot_be_is_damage(prepared):
     run, manifest = opened(prepared("gpt2"))
     with pytest.raises(DamagedError, match="outside the vocabulary"):
         audit(manifest, run.shards, 50)
-    manifest.shards[0].source = 1
+    shards = list(manifest.shards)
+    shards[0].source = 1
     with pytest.raises(DamagedError, match="source 1"):
-        audit(manifest, run.shards, 401)
+        audit(manifest.with_shards(shards), run.shards, 401)

@@ -133,7 +133,7 @@ def test_phases_with_the_same_examples_share_their_files(corpus, tmp_path):
     longer = "{share: 0.25, data.seq_len: 60}, {share: 0.25, data.seq_len: 60, train.lr: 1e-5}"
     run, manifest = prepared_with("four", f"[{{share: 0.25, train.batch_size: 2}}, {{share: 0.25}}, {longer}]")
     for split in ("train", "valid"):
-        first, second, third, fourth = (manifest.dataset(Dataset(split, phase)) for phase in range(4))
+        first, second, third, fourth = (list(manifest.dataset(Dataset(split, phase))) for phase in range(4))
         assert first == second != third == fourth
     stored = sorted((run.shards / "examples").glob("*.arrow"))
     assert len(stored) == len({part.file.path for one in manifest.shards for part in one.examples.values()})
@@ -158,27 +158,29 @@ def test_a_flipped_byte_is_never_read(bert_run):
 @pytest.mark.parametrize(("column", "value", "message"), [(2, 10**6, "outside its document"), (2, 1, "neither")])
 def test_the_audit_finds_wrong_examples_behind_a_right_hash(bert_run, column, value, message):
     run, manifest = opened(bert_run)
-    part = manifest.shards[0].examples["train"]
+    shards = list(manifest.shards)
+    part = shards[0].examples["train"]
     passes = part.file.read(run.shards)
     ranges = passes[0]["ranges"]
     passes[0]["ranges"] = type(ranges)(ranges.values.copy(), ranges.offsets)
     passes[0]["ranges"].values[:, column] = value
     part.file = ArrowFile.write(run.shards, "examples/wrong.arrow", passes)
     with pytest.raises(DamagedError, match=message):
-        audit(manifest, run.shards, 401)
+        audit(manifest.with_shards(shards), run.shards, 401)
 
 
 def test_the_audit_finds_validation_documents_in_training(bert_run):
     run, manifest = opened(bert_run)
-    manifest.shards[0].held_out_below = 2**63
+    shards = list(manifest.shards)
+    shards[0].held_out_below = 2**63
     with pytest.raises(DamagedError, match="mixes training and validation"):
-        audit(manifest, run.shards, 401)
+        audit(manifest.with_shards(shards), run.shards, 401)
 
 
 def test_a_newer_format_is_refused(bert_run):
     run, _ = opened(bert_run)
-    run.manifest.write_text(json.dumps(json.loads(run.manifest.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match="format version 2"):
+    run.manifest.write_text(json.dumps(json.loads(run.manifest.read_text()) | {"format_version": 3}))
+    with pytest.raises(InputError, match="format version 3"):
         Manifest.of(run)
 
 

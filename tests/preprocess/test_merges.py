@@ -117,7 +117,7 @@ def test_merging_changes_no_shard(tmp_path, monkeypatch, recipe, changes, reader
     plain = Manifest.of(open_run(prepare_here(recipe, output=tmp_path / "plain", **changes))[1])
     with low_limits(2, 150_000), mock.patch.object(Shuffle, "read", autospec=True, side_effect=Shuffle.read) as read:
         merged = Manifest.of(open_run(prepare_here(recipe, output=tmp_path / "merged", **changes))[1])
-    assert merged.shards == plain.shards and len(plain.shards) > 2
+    assert list(merged.shards) == list(plain.shards) and len(plain.shards) > 2
     if "keys" in readers:
         assert merged.dropped == {"duplicate": 5, "near_duplicate": 5}
     folders = {call.args[0].folder for call in read.call_args_list if call.args[0].level}

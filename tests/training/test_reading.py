@@ -72,7 +72,7 @@ class Library:
             for shard in self.manifest.shards
             if shard.source == list(SOURCES).index(name)
         ]
-        manifest, run = Manifest(**dict(self.manifest) | {"config": config, "shards": shards}), RunFolder.of(config)
+        manifest, run = self.manifest.with_shards(shards, config=config), RunFolder.of(config)
         save_config(config)
         save_tokenizer(manifest.load_tokenizer(self.run), run.tokenizer)
         manifest.save(run.manifest)

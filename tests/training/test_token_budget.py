@@ -157,9 +157,10 @@ def test_the_count_is_that_of_the_examples(prepared, recipe):
     last = len(manifest.dataset(TRAIN)) - 1
     assert part.example_tokens == sum(len(reader.read(number, last, row).input_ids) for number, row in places)
     counted = tokens_per_step(config, manifest)
-    for part in (part for shard in manifest.shards for part in shard.examples.values()):
+    shards = list(manifest.shards)
+    for part in (part for shard in shards for part in shard.examples.values()):
         part.example_tokens = None  # As in older data.
-    assert tokens_per_step(config, manifest) == counted
+    assert tokens_per_step(config, manifest.with_shards(shards)) == counted
 
 
 def test_a_mix_of_short_and_long_examples_counts_by_weight(tmp_path):

@@ -1,8 +1,8 @@
 """Handing the reading position on, from one phase to the next and from a run to its fork."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -14,6 +14,7 @@ from pipeline.sampling.layout import SEGMENT
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.lists import DatasetShards
 from training.data.order import pretraining_order
 from training.data.position import Bookmark, Position
 from training.phase import Phase
@@ -63,26 +64,33 @@ def carry_over(reads: Sequence[Read], manifest: Manifest, root: Path, phase: int
     shards = manifest.dataset(Dataset("train", phase))
     position, is_known = Position.start(len(shards)), np.zeros(len(shards), bool)
     for read in reads:
-        theirs, alike = read.manifest.dataset(Dataset("train", read.phase)), defaultdict(list)
-        for index, (shard, _) in reversed(list(enumerate(theirs))):
-            alike[shard.store.content].append(index)
-        matches = {
-            own: alike[shard.store.content].pop()
-            for own, (shard, _) in enumerate(shards)
-            if alike.get(shard.store.content) and not is_known[own]
-        }
-        own, other = list(matches), list(matches.values())
+        theirs, unknown = read.manifest.dataset(Dataset("train", read.phase)), np.flatnonzero(~is_known)
+        found, other = _matches(shards[unknown].contents, theirs.contents)
+        own = unknown[found]
         position.passes[own], position.done[own] = read.position.passes[other], read.position.done[other]
         is_known[own] = True
+        is_partly_read = np.isin(other, list(read.position.unread))
+        own, other = own[is_partly_read], other[is_partly_read]
         with ThreadPoolExecutor(_OPENERS, "opener") as threads:
-            jobs = {
-                own: threads.submit(_unread, read, other, theirs[other][1].file, shards[own][1].file, root)
-                for own, other in matches.items()
-                if other in read.position.unread
-            }
-        for index, job in jobs.items():
-            position.leave(index, job.result())
+            old, new = threads.map(_file_of, repeat(theirs), other), threads.map(_file_of, repeat(shards), own)
+            left = threads.map(_unread, repeat(read), other.tolist(), old, new, repeat(root))
+            for index, unread in zip(own.tolist(), left, strict=True):
+                position.leave(index, unread)
     return position, is_known
+
+
+def _matches(ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of equal values on both sides, in our order. Of several alike, each side's n-th go together."""
+    own_order, their_order = np.argsort(ours, kind="stable"), np.argsort(theirs, kind="stable")
+    ours, theirs = ours[own_order], theirs[their_order]
+    places = theirs.searchsorted(ours) + np.arange(len(ours)) - ours.searchsorted(ours)
+    has_match = places < theirs.searchsorted(ours, side="right")
+    own, other = own_order[has_match], their_order[places[has_match]]
+    return np.sort(own), other[np.argsort(own)]
+
+
+def _file_of(shards: DatasetShards, index: int) -> ArrowFile:
+    return shards[index][1].file
 
 
 def _unread(read: Read, shard: int, old: ArrowFile, new: ArrowFile, root: Path) -> np.ndarray:

@@ -129,6 +129,8 @@ class BlockOrder(LaneOrder):
 
 def _balance(sizes: np.ndarray, num_lanes: int) -> list[np.ndarray]:
     """Largest shard first, each to the lane that has least, so that the lanes finish a pass together."""
+    if num_lanes == 1:  # As in validation.
+        return [np.arange(len(sizes))]
     lanes: list[list[int]] = [[] for _ in range(num_lanes)]
     loads = [(0, lane) for lane in range(num_lanes)]
     for shard in np.argsort(-sizes, kind="stable").tolist():

@@ -18,7 +18,7 @@ def training_order(
     """Returns the order of a phase's training examples, from `bookmark` or else from the start of the data."""
     dataset = Dataset("train", phase)
     if manifest.config.tasks:
-        return TaskOrder([part.file.rows[0] for _, part in manifest.dataset(dataset)], batch_size, manifest.config.seed)
+        return TaskOrder(manifest.dataset(dataset).rows[:, 0].tolist(), batch_size, manifest.config.seed)
     return pretraining_order(manifest, phase, batch_size, bookmark or Bookmark())
 
 
@@ -27,10 +27,10 @@ def pretraining_order(manifest: Manifest, phase: int, batch_size: int, bookmark:
     dataset, config = Dataset("train", phase), manifest.config.in_phases[phase]
     if bookmark.version == 1:
         return lane_order(manifest, dataset, batch_size)
-    parts = [part for _, part in manifest.dataset(dataset)]
-    sizes = ShardSizes(np.array([part.file.rows for part in parts]), np.array([part.tokens for part in parts]))
+    shards = manifest.dataset(dataset)
+    sizes = ShardSizes(shards.rows, shards.tokens)
     block = max(batch_size, config.rows_together) if config.objective.ONE_TASK_PER_STEP else None
-    start, strand_length = bookmark.position(len(parts)), config.objective.examples_per_strand
+    start, strand_length = bookmark.position(len(shards)), config.objective.examples_per_strand
     mix = mix_of(manifest, phase)
     return ReadingOrder(sizes, mix, start, batch_size, config.seed, strand_length, block, config.rows_together)
 
@@ -39,7 +39,7 @@ def lane_order(manifest: Manifest, dataset: Dataset, batch_size: int, source: in
     """Returns the order of a dataset's examples that has no reading position, from all sources or from one."""
     config = manifest.config.in_phases[dataset.phase]
     shards = manifest.dataset(dataset)
-    counts, sources = np.array([part.file.rows for _, part in shards]), np.array([shard.source for shard, _ in shards])
+    counts, sources = shards.rows, shards.sources
     is_later_phase = dataset.split == "train" and dataset.phase
     seed = derive_key(config.seed, str(dataset)) if is_later_phase else config.seed
     strand_length = 1 if config.tasks else config.objective.examples_per_strand
@@ -55,7 +55,7 @@ def lane_order(manifest: Manifest, dataset: Dataset, batch_size: int, source: in
 def mix_of(manifest: Manifest, phase: int) -> Mix:
     """Returns the weight and the shards of each source or task in a phase, or nothing if all are read as one."""
     dataset, phases = Dataset("train", phase), manifest.config.in_phases
-    sources = np.array([shard.source for shard, _ in manifest.dataset(dataset)])
+    sources = manifest.dataset(dataset).sources
     if phases[phase].objective.ONE_TASK_PER_STEP:
         return [(part.share, np.flatnonzero(np.isin(sources, part.sources))) for part in manifest.task_shares(phase)]
     weights = phases[phase].source_weights

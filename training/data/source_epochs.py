@@ -27,14 +27,13 @@ def source_epochs(
         batches = len(phase.steps) - (bookmark.batch if phase.index == bookmark.phase else 0)
         size, objective = phase.config.train.batch_size, phase.config.objective
         unit = size if objective.ONE_TASK_PER_STEP else objective.examples_per_strand
-        rows = np.array([part.file.rows for _, part in manifest.dataset(Dataset("train", phase.index))])
+        rows = manifest.dataset(Dataset("train", phase.index)).rows
         slots = (-(-rows // unit) * unit).mean(1)  # A shard's last strand or block is filled up.
         mix = [part for part in mix_of(manifest, phase.index) or [(1.0, np.arange(len(shards)))] if part[0]]
         whole = float(sum(weight for weight, _ in mix))
         for weight, own in mix:
             epochs[own] += batches * size * float(weight) / whole / max(1, slots[own].sum())
-    sources = np.array([shard.source for shard, _ in shards])
-    sizes = np.array([part.file.rows[0] for _, part in shards])
+    sources, sizes = shards.sources, shards.rows[:, 0]
     read, held, names = np.bincount(sources, epochs * sizes), np.bincount(sources, sizes), config.source_names
     return {names[source]: float(read[source] / held[source]) for source in np.flatnonzero(held)}
 

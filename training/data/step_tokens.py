@@ -1,14 +1,17 @@
 """How many tokens a step has on average, which turns a token budget into steps."""
 
+from collections.abc import Sequence
 from statistics import fmean
 from typing import cast
+
+import numpy as np
 
 from pipeline.config.schema import Config
 from pipeline.ragged import Ragged
 from pipeline.run.folder import RunFolder
 from pipeline.sampling.build import build_sampler
 from pipeline.shards.dataset import Dataset
-from pipeline.shards.manifest import ExampleSet, Manifest, Shard
+from pipeline.shards.manifest import Manifest
 from pipeline.strided_sample import spread_over
 
 _SHARDS_TO_COUNT = 16
@@ -28,18 +31,20 @@ def _tokens_per_example(phase: Config, manifest: Manifest, dataset: Dataset) -> 
     else:
         mix = [(weight, [source]) for source, weight in enumerate(phase.source_weights)]
     mix = [(weight, sources) for weight, sources in mix if weight] or [(1.0, manifest.sources_of(dataset))]
-    groups = ([one for one in manifest.dataset(dataset) if one[0].source in sources] for _, sources in mix)
-    return fmean([_mean_length(phase, manifest, dataset, parts) for parts in groups], [weight for weight, _ in mix])
+    lengths = [_mean_length(phase, manifest, dataset, sources) for _, sources in mix]
+    return fmean(lengths, [weight for weight, _ in mix])
 
 
-def _mean_length(phase: Config, manifest: Manifest, dataset: Dataset, parts: list[tuple[Shard, ExampleSet]]) -> float:
-    tokens = [part.example_tokens or 0 for _, part in parts]
-    if any(part.example_tokens is None for _, part in parts):  # Older data lacks the count.
-        run, parts = RunFolder.of(phase), list(spread_over(parts, _SHARDS_TO_COUNT))
-        sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
-        tokens = [
-            sampler.count_tokens(sampler.lay_out(shard.open(run.shards), cast(Ragged, columns["ranges"])), columns)
-            for shard, part in parts
-            for columns in part.file.read(run.shards)
-        ]
-    return sum(tokens) / sum(sum(part.file.rows) for _, part in parts)
+def _mean_length(phase: Config, manifest: Manifest, dataset: Dataset, sources: Sequence[int]) -> float:
+    totals = [own for source, own in manifest.by_source(dataset).items() if source in sources]
+    if all(own.example_tokens is not None for own in totals):
+        return sum(own.example_tokens or 0 for own in totals) / sum(own.stored_examples for own in totals)
+    run, shards = RunFolder.of(phase), manifest.dataset(dataset)  # Older data lacks the count.
+    parts = list(spread_over(shards[np.isin(shards.sources, sources)], _SHARDS_TO_COUNT))
+    sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), dataset)
+    tokens = sum(
+        sampler.count_tokens(sampler.lay_out(shard.open(run.shards), cast(Ragged, columns["ranges"])), columns)
+        for shard, part in parts
+        for columns in part.file.read(run.shards)
+    )
+    return tokens / sum(sum(part.file.rows) for _, part in parts)

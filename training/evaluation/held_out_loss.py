@@ -71,7 +71,7 @@ def _blocks_of_one_task(sizes: list[int], group: int, rows: int, limit: int | No
 def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None, tokens: int) -> Iterator[Batch]:
     config = manifest.config.in_phases[dataset.phase]
     objective, reader = config.objective, ExampleReader(manifest, run, dataset)
-    sizes = [part.file.rows[0] for _, part in manifest.dataset(dataset)]
+    sizes = manifest.dataset(dataset).rows[:, 0].tolist()
     places = islice(((shard, row) for shard, size in enumerate(sizes) for row in range(size)), limit)
     if objective.ONE_TASK_PER_STEP:
         for block in _blocks_of_one_task(sizes, config.rows_together, max(1, tokens // config.data.seq_len), limit):

@@ -16,7 +16,8 @@ from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.io.paths import files_under, remove
 from pipeline.run.folder import RunFolder
-from pipeline.shards.manifest import ExampleSet, Manifest, Shard
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.records import ExampleSet, Shard
 from pipeline.shards.store import ALL_HASHES
 from preprocess.beam.shuffle import MERGED_FILE_SIZE, count_levels
 from preprocess.corpus.groups import Corpus
@@ -133,7 +134,7 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     sampled = sum(len(document.text) for sample in samples for document in sample.documents)
     scale = sum(sample.text for sample in samples) / sampled
     tokens = sum(part.tokens for shard in shards for name, part in shard.examples.items() if name in ("train", "valid"))
-    whole = manifest.model_copy(update={"config": config, "shards": shards, "tokens": tokens})
+    whole = manifest.with_shards(shards, config=config, tokens=tokens)
 
     learned = vocab_size = manifest.load_tokenizer(run).vocab_size
     if config.tokenizer.vocab_size:
@@ -143,7 +144,7 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     size = sum(files.values()) + whole.size - manifest.size
     if learned <= 2**16 < vocab_size:  # The ids are twice as wide.
         size += 2 * tokens
-    of_shards = tuple({f"data/{file.path.partition('/')[0]}/" for file in manifest.files()})
+    of_shards = tuple(f"data/{folder}/" for folder in manifest.shard_table.folders)
     each = sum(name.startswith(of_shards) for name in files) / len(shards)
     more = sum(sample.count_shards(config.data.shard_size) for sample in samples) - len(shards)
     stored = Space(size, len(files) + each * more)

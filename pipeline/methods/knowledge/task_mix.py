@@ -42,11 +42,12 @@ def _count(manifest: Manifest, run: RunFolder, dataset: Dataset, pairs: bool) ->
     """[tasks]: how much training draws of each from the sources of search pairs, or from the others."""
     config, weights = manifest.config, manifest.config.in_phases[dataset.phase].source_weights
     sources = {index for index, source in enumerate(config.corpus) if bool(source.query_field) == pairs}
-    parts = [part for shard, part in manifest.dataset(dataset) if shard.source in sources and part.file.rows[0]]
+    shards = manifest.dataset(dataset)
+    shards = shards[np.isin(shards.sources, list(sources)) & (shards.rows[:, 0] > 0)]
     counts = np.zeros(len(TASKS))
-    for part in spread_over(parts, _SHARDS_TO_LOOK_AT):
+    for _, part in spread_over(shards, _SHARDS_TO_LOOK_AT):
         counts += np.bincount(np.asarray(part.file.read(run.shards)[0]["task_label"]), minlength=len(TASKS))
-    drawn = sum(weights[index] for index in sources) if weights else sum(part.file.rows[0] for part in parts)
+    drawn = sum(weights[index] for index in sources) if weights else int(shards.rows[:, 0].sum())
     return counts * drawn / max(1, counts.sum())
 
 

@@ -46,6 +46,6 @@ def _about_sources(manifest: Manifest, run: RunFolder) -> Iterator[str]:
 
 
 def _unknown_share(manifest: Manifest, run: RunFolder, source: int) -> float:
-    shards = spread_over([shard for shard in manifest.shards if shard.source == source], _SHARDS_TO_LOOK_AT)
+    shards = spread_over(manifest.shards[manifest.shards.sources == source], _SHARDS_TO_LOOK_AT)
     unknown, tokens = manifest.load_tokenizer(run).specials.unk, [one.open(run.shards).tokens.values for one in shards]
     return sum(int((own == unknown).sum()) for own in tokens) / max(1, sum(map(len, tokens)))

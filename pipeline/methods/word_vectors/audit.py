@@ -13,7 +13,7 @@ from pipeline.methods.word_vectors.settings import CooccurrenceObjective
 from pipeline.ragged import Ragged
 from pipeline.sampling.layout import Rows
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
-from pipeline.shards.manifest import Shard
+from pipeline.shards.manifest.records import Shard
 from pipeline.shards.marks import PARAGRAPH
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer

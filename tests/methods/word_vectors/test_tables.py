@@ -232,10 +232,11 @@ def test_cells_are_summed_over_all_shards_without_unknown_words_or_line_ends(tmp
 )
 def test_verify_finds_wrong_counts_behind_a_right_hash(prepared, tmp_path, file, column, figure):
     run, manifest = opened(shutil.copytree(prepared("glove"), tmp_path / "run"))
-    (columns,) = manifest.shards[-1].counts[file].read(run.shards)
+    shards = list(manifest.shards)
+    (columns,) = shards[-1].counts[file].read(run.shards)
     wrong = columns | {column: columns[column] + (np.arange(len(columns[column])) == 9)}
-    manifest.shards[-1].counts[file] = ArrowFile.write(run.shards, "counts/wrong.arrow", [wrong])
-    manifest.save(run.manifest)
+    shards[-1].counts[file] = ArrowFile.write(run.shards, "counts/wrong.arrow", [wrong])
+    manifest.with_shards(shards).save(run.manifest)
     assert [one["name"] for one in verify_run(run.root)["audit"] if not one["ok"]] == [figure]
 
 

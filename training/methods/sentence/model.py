@@ -159,10 +159,10 @@ def _count_targets(run: RunFolder, task: int, vocab_size: int) -> np.ndarray:
     manifest, counts = Manifest.of(run), np.zeros(vocab_size, np.int64)
     assert isinstance(manifest.config.objective, SentenceTasksObjective)
     tasks, reader = manifest.config.objective.source_tasks(manifest.config), ExampleReader(manifest, run, TRAIN)
-    parts = enumerate(manifest.dataset(TRAIN))
-    own = [(index, part.file.rows[0]) for index, (shard, part) in parts if tasks[shard.source] == task]
-    for shard, size in (chosen := spread_over(own, _SHARDS_TO_COUNT)):
-        for row in spread_over(range(size), _ROWS_TO_COUNT // len(chosen)):
+    shards = manifest.dataset(TRAIN)
+    own, sizes = np.flatnonzero(np.array(tasks)[shards.sources] == task).tolist(), shards.rows[:, 0]
+    for shard in (chosen := spread_over(own, _SHARDS_TO_COUNT)):
+        for row in spread_over(range(sizes[shard]), _ROWS_TO_COUNT // len(chosen)):
             np.add.at(counts, reader.read(0, shard, row).target_ids, 1)
     return counts
 

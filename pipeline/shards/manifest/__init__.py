@@ -2,54 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import model_validator
 
 from pipeline.config.schema import Config, TaskShare
 from pipeline.errors import InputError
 from pipeline.io.paths import files_under
-from pipeline.io.storage import Marker, StoredFile, digest
+from pipeline.io.storage import Marker, StoredFile
 from pipeline.run.folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.dataset import Dataset
-from pipeline.shards.store import ALL_HASHES, Store
+from pipeline.shards.manifest.index import NO_EXAMPLES, Totals, file_key
+from pipeline.shards.manifest.lists import DatasetShards, ShardList
+from pipeline.shards.manifest.records import Shard
+from pipeline.shards.manifest.table import ShardTable
+from pipeline.shards.store import ALL_HASHES
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.folder import cached_tokenizer
-
-
-class ExampleSet(BaseModel):
-    """The examples over one store shard for one use. Each record batch of the file is a pass."""
-
-    file: ArrowFile
-    documents: int
-    tokens: int
-    cut_off: list[int]  # in each pass: tokens of those documents that reach no example
-    example_tokens: int | None = None  # of all passes' examples, which may be far shorter than `data.seq_len`
-    subsampled: list[int] = []  # in each pass: known words of its examples that were thinned out.
-
-
-class Shard(BaseModel):
-    """The manifest's record of one shard: its token store, its side files and its examples."""
-
-    store: ArrowFile
-    held_out_below: int  # Documents whose `text_hash` is lower are for validation.
-    examples: dict[str, ExampleSet]  # by dataset: "train", "valid", and for later phases "train-2" and so on
-    units: ArrowFile | None = None  # The store's marks, with the phrases and entities of a list or the whole corpus.
-    removed: ArrowFile | None = None  # Which of its documents are copies. They count as dropped, and not as stored.
-    source: int = 0  # an index into `Config.sources`
-    links: ArrowFile | None = None  # Its mentions of the manifest's `entities`.
-    counts: list[ArrowFile] = []  # The word counts, which all shards share, and its co-occurrence cells.
-
-    @property
-    def store_files(self) -> list[ArrowFile]:
-        """The store's own file, and then its side files."""
-        return list(filter(None, (self.store, self.units, self.removed, self.links, *self.counts)))
-
-    def open(self, root: Path) -> Store:
-        return Store.open(root, *self.store_files)
 
 
 class TaskFile(StoredFile):
@@ -63,11 +35,13 @@ class TaskFile(StoredFile):
 class Manifest(Marker):
     """The marker of a run's prepared data: its config, tokenizer, shards and counts."""
 
+    FORMAT_VERSION = 2
+
     config: Config  # with `data.passes` resolved
     data_format: int = 1  # of its shards
     inputs: str  # a hash of the corpus files' names, sizes and times
     tokenizer: str
-    shards: list[Shard]
+    shard_table: ShardTable
     documents: int
     tokens: int
     unknown_tokens: int
@@ -77,6 +51,29 @@ class Manifest(Marker):
     task_files: list[TaskFile] = []  # noqa: RUF012
     entities: ArrowFile | None = None  # an `EntityTable`
     graph_files: dict[str, str] = {}  # noqa: RUF012  The SHA-256 of each, by its setting's name.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tabulate(cls, fields: Any) -> Any:
+        """Version 1 has the records themselves, under `shards`."""
+        if not (isinstance(fields, dict) and "shards" in fields):
+            return fields
+        entities = fields.get("entities") and ArrowFile.model_validate(fields["entities"])
+        shards = map(Shard.model_validate, fields["shards"])
+        return fields | {"shard_table": ShardTable.of(shards, fields["tokenizer"], entities)}
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Reads a manifest, but none of its parts."""
+        manifest = super().load(path)
+        manifest.shard_table.look_in(path.parent)
+        return manifest
+
+    def save(self, path: Path) -> None:
+        """Writes the manifest, after those of its parts that are not yet beside it."""
+        self.shard_table = self.shard_table.saved_in(path.parent, self.tokenizer, self.entities)
+        super().save(path)
+        self.shard_table.remove_other_parts()
 
     @classmethod
     def of(cls, run: RunFolder) -> "Manifest":
@@ -90,23 +87,35 @@ class Manifest(Marker):
     def load_tokenizer(self, run: RunFolder) -> Tokenizer:
         return cached_tokenizer(run.tokenizer, self.tokenizer)
 
-    def dataset(self, dataset: Dataset) -> list[tuple[Shard, ExampleSet]]:
+    def with_shards(self, shards: list[Shard], **changes: Any) -> Self:
+        """Returns a copy that has other shards, in memory."""
+        return self.model_validate(dict(self) | changes | {"shards": shards})
+
+    @property
+    def shards(self) -> ShardList:
+        return ShardList(self.shard_table, np.arange(self.shard_table.count))
+
+    def dataset(self, dataset: Dataset) -> DatasetShards:
         """Returns the store shards that have examples for `dataset`, each with them."""
-        return [(shard, shard.examples[str(dataset)]) for shard in self.shards if str(dataset) in shard.examples]
+        tokens = self.shard_table.columns.get(f"{dataset}/tokens", np.zeros(0))
+        return DatasetShards(self.shard_table, np.flatnonzero(tokens != NO_EXAMPLES), str(dataset))
+
+    def by_source(self, dataset: Dataset) -> dict[int, Totals]:
+        """Returns the totals of each source that has shards in a dataset."""
+        return self.shard_table.totals.get(str(dataset), {})
 
     def totals(self, dataset: Dataset, source: int | None = None) -> Counter[str]:
         """Returns the numbers of documents and their tokens, and the examples and cut-off tokens of the first pass."""
         totals: Counter[str] = Counter()
-        for part in (part for shard, part in self.dataset(dataset) if source in (None, shard.source)):
-            totals.update(documents=part.documents, tokens=part.tokens)
-            totals.update(examples=part.file.rows[0], cut_off=part.cut_off[0])
-            if part.subsampled:
-                totals.update(subsampled=part.subsampled[0])
+        for own in (own for index, own in self.by_source(dataset).items() if source in (None, index)):
+            totals.update(documents=own.documents, tokens=own.tokens, examples=own.examples, cut_off=own.cut_off)
+            if own.subsampled is not None:
+                totals.update(subsampled=own.subsampled)
         return totals
 
     def sources_of(self, dataset: Dataset) -> list[int]:
         """Returns the sources that have examples for a dataset, as indices into `Config.sources`."""
-        return sorted({shard.source for shard, part in self.dataset(dataset) if part.file.rows[0]})
+        return sorted(source for source, own in self.by_source(dataset).items() if own.examples)
 
     def task_shares(self, phase: int) -> list[TaskShare]:
         """Returns how a method that gives each step to one task divides the steps of a phase."""
@@ -117,7 +126,7 @@ class Manifest(Marker):
     @property
     def has_validation_corpus(self) -> bool:
         """Whether whole files are held out, in place of `data.valid_fraction`."""
-        return any(shard.held_out_below == ALL_HASHES for shard in self.shards)
+        return self.shard_table.held_out_below[1] == ALL_HASHES
 
     def check_weights(self) -> None:
         """Raises InputError for a source that has a weight but no training examples."""
@@ -131,15 +140,14 @@ class Manifest(Marker):
 
     def statistics(self) -> dict[str, Any]:
         """Returns the counts of the prepared data, and its fingerprint."""
-        rows = {part.file.path: sum(part.file.rows) for shard in self.shards for part in shard.examples.values()}
         return {
             "documents": self.documents,
             "tokens": self.tokens,
-            "examples": sum(rows.values()),
+            "examples": self.shard_table.examples,
             "dropped": self.dropped,
             "repaired": self.repaired,
             "fingerprint": self.fingerprint,
-            "shards": len(self.shards),
+            "shards": self.shard_table.count,
             "passes": self.config.data.passes,
             "unknown_tokens": self.unknown_tokens,
             **{split: dict(self.totals(Dataset(split))) for split in ("train", "valid")},
@@ -155,15 +163,20 @@ class Manifest(Marker):
     @property
     def size(self) -> int:
         """The bytes in its files. One that several phases or shards share counts once."""
-        return sum({file.path: file.size for file in self.files()}.values())
+        return self.shard_table.size
 
     def is_present(self, root: Path) -> bool:
-        """Returns whether the listings of the folders under `root` have all the files, without reading any."""
-        folders = {file.path.partition("/")[0] for file in self.files()}
-        listings = {folder: files_under(root / folder) for folder in folders}
-        return all(file.is_among(listings[file.path.partition("/")[0]]) for file in self.files())
+        """Returns whether its parts are there, and the listings of the folders under `root` have all the files."""
+        if not self.shard_table.has_parts():
+            return False
+        listed = (
+            file_key(f"{folder}/{name}", size)
+            for folder in self.shard_table.folders
+            for name, size in files_under(root / folder).items()
+        )
+        return bool(np.isin(self.shard_table.columns["files"].values, np.fromiter(listed, np.uint64)).all())
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """A hash of the tokenizer and of every file's content."""
-        return digest(self.tokenizer, [file.content for file in self.files()])
+        return self.shard_table.fingerprint
