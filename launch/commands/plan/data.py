@@ -14,7 +14,7 @@ from launch.stages.data_stage import match_pinned_data
 from launch.stages.order import check_inputs, copy_inputs
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under, remove
+from pipeline.io.paths import files_under, remove, walk_files
 from pipeline.run.folder import RunFolder
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.manifest.records import ExampleSet, Shard
@@ -111,7 +111,7 @@ def _as_it_is(config: Config) -> Data:
     run = RunFolder.of(config)
     manifest = Manifest.of(run)
     folders = dict.fromkeys([run.manifest.parent, run.shards, run.tokenizer, run.initial])
-    sizes = [size for folder in folders for size in files_under(folder).values()]
+    sizes = [size for folder in folders for _, size in walk_files(folder)]
     return Data(config, run, manifest, manifest, manifest.load_tokenizer(run).vocab_size, Space(sum(sizes), len(sizes)))
 
 
@@ -119,14 +119,13 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     run, manifest = job.run, Manifest.of(job.run)
     scales = {(sample.groups[0].source, sample.groups[0].held_out): sample.scale for sample in samples}
     training = [
-        shard.model_copy(
-            update={key: getattr(shard, key) * scales[group.source, False] for key in ("tokens", "sentences")}
-        )
+        (shard, scales[group.source, False])
         for group, stored in stored_groups(job)
         for shard in stored.shards
         if not group.held_out
     ]
-    config = config.updated("data", passes=count_passes(Job(config, job.groups), training))
+    totals = (sum(getattr(shard, name) * scale for shard, scale in training) for name in ("tokens", "sentences"))
+    config = config.updated("data", passes=count_passes(Job(config, job.groups), *totals))
     shards = [
         _scaled(shard, scales[config.sources[shard.source], shard.held_out_below == ALL_HASHES], config)
         for shard in manifest.shards
