@@ -6,9 +6,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import tee
 
 from pipeline.audit.balance import refuse_unbalanced_labels
 from pipeline.audit.method import Audit, audit_of
@@ -40,8 +39,9 @@ from preprocess.data_format import data_format_of
 from preprocess.job import Job, Stage
 from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import report_units, unit_stages
-from preprocess.stages.example_stage import WRITE_EXAMPLES, ExampleTask, all_tasks
+from preprocess.stages.example_stage import WRITE_EXAMPLES, ExampleTask, StoredExamples, all_tasks
 from preprocess.stages.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
+from preprocess.stages.markers import load_markers
 from preprocess.stages.marking_stage import marking_stages
 from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
 from preprocess.stages.stored import stored_groups
@@ -50,7 +50,6 @@ from preprocess.stages.word_counts import COUNT_WORDS
 from preprocess.stages.word_vectors import vector_stages
 
 _SHARDS_TO_LOOK_AT = 8
-_MARKERS_AT_ONCE, _TASKS_IN_A_ROUND = 16, 1024
 _SECONDS_TO_WRITE_A_FILE = 600
 
 # Runs the stages on so many workers.
@@ -144,17 +143,15 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
 def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     report_reading(job)
     config, tokenizer = job.config, tokenizer_digest(job.run.tokenizer)
-    counts, dropped, tasks = Counter[str](), Counter[str](), iter(all_tasks(job))
-    first, own_fields = next(tasks), preprocessing_of(config).report(job)
+    counts, dropped, tasks = Counter[str](), Counter[str](), all_tasks(job)
+    first, own_fields = tasks[0], preprocessing_of(config).report(job)
 
     def shards() -> Iterator[Shard]:
-        remaining = chain([first], tasks)
-        with ThreadPoolExecutor(_MARKERS_AT_ONCE) as threads:  # In object storage, each is a request to wait for.
-            while some := list(islice(remaining, _TASKS_IN_A_ROUND)):
-                for removed in (task.removed for task in some):
-                    dropped.update(removed.documents)
-                    counts.subtract(tokens=removed.tokens, unknown_tokens=removed.unknown_tokens)
-                yield from threads.map(_record_of, some)
+        behind, ahead = tee(tasks)
+        for task, stored in zip(behind, load_markers(StoredExamples, (task.marker for task in ahead)), strict=True):
+            dropped.update(task.removed.documents)
+            counts.subtract(tokens=task.removed.tokens, unknown_tokens=task.removed.unknown_tokens)
+            yield _record_of(task, stored)
 
     table = ShardTable.write(job.run.manifest.parent, shards(), tokenizer, own_fields.get("entities"))
     counts["documents"] -= dropped.total()
@@ -183,7 +180,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     return manifest
 
 
-def _record_of(task: ExampleTask) -> Shard:
+def _record_of(task: ExampleTask, stored: StoredExamples) -> Shard:
     return Shard(
         store=task.store,
         units=task.units,
@@ -192,7 +189,7 @@ def _record_of(task: ExampleTask) -> Shard:
         removed=task.removed.file,
         source=task.source,
         held_out_below=task.held_out_below,
-        examples=task.examples(),
+        examples=task.examples(stored),
     )
 
 

@@ -67,14 +67,13 @@ class ExampleTask:
     shares_cuts: bool = True  # as in the manifest
     stored_as: tuple[int, ...] = (0,)  # for each phase, the first that has the same examples
 
-    def examples(self) -> dict[str, ExampleSet]:
-        """Returns the shard's examples for each dataset. Phases with the same examples share a file."""
-        stored = StoredExamples.load(self.marker).datasets
+    def examples(self, stored: StoredExamples) -> dict[str, ExampleSet]:
+        """Returns each dataset's examples, from its marker. Phases with the same examples share a file."""
         return {
             str(Dataset(split, phase)): part
             for phase, first in enumerate(self.stored_as)
             for split in ("train", "valid")
-            if (part := stored.get(str(Dataset(split, first))))
+            if (part := stored.datasets.get(str(Dataset(split, first))))
         }
 
     def count_files(self) -> list[ArrowFile]:

@@ -10,7 +10,7 @@ from pydantic import model_validator
 
 from pipeline.config.schema import Config, TaskShare
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under
+from pipeline.io.paths import walk_files
 from pipeline.io.storage import Marker, StoredFile
 from pipeline.run.folder import RunFolder
 from pipeline.shards.arrow_file import ArrowFile
@@ -172,7 +172,7 @@ class Manifest(Marker):
         listed = (
             file_key(f"{folder}/{name}", size)
             for folder in self.shard_table.folders
-            for name, size in files_under(root / folder).items()
+            for name, size in walk_files(root / folder)
         )
         return bool(np.isin(self.shard_table.columns["files"].values, np.fromiter(listed, np.uint64)).all())
 
