@@ -19,7 +19,7 @@ from pipeline.sampling.base import Sampler
 from pipeline.sampling.build import build_sampler
 from pipeline.shards.arrow_file import FORMAT_VERSION, ArrowFile
 from pipeline.shards.dataset import TRAIN, Dataset
-from pipeline.shards.manifest import ExampleSet
+from pipeline.shards.manifest.records import ExampleSet
 from pipeline.shards.store import Store
 from pipeline.tokenizer.folder import current_tokenizer, tokenizer_digest
 from preprocess.curation.dedup import Removed
@@ -67,14 +67,13 @@ class ExampleTask:
     shares_cuts: bool = True  # as in the manifest
     stored_as: tuple[int, ...] = (0,)  # for each phase, the first that has the same examples
 
-    def examples(self) -> dict[str, ExampleSet]:
-        """Returns the shard's examples for each dataset. Phases with the same examples share a file."""
-        stored = StoredExamples.load(self.marker).datasets
+    def examples(self, stored: StoredExamples) -> dict[str, ExampleSet]:
+        """Returns each dataset's examples, from its marker. Phases with the same examples share a file."""
         return {
             str(Dataset(split, phase)): part
             for phase, first in enumerate(self.stored_as)
             for split in ("train", "valid")
-            if (part := stored.get(str(Dataset(split, first))))
+            if (part := stored.datasets.get(str(Dataset(split, first))))
         }
 
     def count_files(self) -> list[ArrowFile]:
