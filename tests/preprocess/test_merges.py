@@ -12,6 +12,7 @@ from pipeline.config.load import open_run
 from pipeline.shards.manifest import Manifest
 from preprocess.beam import merge, record_file, shuffle
 from preprocess.beam.record_file import KeyRange, RecordFile
+from preprocess.beam.reduce import Reduction
 from preprocess.beam.shuffle import Partition, Shuffle, as_records, partitions_with
 from preprocess.curation import blocks, dedup
 from preprocess.job import Stage
@@ -115,6 +116,7 @@ def test_merging_changes_no_shard(tmp_path, monkeypatch, recipe, changes, reader
     (tmp_path / "a.jsonl").write_bytes(jsonl([*texts, *texts[:5], *(text.upper() for text in texts[20:25])]))
     changes = {"corpus": tmp_path / "a.jsonl", "data__shard_size": "4KB", **changes}
     plain = Manifest.of(open_run(prepare_here(recipe, output=tmp_path / "plain", **changes))[1])
+    monkeypatch.setattr(Reduction, "partitions", lambda self: self.added.partitions(2500))
     with low_limits(2, 150_000), mock.patch.object(Shuffle, "read", autospec=True, side_effect=Shuffle.read) as read:
         merged = Manifest.of(open_run(prepare_here(recipe, output=tmp_path / "merged", **changes))[1])
     assert list(merged.shards) == list(plain.shards) and len(plain.shards) > 2

@@ -30,6 +30,7 @@ def test_every_file_of_a_shard_lies_under_its_key_and_small_batches_change_none(
     (tmp_path / "b.jsonl").write_bytes(jsonl([f" {text}" for text in texts[30:]]))
     changes = {"corpus": tmp_path / "a.jsonl", "data__valid": tmp_path / "b.jsonl", "data__shard_size": "8KB"}
     changes |= {"curate__dedup": "exact", "objective__masking": "phrase", "output": tmp_path / "run"}
+    changes["data__valid_fraction"] = None
     run = open_run(prepare_here("bert", **changes))[1]
     whole, files = Manifest.of(run), files_under(run.shards)
     assert whole.dropped == {"duplicate": 3, "in_validation": 10}
