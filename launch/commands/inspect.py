@@ -114,6 +114,8 @@ def _with_words(example: Example, encoder: DocumentEncoder) -> Example:
     for start, end in np.flatnonzero(np.diff(marks & SPECIAL == 0, prepend=False, append=False)).reshape(-1, 2):
         ids = example.tokens[start:end]
         text, starts = decoder_of(encoder.tokenizer).decode(ids)
+        if text[-1:].isspace():  # It starts the word that the example's end has cut off.
+            text += b"a"
         given = Annotations(tokens=np.column_stack([ids, starts]).astype(np.int32))
         found = encoder.columns([text], [given])["marks"].values
         marks[end - len(found) : end] |= found & WORD  # The encoder leaves out a first token that opens texts.
