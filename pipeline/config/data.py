@@ -70,6 +70,9 @@ class DataConfig(Section):
     """Maximum number of passes that `data.passes=auto` stores."""
     shard_size: Annotated[ByteSize, Field(ge=1024, le=2**29)] = ByteSize(32_000_000)
     """Size of the text in a shard, such as `32MB`. The second text of a random pair comes from the same shard."""
+    fast_tokenizer: bool = True
+    """Tokenise by a faster way that gives the same ids, and check that on a sample. With `false`, only the tokenizer's
+    own library is used."""
     segmenter: Literal["jieba", "characters"] = "jieba"
     """Chinese word segmentation: by jieba, or a word for every character."""
     dictionary: Text | None = None

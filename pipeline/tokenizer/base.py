@@ -10,9 +10,10 @@ from typing import ClassVar
 import numpy as np
 import tokenizers
 
-from pipeline.ragged import offsets_of
+from pipeline.ragged import Ragged, offsets_of
 from pipeline.tokenizer.chat import ChatTemplate
 from pipeline.tokenizer.windows import WINDOW_SIZE, encode_in_windows
+from pipeline.tokenizer.word_cuts import WordCuts
 
 # For each role, the spellings that public tokenizers use. The first is ours.
 SPECIAL_NAMES = {
@@ -89,8 +90,6 @@ class Tokenizer(ABC):
     chat_template: ChatTemplate | None
     vocab_size: int
     control_ids: list[int]  # All special tokens but the unknown one, whether or not they have a role in `specials`.
-    # Bytes before which text may be cut without changing its ids; empty unless that is certain.
-    word_separators: bytes
     has_whole_words = False  # Whether it is one of tokenizer.algorithm=words.
 
     @abstractmethod
@@ -99,6 +98,22 @@ class Tokenizer(ABC):
     @abstractmethod
     def _encode(self, texts: list[bytes]) -> Encoded:
         """In one call of the library."""
+
+    @abstractmethod
+    def _encode_ids(self, texts: list[bytes]) -> Sequence[Sequence[int] | np.ndarray]:
+        """In one call of the library, without the tokens' places."""
+
+    @abstractmethod
+    def word_cuts(self) -> WordCuts | None:
+        """Returns where a text can be cut without changing its ids, or None unless that is certain."""
+
+    def encode_ids(self, texts: list[bytes]) -> Ragged:
+        """Returns the ids that `encode` gives, in less time."""
+        if max(map(len, texts), default=WINDOW_SIZE) >= WINDOW_SIZE:
+            encoded = self.encode(texts)
+            return Ragged(encoded.ids, encoded.offsets)
+        rows = [np.asarray(row, np.int32) for row in self._encode_ids(texts)]
+        return Ragged(np.concatenate(rows), offsets_of(list(map(len, rows))))
 
     def encode(self, texts: list[bytes]) -> Encoded:
         """Returns the tokens of UTF-8 texts. However long they are, the library sees only a little at a time."""

@@ -1,26 +1,21 @@
 """Tokenizers that the `tokenizers` library runs."""
 
-import json
-import re
-import string
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import orjson
 import tokenizers
 
 from pipeline.tokenizer.base import Encoded, Specials, Tokenizer
 from pipeline.tokenizer.chat import ChatTemplate
+from pipeline.tokenizer.word_cuts import HAN_SPLIT, WordCuts, find_word_cuts
 
-_CHARACTER_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "StripAccents"}
-_DROP_WHITESPACE = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
-HAN_CHARACTER = r"\p{Han}"
-_HAN_SPLIT = {"type": "Split", "pattern": {"Regex": HAN_CHARACTER}, "behavior": "Isolated", "invert": False}
 # A number, a word with its inner hyphens and apostrophes, or any other character. Han and kana stand alone.
 _LETTER = r"[\w&&[^\p{Han}\p{Hiragana}\p{Katakana}]]"
 WORD_PATTERN = rf"\d+(?:[.,]\d+)+|{_LETTER}+(?:[-'’]{_LETTER}+)*|\S"
-_WORD_SPLITS: list[dict[str, Any]] = [{"type": "WhitespaceSplit"}, _HAN_SPLIT | {"pattern": {"Regex": WORD_PATTERN}}]
+_WORD_SPLITS: list[dict[str, Any]] = [{"type": "WhitespaceSplit"}, HAN_SPLIT | {"pattern": {"Regex": WORD_PATTERN}}]
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -36,17 +31,25 @@ class HuggingFaceTokenizer(Tokenizer):
         control_tokens: bool = False,
     ) -> None:
         self.serialized, self.specials, self.chat_template = serialized, specials, chat_template
-        spec = json.loads(serialized)
+        spec = orjson.loads(serialized)
         special_ids = {*specials.ids, *(token["id"] for token in spec["added_tokens"] if token["special"])}
         self.control_ids = sorted(special_ids - {specials.unk} | {specials.separator})
-        matched = [token for token in spec["added_tokens"] if control_tokens or token["id"] not in special_ids]
-        self.word_separators = _find_word_separators(spec, matched)
+        # The added tokens that text can match.
+        self.matched_tokens = [one for one in spec["added_tokens"] if control_tokens or one["id"] not in special_ids]
         self.has_whole_words = _splits_into_words(spec)
-        self._encoder = tokenizers.Tokenizer.from_str(
-            json.dumps(spec if control_tokens else _hide_specials(spec, specials))
-        )
+        self._json_as_run = orjson.dumps(spec if control_tokens else _hide_specials(spec, specials))
+        self._encoder = tokenizers.Tokenizer.from_str(self._json_as_run.decode())
         self._encoder.encode_special_tokens = not control_tokens
-        self.vocab_size = max(self._encoder.get_vocab().values()) + 1
+        vocabulary = spec["model"]["vocab"]
+        last = max(vocabulary.values(), default=0) if isinstance(vocabulary, dict) else len(vocabulary) - 1
+        self.vocab_size = max([last, *self._encoder.get_added_tokens_decoder()]) + 1
+
+    def spec_as_run(self) -> dict[str, Any]:
+        """Returns the tokenizer.json that texts are encoded by, in which no text spells a special token."""
+        return orjson.loads(self._json_as_run)
+
+    def word_cuts(self) -> WordCuts | None:
+        return find_word_cuts(self.spec_as_run(), self.matched_tokens, self._encoder)
 
     @cached_property
     def _original(self) -> tokenizers.Tokenizer:
@@ -59,6 +62,10 @@ class HuggingFaceTokenizer(Tokenizer):
         # The library counts characters. Each starts at a byte that is not a UTF-8 continuation.
         character_starts = np.flatnonzero(np.frombuffer(b"".join([*texts, b"\0"]), np.uint8) & 0xC0 != 0x80)
         return Encoded(encoded.ids, character_starts[encoded.spans], encoded.offsets)
+
+    def _encode_ids(self, texts: list[bytes]) -> list[list[int]]:
+        rows = self._encoder.encode_batch_fast([text.decode() for text in texts], add_special_tokens=False)
+        return [row.ids for row in rows]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._original.decode(list(ids), skip_special_tokens=False)
@@ -94,7 +101,8 @@ def _hide_specials(spec: dict[str, Any], specials: Specials) -> dict[str, Any]:
     if model.get("unk_token"):
         model["unk_token"] = hidden.get(model["unk_token"], model["unk_token"])
     if "merges" in model:
-        model["merges"] = [pair for pair in model["merges"] if hidden.keys().isdisjoint([*pair, "".join(pair)])]
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        model["merges"] = [(a, b) for a, b in pairs if not (a in hidden or b in hidden or a + b in hidden)]
     added = [token | {"content": hidden.get(token["content"], token["content"])} for token in spec["added_tokens"]]
     return spec | {"model": model, "added_tokens": added}
 
@@ -103,28 +111,3 @@ def _splits_into_words(spec: dict[str, Any]) -> bool:
     return (
         spec["model"].get("type") == "WordLevel" and (spec["pre_tokenizer"] or {}).get("pretokenizers") == _WORD_SPLITS
     )
-
-
-def _find_word_separators(spec: dict[str, Any], added: list[dict[str, Any]]) -> bytes:
-    """`added` are the added tokens that text can match."""
-    normalizer = spec["normalizer"] or {"normalizers": []}
-    normalizers = {step["type"] for step in normalizer.get("normalizers", [normalizer])}
-    splitter = spec["pre_tokenizer"] or {"type": None}
-    # Setting single characters apart, as our own byte-level BPE does with Han, moves no other cut.
-    if splitter["type"] == "Sequence" and splitter["pretokenizers"][:-1] == [_HAN_SPLIT]:
-        splitter = splitter["pretokenizers"][-1]
-    if _splits_into_words(spec):
-        splitter = _WORD_SPLITS[0]
-    if splitter["type"] == "ByteLevel":
-        # Whitespace is kept here, so a normaliser that deletes or adds any could join two of its runs.
-        splits = splitter["use_regex"] and not splitter["add_prefix_space"] and normalizers <= {"NFC", "Lowercase"}
-    else:
-        splits = splitter["type"] in _DROP_WHITESPACE and normalizers <= _CHARACTER_NORMALIZERS
-    # These reach into the next word, or look back at the one before.
-    if not splits or any(
-        token["rstrip"] or re.search(r"\s" if token["single_word"] else r"\S\s", token["content"]) for token in added
-    ):
-        return b""
-    # BERT also cuts before punctuation, which leaves half as many distinct words.
-    cuts_at_punctuation = splitter["type"] == "BertPreTokenizer" and not added
-    return b" \t\n\r" + (string.punctuation.encode() if cuts_at_punctuation else b"")

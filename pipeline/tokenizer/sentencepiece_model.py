@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import sentencepiece
 import tokenizers
 
@@ -10,6 +11,7 @@ from pipeline.tokenizer.chat import ChatTemplate
 from pipeline.tokenizer.conversion import convert_sentencepiece, pieces_stay_within_words
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from pipeline.tokenizer.model_proto import ModelProto, ModelType, PieceType
+from pipeline.tokenizer.word_cuts import WordCuts, joined_by_normalising, joined_by_pieces
 
 # Unigram scores on this grid add up without rounding, so the best segmentation of a word cannot depend on its context.
 SCORE_GRID = 1 / 64
@@ -26,18 +28,22 @@ class SentencePieceTokenizer(Tokenizer):
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=serialized)
         self.vocab_size = len(self._model.pieces)
         self.control_ids = [token for token, piece in enumerate(self._model.pieces) if piece.type == PieceType.CONTROL]
-        self.word_separators = self._find_word_separators()
 
-    def _find_word_separators(self) -> bytes:
+    def word_cuts(self) -> WordCuts | None:
         model, normalizer = self._model, self._model.normalizer_spec
         context_free = model.trainer_spec.model_type == ModelType.BPE or all(
             piece.score % SCORE_GRID == 0 for piece in model.pieces
         )
-        spaces_are_uniform = normalizer.add_dummy_prefix and normalizer.remove_extra_whitespaces
-        if not (context_free and spaces_are_uniform and pieces_stay_within_words(model)):
-            return b""
-        spaced = self._processor.normalize("a b")
-        return bytes(byte for byte in b" \t\n\r" if self._processor.normalize(f"a{chr(byte)}b") == spaced)
+        if not context_free or model.trainer_spec.treat_whitespace_as_suffix:
+            return None
+        if normalizer.add_dummy_prefix and normalizer.remove_extra_whitespaces and pieces_stay_within_words(model):
+            spaced = self._processor.normalize("a b")
+            return WordCuts(bytes(byte for byte in b" \t\n\r" if self._processor.normalize(f"a{chr(byte)}b") == spaced))
+        joiners = joined_by_pieces(piece.piece for piece in model.pieces)
+        return WordCuts(b" ", joined_by_normalising(self._processor.normalize, joiners))
+
+    def _encode_ids(self, texts: list[bytes]) -> list[np.ndarray]:
+        return self._processor.encode(texts, return_type="numpy", num_threads=1)
 
     def _encode(self, texts: list[bytes]) -> Encoded:
         rows = [self._processor.encode(text, return_type="offset_mapping") for text in texts]

@@ -1,16 +1,15 @@
 """Telling a stream's compression from its first bytes, and undoing it."""
 
-import gzip
 import io
 import lzma
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import zstandard
+from isal import igzip, isal_zlib
 
 from pipeline.errors import InputError
 
@@ -58,9 +57,9 @@ def _unpacked(raw: io.BufferedReader, kind: str, location: str) -> Iterator[byte
         elif kind == "zstd":
             yield from _unpacked_zstd(raw)
         else:
-            stream = gzip.GzipFile(fileobj=raw) if kind == "gzip" else pa.CompressedInputStream(raw, "bz2")
+            stream = igzip.GzipFile(fileobj=raw) if kind == "gzip" else pa.CompressedInputStream(raw, "bz2")
             yield from iter(partial(stream.read, _STEP), b"")
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, pa.ArrowException, zstandard.ZstdError) as error:
+    except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, pa.ArrowException, zstandard.ZstdError) as error:
         raise InputError(f"{location} is a truncated or damaged {kind} file ({error}). Copy it again.") from None
 
 

@@ -61,14 +61,15 @@ def _plan_unpacking(job: Job) -> list[Group]:
 
 
 @cache
-def _encoder(tokenizer: Tokenizer, segmenter: ChineseSegmenter | None) -> DocumentEncoder:
+def _encoder(tokenizer: Tokenizer, segmenter: ChineseSegmenter | None, fast: bool) -> DocumentEncoder:
     """One for each process, so that its table of words serves every task."""
-    return DocumentEncoder(tokenizer, segmenter)
+    return DocumentEncoder(tokenizer, segmenter, fast)
 
 
 def encoder_of(job: Job) -> DocumentEncoder:
     """Returns the encoder of the job's tokenizer and segmenter."""
-    return _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(job.config.data))
+    data = job.config.data
+    return _encoder(current_tokenizer(job.run.tokenizer), ChineseSegmenter.of(data), data.fast_tokenizer)
 
 
 def _tokenise(job: Job, group: Group) -> Counters:

@@ -89,6 +89,10 @@ def marker_paths(job: Job, groups: Iterable[Group], tokens_only: bool = False) -
     versions = [FORMAT_VERSION, SEGMENTER_VERSION, library_version(), tokenizer_digest(job.run.tokenizer)]
     if job.data_format > 1:
         versions.append(job.data_format)
+    if (
+        not job.config.data.fast_tokenizer
+    ):  # It is set when a fast path is in doubt, and so are the shards that it made.
+        versions.append("by the library")
     segmenter = ChineseSegmenter.of(job.config.data)
     curator, words = curator_of(job), [segmenter.identity] if segmenter else []
     folder = job.run.shards / "store"

@@ -1,9 +1,7 @@
 """Encoding documents' text as tokens and their marks."""
 
-import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 from numba import njit
@@ -11,13 +9,13 @@ from numba import njit
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.shards.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
 from pipeline.tokenizer.base import Tokenizer
-from pipeline.tokenizer.slices import SLICE_SIZE
 from pipeline.tokenizer.spelling import spelling_columns
 from preprocess.corpus.annotations import Annotations
 from preprocess.tokenize.chinese import ChineseSegmenter
 from preprocess.tokenize.segment import SPACE, mark_text
 from preprocess.tokenize.supplied import link_tokens, mark_spans_and_turns, mark_words, places_of
-from preprocess.tokenize.word_table import WordTable
+from preprocess.tokenize.text_encoder import TextEncoder
+from preprocess.tokenize.tokens import Tokens
 
 _NO_LINKS = np.zeros((0, 2), np.int64)
 
@@ -25,14 +23,14 @@ _NO_LINKS = np.zeros((0, 2), np.int64)
 class DocumentEncoder:
     """Tokenises documents, and marks the tokens that start words, sentences, paragraphs and annotated spans."""
 
-    def __init__(self, tokenizer: Tokenizer, segmenter: ChineseSegmenter | None = None) -> None:
-        """Without a segmenter, each Han character is a word."""
-        self.tokenizer, self._segmenter = tokenizer, segmenter
-        self._table = WordTable(tokenizer) if tokenizer.word_separators else None
+    def __init__(self, tokenizer: Tokenizer, segmenter: ChineseSegmenter | None = None, fast: bool = True) -> None:
+        """Without a segmenter, each Han character is a word. Without `fast`, only the tokenizer's library is used."""
+        self.tokenizer, self._segmenter, self._fast = tokenizer, segmenter, fast
+        self._text_encoder = TextEncoder(tokenizer, fast)
 
     @cached_property
     def _with_control_tokens(self) -> "DocumentEncoder":
-        return DocumentEncoder(self.tokenizer.with_control_tokens(), self._segmenter)
+        return DocumentEncoder(self.tokenizer.with_control_tokens(), self._segmenter, self._fast)
 
     def columns(
         self,
@@ -46,102 +44,69 @@ class DocumentEncoder:
         With `control_tokens`, a special token's spelling is that token, and a word by itself. Without
         `with_marks`, the marks are left out, and every other column is the same.
         """
-        if not with_marks:
-            columns = self.columns(texts, annotations, control_tokens)
-            del columns["marks"]
-            return columns
         if control_tokens:
-            columns = self._with_control_tokens.columns(texts, annotations)
-            _set_apart(columns["marks"].values, np.isin(columns["tokens"].values, self.tokenizer.control_ids))
+            columns = self._with_control_tokens.columns(texts, annotations, with_marks=with_marks)
+            if with_marks:
+                _set_apart(columns["marks"].values, np.isin(columns["tokens"].values, self.tokenizer.control_ids))
             return columns
-        text_rows = Ragged.of_bytes(texts)
-        text, text_offsets = text_rows.values, text_rows.offsets
-        byte_marks = mark_text(text, text_offsets)
+        # Links and the spellings of unknown words are placed as marks are.
+        has_links = any(given and given.links is not None for given in annotations)
+        with_starts = with_marks or has_links or self.tokenizer.has_whole_words
+        tokenised = {row: one.tokens for row, one in enumerate(annotations) if one and one.tokens is not None}
+        tokens = self._tokens(texts, tokenised, with_starts)
+        ids = Ragged(tokens.ids.astype(self.tokenizer.id_type, copy=False), tokens.offsets)
+        if tokens.starts is None:
+            return {"tokens": ids, "supplied_links": Ragged(_NO_LINKS, np.zeros(len(texts) + 1, np.int64))}
+        starts = Ragged(tokens.starts, tokens.offsets)
+        marks, links = self._mark(texts, annotations, starts)
+        if tokenised:
+            _set_apart(marks.values, np.isin(ids.values, self.tokenizer.control_ids))
+        spellings = spelling_columns(texts, ids, starts, self.tokenizer) if self.tokenizer.has_whole_words else {}
+        return {"tokens": ids, **({"marks": marks} if with_marks else {}), "supplied_links": links, **spellings}
+
+    def _tokens(self, texts: list[bytes], tokenised: dict[int, np.ndarray], with_starts: bool) -> Tokens:
+        """The rows in `tokenised` already have their ids and starts."""
+        tokens = self._text_encoder.encode(
+            [b"" if row in tokenised else one for row, one in enumerate(texts)], with_starts
+        )
+        if tokenised:
+            given = [(rows[:, 0], rows[:, 1] if with_starts else None) for rows in tokenised.values()]
+            tokens = tokens.replacing(list(tokenised), Tokens.of_rows(given))
+        return tokens if (bos := self.tokenizer.specials.bos) is None else _without_first(bos, tokens)
+
+    def _mark(
+        self, texts: list[bytes], annotations: Sequence[Annotations | None], starts: Ragged
+    ) -> tuple[Ragged, Ragged]:
+        """The tokens' marks, and the supplied links. Each of `starts` moves to the first byte that its token covers."""
+        text = Ragged.of_bytes(texts)
+        byte_marks = Ragged(mark_text(text.values, text.offsets), text.offsets)
         if self._segmenter:
-            self._segmenter.join_words(text, text_offsets, byte_marks)
-        byte_mark_rows = Ragged(byte_marks, text_offsets)
+            self._segmenter.join_words(text.values, text.offsets, byte_marks.values)
         annotated = [
-            (row, given, places_of(text_rows[row], byte_mark_rows[row]))
+            (row, given, places_of(text[row], byte_marks[row]))
             for row, given in enumerate(annotations)
             if given and given.tokens is None
         ]
         for row, given, places in annotated:
             if given.words is not None:
-                mark_words(byte_mark_rows[row], places[given.words])
-        tokenised = {row: one.tokens for row, one in enumerate(annotations) if one and one.tokens is not None}
-        # The tokenizers return a tuple for each token, and the collector would walk them again and again.
-        gc.disable()
-        try:
-            if tokenised:
-                ids, starts, offsets = self._as_given(texts, text_offsets, tokenised)
-            else:
-                ids, starts, offsets = self._encode(texts, text_rows, byte_mark_rows)
-        finally:
-            gc.enable()
-        if (bos := self.tokenizer.specials.bos) is not None:
-            ids, starts, offsets = _without_first(bos, ids, starts, offsets)
-        marks = Ragged(_mark_tokens(byte_marks, text_offsets, starts, offsets), offsets)
-        if tokenised:
-            _set_apart(marks.values, np.isin(ids, self.tokenizer.control_ids))
+                mark_words(byte_marks[row], places[given.words])
+        marks = Ragged(_mark_tokens(byte_marks.values, text.offsets, starts.values, starts.offsets), starts.offsets)
         links = [_NO_LINKS] * len(texts)
         for row, given, places in annotated:
-            own_starts = Ragged(starts, offsets)[row] - text_offsets[row]
-            mark_spans_and_turns(marks[row], own_starts, places, given)
+            mark_spans_and_turns(marks[row], starts[row], places, given)
             if given.links is not None:
-                links[row] = link_tokens(own_starts, places, given.links)
-        columns = {"tokens": Ragged(ids.astype(self.tokenizer.id_type, copy=False), offsets), "marks": marks}
-        columns["supplied_links"] = Ragged(np.concatenate([_NO_LINKS, *links]), offsets_of(list(map(len, links))))
-        if self.tokenizer.has_whole_words:
-            starts -= text_offsets[:-1].astype(starts.dtype).repeat(np.diff(offsets))
-            columns |= spelling_columns(texts, columns["tokens"], Ragged(starts, offsets), self.tokenizer)
-        return columns
-
-    def _as_given(
-        self, texts: list[bytes], text_offsets: np.ndarray, tokenised: dict[int, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `_encode`, where the rows in `tokenised` already have their ids and starts."""
-        rows = [
-            tokenised[row] if row in tokenised else np.concatenate([*self.tokenizer.encode_long(text)])[:, :2]
-            for row, text in enumerate(texts)
-        ]
-        tokens, lengths = np.concatenate(rows), list(map(len, rows))
-        return tokens[:, 0], tokens[:, 1].astype(np.int64) + text_offsets[:-1].repeat(lengths), offsets_of(lengths)
-
-    def _encode(self, texts: list[bytes], rows: Ragged, marks: Ragged) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Ids, their starts in `rows.values`, and the documents' offsets."""
-        if rows.lengths.max(initial=0) <= SLICE_SIZE:
-            if self._table:
-                return self._table.encode(rows.values, rows.offsets, marks.values)
-            encoded = self.tokenizer.encode(texts)
-            return encoded.ids, encoded.spans[:, 0].astype(np.int64), encoded.offsets
-        # These grow in place, where joining arrays would need the memory twice.
-        ids, starts, lengths = bytearray(), bytearray(), np.zeros(len(texts), np.int64)
-        for row, text in enumerate(texts):
-            for own_ids, own_starts in self._encode_in_parts(text, marks[row]):
-                ids += own_ids.astype(self.tokenizer.id_type).tobytes()
-                starts += (own_starts + rows.offsets[row]).astype(np.int32).tobytes()
-                lengths[row] += len(own_ids)
-        return np.frombuffer(ids, self.tokenizer.id_type), np.frombuffer(starts, np.int32), offsets_of(lengths)
-
-    def _encode_in_parts(self, text: bytes, marks: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The ids of one document, and their starts in it. A word that is too long for the table goes around it."""
-        values = np.frombuffer(text, np.uint8)
-        for start, end in pairwise(self._table.cuts(values, marks, SLICE_SIZE) if self._table else (0, len(text))):
-            if self._table and end - start <= SLICE_SIZE:
-                ids, starts, _ = self._table.encode(values[start:end], np.array([0, end - start]), marks[start:end])
-                yield ids, starts + start
-            else:
-                yield from ((rows[:, 0], rows[:, 1] + start) for rows in self.tokenizer.encode_long(text[start:end]))
+                links[row] = link_tokens(starts[row], places, given.links)
+        return marks, Ragged(np.concatenate([_NO_LINKS, *links]), offsets_of(list(map(len, links))))
 
 
-def _without_first(
-    bos: int, ids: np.ndarray, starts: np.ndarray, offsets: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _without_first(bos: int, tokens: Tokens) -> Tokens:
     """A chat template spells the token that opens a text, which the sampler would then put there a second time."""
+    ids, starts, offsets = tokens
     firsts = offsets[:-1][np.diff(offsets) > 0]
     if not len(spelled := firsts[ids[firsts] == bos]):
-        return ids, starts, offsets
-    return np.delete(ids, spelled), np.delete(starts, spelled), offsets - spelled.searchsorted(offsets)
+        return tokens
+    starts = None if starts is None else np.delete(starts, spelled)
+    return Tokens(np.delete(ids, spelled), starts, offsets - spelled.searchsorted(offsets))
 
 
 def _set_apart(marks: np.ndarray, is_control: np.ndarray) -> None:
@@ -161,23 +126,28 @@ def _mark_tokens(
     """
     marks = np.zeros(len(starts), np.uint8)
     for document in range(len(offsets) - 1):
-        first, end = offsets[document], text_offsets[document + 1]
-        if first == offsets[document + 1]:
-            continue
-        owner, owner_start = first, text_offsets[document]
-        for token in range(first, offsets[document + 1] + 1):
-            start = starts[token] if token < offsets[document + 1] else end
-            while start < end and byte_marks[start] == SPACE:
-                start += 1
-            if start > owner_start:
-                covered = 0
-                for position in range(np.uint64(owner_start), np.uint64(start)):
-                    covered |= byte_marks[position]
-                if not (byte_marks[owner_start] & WORD or covered & SENTENCE):
-                    covered &= ~WORD
-                marks[owner] |= covered & ~SPACE
-                owner, owner_start = token, start
-            if token < offsets[document + 1]:
-                starts[token] = owner_start
-        marks[first] |= WORD | SENTENCE | PARAGRAPH
+        own = slice(offsets[document], offsets[document + 1])
+        if own.stop > own.start:
+            _mark_document(byte_marks[text_offsets[document] : text_offsets[document + 1]], starts[own], marks[own])
     return marks
+
+
+@njit(cache=True)
+def _mark_document(byte_marks: np.ndarray, starts: np.ndarray, marks: np.ndarray) -> None:
+    one, end = np.uint64(1), np.uint64(len(byte_marks))  # Unsigned indices need no check for a negative one.
+    owner = owner_start = np.uint64(0)
+    for token in range(np.uint64(len(starts) + 1)):
+        start = np.uint64(max(starts[token], 0)) if token < len(starts) else end
+        while start < end and byte_marks[start] == SPACE:
+            start += one
+        if start > owner_start:
+            covered = 0
+            for position in range(owner_start, start):
+                covered |= byte_marks[position]
+            if not (byte_marks[owner_start] & WORD or covered & SENTENCE):
+                covered &= ~WORD
+            marks[owner] |= covered & ~SPACE
+            owner, owner_start = token, start
+        if token < len(starts):
+            starts[token] = owner_start
+    marks[0] |= WORD | SENTENCE | PARAGRAPH

@@ -2,15 +2,20 @@
 
 A word here runs from one place where the tokenizer is sure to cut to the next, and has its whitespace in front. The
 tokenizer is given each document with its known words left out, and the ids that come back are filed under the new ones.
+Many tokenizers treat the start of a text specially, so a guard stands in for a first word that is left out.
 """
 
 import itertools
+import string
+from typing import Self
 
 import numpy as np
 from numba import njit
 
+from pipeline.ragged import Ragged, offsets_of
 from pipeline.tokenizer.base import Tokenizer
-from preprocess.tokenize.segment import SPACE
+from pipeline.tokenizer.word_cuts import PLANE, WordCuts
+from preprocess.tokenize.tokens import Tokens
 
 _CAPACITY = 2**22  # words
 _BYTES_PER_WORD = 16
@@ -26,10 +31,22 @@ _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 class WordTable:
     """A cache of each distinct word's tokens. It is bounded, and starts afresh when the next text might not fit."""
 
-    def __init__(self, tokenizer: Tokenizer, capacity: int = _CAPACITY) -> None:
-        self._tokenizer = tokenizer
-        self._is_separator = np.isin(np.arange(256), list(tokenizer.word_separators))
+    def __init__(self, tokenizer: Tokenizer, cuts: WordCuts, guard: str, capacity: int = _CAPACITY) -> None:
+        self._tokenizer, self.guard = tokenizer, guard.encode()
+        self.guard_tokens = len(tokenizer.encode_ids([self.guard]).values)
+        self._is_separator = np.isin(np.arange(256), list(cuts.separators))
+        # Whether a word can end in each character. The last entry stands for all beyond the first plane.
+        self._can_end = ~np.strings.isspace(np.arange(PLANE + 1, dtype=np.uint32).view("U1"))
+        self._can_end[[min(ord(character), PLANE) for character in cuts.joiners]] = False
+        self._can_end[PLANE] = not cuts.joiners
         self._reset(capacity)
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, capacity: int = _CAPACITY) -> Self | None:
+        """Returns an empty table for a tokenizer, or None if it does not work word by word."""
+        cuts = tokenizer.word_cuts()
+        guard = cuts and next((letter for letter in string.ascii_lowercase if letter not in cuts.joiners), None)
+        return cls(tokenizer, cuts, guard, capacity) if cuts and guard else None
 
     def _reset(self, capacity: int) -> None:
         # Pages that are never touched cost no memory.
@@ -40,41 +57,45 @@ class WordTable:
         self._words = np.zeros((capacity + 1, 2), np.int32)  # where each word's spelling and tokens begin
         self._tokens = np.empty((capacity, 2), np.int32)  # id, and start within its word
 
-    def encode(
-        self, text: np.ndarray, offsets: np.ndarray, marks: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Tokenises the documents `text[offsets[i]:offsets[i + 1]]`.
-
-        It returns the ids, their starts in `text`, and the documents' offsets.
-        """
-        bounds, first_words = _split(text, offsets, marks, self._is_separator)
+    def encode(self, texts: list[bytes], with_starts: bool) -> Tokens:
+        """Returns the tokens of UTF-8 texts."""
+        rows = Ragged.of_bytes(texts)
+        text = rows.values
+        bounds, first_words = _split(text, rows.offsets, self._is_separator, self._can_end)
         spelled = self._words[self._num_words, 0]
         if self._num_words + len(bounds) > self._capacity or spelled + len(text) > len(self._spellings):
             self._reset(max(self._capacity, len(bounds), len(text) // _BYTES_PER_WORD + 1))
-        words, num_known = _look_up(
-            text, bounds, first_words, self._recent, self._slots, self._spellings, self._words, self._num_words
-        )
-        self._tokenise_new_words(np.unique(num_known))
-        return _expand(words, bounds, first_words, self._words, self._tokens)
+        table = self._recent, self._slots, self._spellings, self._words
+        words, num_known = _look_up(text, bounds, first_words, self._is_separator, *table, self._num_words)
+        has_new = np.diff(num_known) > 0
+        opens_document = words[first_words[:-1]] == num_known[:-1]
+        self._tokenise_new_words(np.append(num_known[:-1][has_new], num_known[-1]), opens_document[has_new])
+        ids, starts, offsets = _expand(words, bounds, first_words, self._words, self._tokens, with_starts)
+        return Tokens(ids, starts if with_starts else None, offsets)
 
-    def cuts(self, text: np.ndarray, marks: np.ndarray, size: int) -> list[int]:
+    def cuts(self, text: bytes, size: int) -> list[int]:
         """Finds word boundaries from a document's start to its end, at most `size` apart where words are short."""
-        cuts = [0]
-        for start in range(1, len(text), step := size // 2):
-            end = min(start + step, len(text))
-            found = np.flatnonzero(self._is_separator[text[start:end]] & (marks[start - 1 : end - 1] != SPACE))
-            if len(found):
-                cuts.append(start + int(found[-1]))
+        values, cuts = np.frombuffer(text, np.uint8), [0]
+        for start in range(0, len(text) - size // 2, size // 2):
+            bounds, _ = _split(values, np.array([start, start + size // 2]), self._is_separator, self._can_end)
+            if len(bounds) > 2:
+                cuts.append(int(bounds[-2]))
         return [*cuts, len(text)]
 
-    def _tokenise_new_words(self, runs: np.ndarray) -> None:
-        """Words `runs[i]:runs[i + 1]` were first seen in one document."""
+    def _tokenise_new_words(self, runs: np.ndarray, opens_document: np.ndarray) -> None:
+        """Words `runs[i]:runs[i + 1]` were first seen in one document, whose first word may be the first of them."""
         first, self._num_words = int(runs[0]), int(runs[-1])
-        cuts = self._words[runs, 0].tolist()
-        encoded = self._tokenizer.encode([self._spellings[a:b].tobytes() for a, b in itertools.pairwise(cuts)])
+        if first == self._num_words:
+            return
+        cuts, guards = self._words[runs, 0], [b"" if opens else self.guard for opens in opens_document]
+        spellings = (self._spellings[start:end].tobytes() for start, end in itertools.pairwise(cuts.tolist()))
+        encoded = self._tokenizer.encode([guard + words for guard, words in zip(guards, spellings, strict=True)])
+        run = np.arange(len(guards)).repeat(np.diff(encoded.offsets))
+        spans = encoded.spans + (cuts[0] - offsets_of(list(map(len, guards)))[1:])[run, None]
+        is_own = np.arange(len(run)) >= (encoded.offsets[:-1] + self.guard_tokens * ~opens_document)[run]
+        ids, spans, run = encoded.ids[is_own], spans[is_own], run[is_own]
         # A token's start may reach back over text that the tokenizer dropped, so its last byte says whose it is.
-        spans = encoded.spans + cuts[0]
-        last_bytes = np.maximum(spans[:, 1] - 1, np.repeat(cuts[:-1], np.diff(encoded.offsets)))
+        last_bytes = np.maximum(spans[:, 1] - 1, cuts[run])
         word_starts = self._words[first : self._num_words + 1, 0]
         owners = np.searchsorted(word_starts, last_bytes, side="right") - 1
         starts = spans[:, 0] - word_starts[owners]
@@ -82,27 +103,39 @@ class WordTable:
         used = int(self._words[first, 1])
         if used + len(starts) > len(self._tokens):
             self._tokens = np.concatenate([self._tokens, np.empty((used + len(starts), 2), np.int32)])
-        self._tokens[used : used + len(starts)] = np.column_stack([encoded.ids, starts])
+        self._tokens[used : used + len(starts)] = np.column_stack([ids, starts])
         self._words[first : self._num_words + 1, 1] = used + np.searchsorted(owners, np.arange(len(word_starts)))
 
 
 @njit(cache=True)
 def _split(
-    text: np.ndarray, offsets: np.ndarray, marks: np.ndarray, is_separator: np.ndarray
+    text: np.ndarray, offsets: np.ndarray, is_separator: np.ndarray, can_end: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """[words + 1] boundaries in `text`, and [documents + 1] indices of each document's first word."""
-    bounds = np.empty(len(text) + len(offsets) + 1, np.int32)
+    bounds = np.empty(offsets[-1] - offsets[0] + len(offsets) + 1, np.int32)
     first_words = np.empty(len(offsets), np.int64)
-    count = 0
+    count = np.uint64(0)
     for document in range(len(offsets) - 1):
         first_words[document] = count
         bounds[count] = offsets[document]
-        count += 1
-        for position in range(offsets[document] + 1, offsets[document + 1]):
+        count += np.uint64(1)
+        for position in range(np.uint64(offsets[document] + 1), np.uint64(offsets[document + 1])):
             bounds[count] = position  # Overwritten unless a word starts here, which saves a branch.
-            count += is_separator[text[position]] & (marks[position - 1] != SPACE)
-    first_words[-1], bounds[count] = count, len(text)
-    return bounds[: count + 1], first_words
+            before = np.uint64(text[position - np.uint64(1)])
+            if before >= 0x80 and is_separator[text[position]]:
+                before = np.uint64(_wide_character_before(text, np.int64(position)))
+            count += np.uint64(is_separator[text[position]] & can_end[before])
+    first_words[-1], bounds[count] = count, offsets[-1]
+    return bounds[: count + np.uint64(1)], first_words
+
+
+@njit(cache=True, inline="always")
+def _wide_character_before(text: np.ndarray, position: int) -> int:
+    """The code point of a character of several bytes, or PLANE if it has four."""
+    last, middle = text[position - 1] & 0x3F, text[position - 2]
+    if middle >= 0xC0:
+        return (middle & 0x1F) << 6 | last
+    return (text[position - 3] & 0x0F) << 12 | (middle & 0x3F) << 6 | last if text[position - 3] >= 0xC0 else PLANE
 
 
 @njit(cache=True, inline="always")
@@ -119,6 +152,7 @@ def _look_up(
     text: np.ndarray,
     bounds: np.ndarray,
     first_words: np.ndarray,
+    is_separator: np.ndarray,
     recent: np.ndarray,
     slots: np.ndarray,
     spellings: np.ndarray,
@@ -131,6 +165,11 @@ def _look_up(
     for document in range(len(first_words) - 1):
         for index in range(first_words[document], first_words[document + 1]):
             start, size = np.int64(bounds[index]), np.int64(bounds[index + 1] - bounds[index])
+            if index == first_words[document] and size and is_separator[text[start]]:
+                # It is spelled like a later word, but its ids may differ. So it gets an entry that nothing finds.
+                found[index] = num_words
+                num_words = _append(text, np.uint64(start), np.uint64(size), spellings, words, num_words)
+                continue
             is_short = 0 < size <= _SHORT and start + 16 <= len(text)
             head = tail = line = np.uint64(0)
             if is_short:
@@ -172,27 +211,44 @@ def _enter(
                 break
         slot = (slot + 1) & last_slot
     if not slots[slot]:
-        spelled = np.uint64(words[num_words, 0])
-        for k in range(size):
-            spellings[spelled + k] = text[start + k]
-        slots[slot], words[num_words + 1, 0] = num_words + 1, spelled + size
+        slots[slot] = _append(text, start, size, spellings, words, num_words)
     return slots[slot] - 1
+
+
+@njit(cache=True, inline="always")
+def _append(
+    text: np.ndarray, start: np.uint64, size: np.uint64, spellings: np.ndarray, words: np.ndarray, num_words: int
+) -> int:
+    """Spells out a new entry, and returns the new number of entries."""
+    spelled = np.uint64(words[num_words, 0])
+    for k in range(size):
+        spellings[spelled + k] = text[start + k]
+    words[num_words + 1, 0] = spelled + size
+    return num_words + 1
 
 
 @njit(cache=True)
 def _expand(
-    found: np.ndarray, bounds: np.ndarray, first_words: np.ndarray, words: np.ndarray, tokens: np.ndarray
+    found: np.ndarray,
+    bounds: np.ndarray,
+    first_words: np.ndarray,
+    words: np.ndarray,
+    tokens: np.ndarray,
+    with_starts: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     total = 0
     for word in found:
         total += words[word + 1, 1] - words[word, 1]
-    ids, starts = np.empty(total, np.int32), np.empty(total, np.int64)
+    ids, starts = np.empty(total, np.int32), np.empty(total if with_starts else 0, np.int64)
     offsets = np.zeros(len(first_words), np.int64)
     end = 0
     for document in range(len(first_words) - 1):
+        document_start = bounds[first_words[document]]
         for index in range(first_words[document], first_words[document + 1]):
             for token in range(words[found[index], 1], words[found[index] + 1, 1]):
-                ids[end], starts[end] = tokens[token, 0], bounds[index] + tokens[token, 1]
+                ids[end] = tokens[token, 0]
+                if with_starts:
+                    starts[end] = bounds[index] - document_start + tokens[token, 1]
                 end += 1
         offsets[document + 1] = end
     return ids, starts, offsets

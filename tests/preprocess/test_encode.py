@@ -13,7 +13,7 @@ from preprocess.tokenize.word_table import WordTable
 from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import KINDS, awkward_text
 
-WHOLE_DOCUMENTS = {"given-unigram", "given-verbatim", "unigram.json"}
+WHOLE_DOCUMENTS = {"given-unigram"}
 warm_encoder = cache(DocumentEncoder)
 
 
@@ -24,7 +24,7 @@ def rows(ragged):
 @cache
 def forgetful_encoder(tokenizer):
     encoder = DocumentEncoder(tokenizer)
-    encoder._table = encoder._table and WordTable(tokenizer, capacity=4)
+    encoder._text_encoder.byte_level, encoder._text_encoder.table = None, WordTable.of(tokenizer, capacity=4)
     return encoder
 
 
@@ -39,7 +39,7 @@ def split_at(text, mark):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_table_serves_exactly_the_tokenizers_that_work_by_word(tokenizers_by_kind, kind):
-    assert bool(tokenizers_by_kind(kind)[0].word_separators) == (kind not in WHOLE_DOCUMENTS)
+    assert bool(warm_encoder(tokenizers_by_kind(kind)[0])._text_encoder.table) == (kind not in WHOLE_DOCUMENTS)
 
 
 # The oracle of unigram.json turns "<s>" in a text into the special token, which is what we must not do.

@@ -11,7 +11,7 @@ import pytest
 from pipeline.config.data import DataConfig, TokenizerConfig
 from pipeline.tokenizer import base, slices, windows, words
 from pipeline.tokenizer.folder import save_tokenizer
-from preprocess.tokenize import chinese, encode
+from preprocess.tokenize import chinese, encode, text_encoder
 from preprocess.tokenize.trainers import memory
 from tests.tokenizer_zoo import CHINESE, LINES
 
@@ -34,7 +34,7 @@ def make_parts_small(monkeypatch):
     for module in (base, windows):
         monkeypatch.setattr(module, "WINDOW_SIZE", 4000)
     monkeypatch.setattr(windows, "_OVERLAP", 800)
-    for module in (slices, encode, chinese):
+    for module in (slices, text_encoder, chinese):
         monkeypatch.setattr(module, "SLICE_SIZE", 4500)
 
 

@@ -80,7 +80,7 @@ def test_old_ids_stay_and_the_text_gets_shorter(original, grown, kind):
 def test_any_text_is_read_alike_by_the_table_and_the_library_and_keeps_its_ids_or_its_letters(original, grown, kind):
     old, new = original(kind), grown(kind).tokenizer
     encoder = DocumentEncoder(new)
-    assert bool(new.word_separators) == (kind in ZOO)
+    assert encoder._text_encoder.table or kind not in ZOO
 
     @settings(max_examples=40)
     @given(mixed_text.filter(bool))

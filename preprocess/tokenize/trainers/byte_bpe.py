@@ -5,7 +5,8 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, tra
 
 from pipeline.config.data import TokenizerConfig
 from pipeline.tokenizer.base import SPECIAL_NAMES, Specials, Tokenizer
-from pipeline.tokenizer.huggingface_json import HAN_CHARACTER, HuggingFaceTokenizer
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.word_cuts import HAN_CHARACTER
 
 # RoBERTa's order. Its positions count from the padding token's id.
 _ROLES = ("cls", "pad", "sep", "unk", "mask", "eod")
