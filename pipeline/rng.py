@@ -68,9 +68,9 @@ def weighted(stream: np.ndarray, cumulative: np.ndarray) -> int:
 @njit(cache=True, inline="always")
 def draw_next(stream: np.ndarray, items: np.ndarray, done: int) -> int:
     """Moves a random one of `items[done:]` to `items[done]` and returns it: one step of a Fisher-Yates shuffle."""
-    chosen = done + below(stream, len(items) - done)
-    items[done], items[chosen] = items[chosen], items[done]
-    return items[done]
+    place, chosen = np.uint64(done), np.uint64(done + below(stream, len(items) - done))
+    items[place], items[chosen] = items[chosen], items[place]
+    return items[place]
 
 
 @njit(cache=True)

@@ -12,7 +12,7 @@ from pipeline.config.schema import Config, Objective
 from pipeline.ragged import Columns, Ragged
 from pipeline.rng import derive_key, permutation
 from pipeline.sampling.example import Example
-from pipeline.sampling.layout import BACKWARDS, Rows, lay_out
+from pipeline.sampling.layout import BACKWARDS, Rows
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.store import Store
 from pipeline.tokenizer.base import Tokenizer
@@ -65,7 +65,7 @@ class Filler(ABC, Generic[Settings]):
 
     def lay_out(self, store: Store, ranges: Ragged) -> Rows:
         """Returns the tokens of the examples' ranges, with the method's special tokens around them."""
-        return lay_out(store, ranges, self.tokenizer.specials, self.FIRST_RANGE, self.EVERY_RANGE)
+        return Rows(store, ranges, self.tokenizer.specials, self.FIRST_RANGE, self.EVERY_RANGE)
 
     def spellings(self, row: Rows) -> dict[str, np.ndarray]:
         """Returns an example's extras for a model that reads characters."""
@@ -125,7 +125,7 @@ class Sampler(Filler[Settings]):
 
     def count_tokens(self, rows: Rows, columns: Columns) -> int:
         """Returns the number of input tokens that `fill` makes of `rows` and their stored columns."""
-        return len(rows.tokens)
+        return rows.total
 
     def count_subsampled(self, rows: Rows, corruption: Columns) -> int | None:
         """Returns the number of tokens in `rows` that `corrupt` has dropped, or None if the method drops none."""

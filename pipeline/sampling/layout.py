@@ -1,6 +1,7 @@
 """From ranges to tokens. A range's flags say which special tokens frame it, and which way it is read."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numba import njit
@@ -19,21 +20,59 @@ CLS_AFTER = 1 << 11  # After the [SEP], in the next segment.
 SEP_AFTER_LINES = 1 << 12
 NEW_SEQUENCE = 1 << 13
 BACKWARDS = 1 << 14
+_ADD_ONE_TOKEN = OPENS_DOCUMENT | CLS_BEFORE | SEP_AFTER | CLS_AFTER
 
 Range = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Examples laid end to end."""
+    """Examples laid end to end, with the special tokens that their flags ask for.
+
+    Their tokens are copied from the store when they are first used.
+    """
 
     store: Store
     ranges: Ragged
-    tokens: np.ndarray  # [total]
-    marks: np.ndarray  # [total]
-    segments: np.ndarray  # [total]
-    offsets: np.ndarray  # [examples + 1]
+    specials: Specials
+    first_flags: int  # added to each example's first range
+    every_flags: int  # added to every range
     picked: np.ndarray | None = None  # [examples]: their rows in the shard, unless they are consecutive
+
+    @cached_property
+    def _copied(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        source = self.store.tokens.values, self.store.marks.values, self.store.tokens.offsets
+        ids = self.specials.cls, self.specials.sep, self.specials.separator
+        return _copy_ranges(*source, self.ranges.values, self.ranges.offsets, *ids, self.first_flags, self.every_flags)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """The tokens' ids, [total]."""
+        return self._copied[0]
+
+    @property
+    def marks(self) -> np.ndarray:
+        """The tokens' marks, [total]."""
+        return self._copied[1]
+
+    @property
+    def segments(self) -> np.ndarray:
+        """The tokens' segment ids, [total]."""
+        return self._copied[2]
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """The examples' boundaries among the tokens, [examples + 1]."""
+        return self._copied[3]
+
+    @property
+    def total(self) -> int:
+        """The number of tokens. The ranges alone tell it, unless a [SEP] follows each line."""
+        if self.every_flags & SEP_AFTER_LINES:
+            return len(self.tokens)
+        flags = self.ranges.values[:, 3] | self.every_flags
+        flags[self.ranges.offsets[:-1][self.ranges.lengths > 0]] |= self.first_flags
+        return int(self.ranges.values[:, 2].sum() + np.bitwise_count(flags & _ADD_ONE_TOKEN).sum())
 
     def numbers(self, first_row: int) -> np.ndarray:
         """Returns each example's index in its shard, which keys its random draws."""
@@ -50,14 +89,11 @@ class Rows:
         return self.ranges.values[self.ranges.offsets[:-1], 3] & BACKWARDS != 0
 
 
-def lay_out(store: Store, ranges: Ragged, specials: Specials, first_flags: int, flags: int) -> Rows:
-    """Returns the ranges' tokens, with the special tokens that their flags ask for.
-
-    `first_flags` are added to each example's first range, and `flags` to every range.
-    """
-    source = store.tokens.values, store.marks.values, store.tokens.offsets
-    ids = specials.cls, specials.sep, specials.separator
-    return Rows(store, ranges, *_copy_ranges(*source, ranges.values, ranges.offsets, *ids, first_flags, flags))
+@njit(cache=True, inline="always")
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    """This loop over two slices compiles to vector instructions, which numba's assignment to a slice does not."""
+    for i in range(len(source)):
+        target[i] = source[i]
 
 
 @njit(cache=True, nogil=True)
@@ -95,12 +131,14 @@ def _copy_ranges(
                 tokens[end], marks[end] = separator, SPECIAL | SEPARATOR | WORD
                 end += 1
             first = end
-            for i in range(len(text_tokens)):
-                if flags & SEP_AFTER_LINES and i and text_marks[i] & PARAGRAPH:
+            while len(text_tokens):
+                if end > first:
                     tokens[end], marks[end] = sep, SPECIAL | WORD
                     end += 1
-                tokens[end], marks[end] = text_tokens[i], text_marks[i]
-                end += 1
+                length = _line_length(text_marks) if flags & SEP_AFTER_LINES else len(text_tokens)
+                _copy(text_tokens[:length], tokens[end:])
+                _copy(text_marks[:length], marks[end:])
+                text_tokens, text_marks, end = text_tokens[length:], text_marks[length:], end + length
             if end > first:  # A range that starts inside a word or unit must not join what comes before it.
                 marks[first] = (marks[first] | WORD) & ~(IN_PHRASE | IN_ENTITY)
             if flags & BACKWARDS:
@@ -110,8 +148,7 @@ def _copy_ranges(
             if flags & SEP_AFTER:
                 tokens[end], marks[end] = sep, SPECIAL | WORD
                 end += 1
-            for position in range(begin, end):
-                segments[position] = flags & SEGMENT
+            segments[begin:end] = flags & SEGMENT
             if flags & CLS_AFTER:
                 tokens[end], marks[end], segments[end] = cls, SPECIAL | WORD, (flags & SEGMENT) + 1
                 end += 1
@@ -119,6 +156,14 @@ def _copy_ranges(
                 marks[begin] |= SEQUENCE
         offsets[example + 1] = end
     return tokens[:end], marks[:end], segments[:end], offsets
+
+
+@njit(cache=True)
+def _line_length(marks: np.ndarray) -> int:
+    for position in range(1, len(marks)):
+        if marks[position] & PARAGRAPH:
+            return position
+    return len(marks)
 
 
 @njit(cache=True)

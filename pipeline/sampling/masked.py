@@ -8,13 +8,13 @@ import numpy as np
 from numba import njit
 
 from pipeline.config.objectives import MaskedObjective
-from pipeline.ragged import Columns
+from pipeline.ragged import Columns, Ragged, offsets_of
 from pipeline.rng import open_stream, uniform
 from pipeline.sampling import masking
 from pipeline.sampling.base import Plan, Sampler, for_many_rows
 from pipeline.sampling.example import Example
 from pipeline.sampling.layout import CLS_BEFORE, SEP_AFTER, Rows
-from pipeline.sampling.targets import pack_chosen, positions_of
+from pipeline.sampling.targets import pack_chosen, pack_picked, positions_of
 from pipeline.shards.marks import IN_ENTITY, IN_PHRASE, SPECIAL
 
 Settings = TypeVar("Settings", bound=MaskedObjective)
@@ -25,7 +25,7 @@ NEAREST, NEAREST_WITH_SPECIALS, UP, AT_RANDOM = range(4)
 BOUNDARY_REACH = 15
 
 _UNIT_MARKS = {"basic": 0, "phrase": IN_PHRASE, "entity": IN_ENTITY}
-_BY_BUDGET = {"token": masking.choose_tokens, "word": masking.choose_words, "ngram": masking.choose_ngrams}
+_BY_BUDGET = {"word": masking.choose_words, "ngram": masking.choose_ngrams}
 
 
 class MaskedSampler(Sampler[Settings]):
@@ -39,10 +39,13 @@ class MaskedSampler(Sampler[Settings]):
     @for_many_rows
     def corrupt(self, rows: Rows, pass_number: int, shard: str, first_row: int = 0) -> Columns:
         """Returns `target_bits`, a bit for each token, and `replacements`, the input id of each target in order."""
+        bits, replacements = self._draw_targets(rows, self.key("corrupt", pass_number, shard), rows.numbers(first_row))
+        return {"target_bits": bits, "replacements": replacements}
+
+    def _draw_targets(self, rows: Rows, key: int, numbers: np.ndarray) -> tuple[Ragged, Ragged]:
         objective, unit = self.objective, self.objective.masking
         # A token of the shard is a draw by corpus frequency.
         pool = rows.store.tokens.values if unit == "span" else self._vocabulary
-        key, numbers = self.key("corrupt", pass_number, shard), rows.numbers(first_row)
         shared = rows.tokens, rows.marks, rows.offsets, self.tokenizer.specials.mask, pool, key, numbers
         if not objective.masks:
             shown = np.full(len(rows.tokens), -1, np.int32)
@@ -51,13 +54,15 @@ class MaskedSampler(Sampler[Settings]):
         else:
             cap = objective.max_predictions or self.seq_len
             budgets = _budgets(rows.marks, rows.offsets, objective.mask_rate, self.ROUNDING, cap, key + 1, numbers)
+            if unit == "token":
+                positions, inputs = masking.pick_tokens(*shared, budgets)
+                return pack_picked(Ragged(positions, offsets_of(budgets)), inputs, rows.offsets)
             if unit == "span":
                 weights = masking.span_length_weights(objective.span_stop or 0.2, objective.span_words or 10)
                 shown = masking.choose_spans(*shared, budgets, weights)
             else:
                 shown = _BY_BUDGET[unit](*shared, budgets)
-        bits, replacements = pack_chosen(shown, rows.offsets, rows.tokens.dtype)
-        return {"target_bits": bits, "replacements": replacements}
+        return pack_chosen(shown, rows.offsets, rows.tokens.dtype)
 
     @cached_property
     def _vocabulary(self) -> np.ndarray:
@@ -91,9 +96,9 @@ def _budgets(
 ) -> np.ndarray:
     budgets = np.empty(len(offsets) - 1, np.int64)
     for row in range(len(budgets)):
-        text = 0
-        for mark in marks[offsets[row] : offsets[row + 1]]:
-            text += not mark & SPECIAL
+        text, row_marks = 0, marks[offsets[row] : offsets[row + 1]]
+        for position in range(len(row_marks)):  # By index, which compiles to vector instructions.
+            text += row_marks[position] & SPECIAL == 0
         if rounding == AT_RANDOM:
             wanted = np.floor(rate * text + uniform(open_stream(key, numbers[row])))
         elif rounding == UP:

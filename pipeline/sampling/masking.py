@@ -1,7 +1,8 @@
 """Ways to choose the targets of masked examples.
 
-Each takes examples laid end to end, and returns for every token its input id if it is a target, or else -1. A target
-is masked (80%), replaced by a token drawn from `pool` (10%), or kept. An example draws by its entry in `numbers`.
+Each takes examples laid end to end. All but `pick_tokens` return for every token its input id if it is a target, or
+else -1. A target is masked (80%), replaced by a token drawn from `pool` (10%), or kept. An example draws by its entry
+in `numbers`. The busiest loops have unsigned indices, which numba need not test for their sign.
 """
 
 import numpy as np
@@ -14,21 +15,23 @@ from pipeline.shards.marks import SPECIAL, WORD
 @njit(cache=True, inline="always")
 def disguise(stream: np.ndarray, fate: float, token: int, mask_id: int, pool: np.ndarray) -> int:
     """Returns a target's input id by the 80/10/10 split, where `fate` is a uniform draw."""
-    return mask_id if fate < 0.8 else int(np.int64(token if fate < 0.9 else pool[below(stream, len(pool))]))
+    if fate >= 0.9:
+        return int(np.int64(pool[below(stream, len(pool))]))
+    return mask_id + (fate >= 0.8) * (int(np.int64(token)) - mask_id)  # As a product, which saves a branch.
 
 
 @njit(cache=True)
 def _find(marks: np.ndarray, start: int, end: int, required: int) -> np.ndarray:
     """The text's tokens in `marks[start:end]` that have the `required` marks."""
-    found, count = np.empty(end - start, np.int64), 0
-    for position in range(start, end):
+    found, count = np.empty(end - start, np.int64), np.uint64(0)
+    for position in range(np.uint64(start), np.uint64(end)):
         found[count] = position  # Overwritten unless it counts, which saves a branch.
-        count += marks[position] & (SPECIAL | required) == required
+        count += np.uint64(marks[position] & (SPECIAL | required) == required)
     return found[:count]
 
 
 @njit(cache=True, nogil=True)
-def choose_tokens(
+def pick_tokens(
     tokens: np.ndarray,
     marks: np.ndarray,
     offsets: np.ndarray,
@@ -37,16 +40,19 @@ def choose_tokens(
     key: int,
     numbers: np.ndarray,
     budgets: np.ndarray,
-) -> np.ndarray:
-    """Masks each example's budget of tokens, chosen uniformly."""
-    shown = np.full(len(tokens), -1, np.int32)
+) -> tuple[np.ndarray, np.ndarray]:
+    """Masks each example's budget of tokens, chosen uniformly. Returns their positions in it, and their input ids."""
+    positions, shown = np.empty(budgets.sum(), np.uint32), np.empty(budgets.sum(), tokens.dtype)
+    count = np.uint64(0)
     for row, budget in enumerate(budgets):
-        stream = open_stream(key, numbers[row])
-        candidates = _find(marks, offsets[row], offsets[row + 1], 0)
+        stream, first = open_stream(key, numbers[row]), offsets[row]
+        candidates = _find(marks, first, offsets[row + 1], 0)
         for done in range(budget):
             position = draw_next(stream, candidates, done)
-            shown[position] = disguise(stream, uniform(stream), tokens[position], mask_id, pool)
-    return shown
+            positions[count] = position - first
+            shown[count] = disguise(stream, uniform(stream), tokens[np.uint64(position)], mask_id, pool)
+            count += np.uint64(1)
+    return positions, shown
 
 
 @njit(cache=True, nogil=True)

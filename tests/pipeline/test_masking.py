@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies
 
-from pipeline.ragged import Ragged
+from pipeline.ragged import Ragged, offsets_of
 from pipeline.sampling.base import Cuts
+from pipeline.sampling.targets import pack_chosen, pack_picked
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
 from pipeline.shards.marks import WORD
 from tests.pipeline.sampling import (
@@ -144,3 +145,16 @@ def test_any_masking_serves_rows_of_many_lines_and_documents(documents, seq_len,
     sampler = sampler_for("roberta", seq_len, f"objective.masking={masking}", "objective.mask_rate=1")
     for example in examples_of(sampler, store):
         assert (is_target(example) == is_text(example.tokens)).all() and EOD not in example.input_ids
+
+
+def test_targets_are_packed_in_the_order_of_their_positions():
+    rng, lengths = np.random.default_rng(0), [0, 1, 7, 8, 9, 64, 0, 300, 5]
+    picks = [rng.permutation(length)[: rng.integers(length + 1)] for length in lengths]
+    positions = Ragged(np.concatenate(picks).astype(np.uint32), offsets_of(list(map(len, picks))))
+    values, offsets = rng.integers(0, 60_000, len(positions.values), np.uint16), offsets_of(lengths)
+    dense = np.full(offsets[-1], -1, np.int32)
+    dense[positions.values + offsets[:-1].repeat(positions.lengths)] = values
+    for bits, kept in (pack_picked(positions, values, offsets), pack_chosen(dense, offsets, values.dtype)):
+        for index, row in enumerate(np.split(dense, offsets[1:-1])):
+            assert bits[index].tolist() == np.packbits(row >= 0, bitorder="little").tolist()
+            assert kept[index].tolist() == row[row >= 0].tolist()

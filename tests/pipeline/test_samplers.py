@@ -1,10 +1,13 @@
 """What every recipe's sampler promises, on any documents."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 
 from pipeline.config.objectives import ShiftedObjective
+from pipeline.ragged import Ragged
 from pipeline.sampling.layout import CLS_BEFORE, OPENS_DOCUMENT
 from pipeline.shards.dataset import Dataset
 from pipeline.shards.marks import SEQUENCE, SPECIAL
@@ -100,13 +103,22 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
     assert not cuts.cut_off or recipe in {*RANDOM_LABEL, "xlnet", "ernie2", "cove"}
 
 
+def test_causal_examples_are_cut_and_counted_without_reading_a_token():
+    store, sampler = store_of([sentences(30, 40), sentences(29)]), sampler_for("llama", 8)
+    store = replace(store, tokens=Ragged(None, store.tokens.offsets), marks=None)
+    rows = sampler.lay_out(store, cut_all(sampler, store).ranges)
+    assert sampler.count_tokens(rows, sampler.corrupt(rows, 0, "shard")) == 70 + 29 + 2
+
+
 @settings(max_examples=8)
 @given(any_documents, seq_lens, passes)
 def test_an_example_is_corrupted_alike_alone_and_in_company(recipe, documents, seq_len, pass_number):
     store, sampler = store_of(documents), sampler_for(recipe, seq_len)
     ranges = cut_all(sampler, store, pass_number).ranges
     assert cut_all(sampler, store, pass_number).ranges.values.tolist() == ranges.values.tolist()
-    together = sampler.corrupt(sampler.lay_out(store, ranges), pass_number, "shard")
+    rows = sampler.lay_out(store, ranges)
+    assert rows.total == len(rows.tokens)
+    together = sampler.corrupt(rows, pass_number, "shard")
     for row in range(len(ranges)):
         alone = sampler.corrupt(lay_out_one(sampler, store, ranges[row]), pass_number, "shard", first_row=row)
         assert {name: column[0].tolist() for name, column in alone.items()} == {
