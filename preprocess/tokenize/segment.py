@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from functools import cache
+from itertools import repeat
 
 import numpy as np
 from numba import njit
@@ -21,38 +22,58 @@ SPACE = 128  # On every byte of a whitespace character. Never reaches a token.
 _BLANK, _NEWLINE, _JOINER, _LETTER, _LOWER, _UPPER = range(6)
 _IDEOGRAPH, _SYMBOL, _CONTINUER, _CLOSER, _PERIOD, _STOP, _FULL_STOP = range(6, 13)
 _LAST_CLASSIFIED = 0x20000  # From here on there are mostly ideographs.
-_is_han = re.compile(f"[{HAN}]").match
-_STOPS = "!?…‼⁇⁈⁉।॥؟۔։።፧\u037e།༎။។៕᠃᙮．"
+_BY_CATEGORY = {  # Unicode's general categories. Any other is a _LETTER.
+    **dict.fromkeys(["Pc", "Pd", "Ps", "Pi", "Po", "Sm", "Sc", "Sk", "So"], _SYMBOL),
+    **dict.fromkeys(["Mn", "Mc", "Me", "Cc", "Cf"], _JOINER),
+    **dict.fromkeys(["Pe", "Pf"], _CLOSER),
+    **dict.fromkeys(["Lu", "Lt"], _UPPER),
+    "Ll": _LOWER,
+}
+_MEMBERS = {
+    _NEWLINE: "\n\r\x0b\x0c\x85\u2028\u2029",
+    _CONTINUER: "，、；：》〉",  # The stop before one of these ended a quotation or a title, not the sentence.
+    _CLOSER: "\"'",
+    _PERIOD: ".",
+    _STOP: "!?…‼⁇⁈⁉।॥؟۔։።፧\u037e།༎။។៕᠃᙮．",
+    _FULL_STOP: "。！？｡",
+}
+_NOT_PLAIN = 255
 _ABBREVIATIONS = (
     "mr mrs ms dr prof st mt ft jr sr rev hon gen col lt capt sgt maj gov sen rep messrs mme mlle "
     "vs cf al ca approx no vol pp fig figs eq sec ch ed eds jan feb aug sept oct nov dec inc ltd co corp dept"
 )
 
 
-def _classify(character: str) -> int:
-    category = unicodedata.category(character)
-    if category in ("Lo", "Cn"):  # Nine in ten.
-        return _IDEOGRAPH if _is_han(character) else _LETTER
-    if character.isspace():
-        return _NEWLINE if character in "\n\r\x0b\x0c\x85\u2028\u2029" else _BLANK
-    if category[0] in "PS":
-        for members, kind in ((".", _PERIOD), (_STOPS, _STOP), ("。！？｡", _FULL_STOP), ("\"'", _CLOSER)):
-            if character in members:
-                return kind
-        if character in "，、；：》〉":  # The stop before one of these ended a quotation or a title, not the sentence.
-            return _CONTINUER
-        return _CLOSER if category in ("Pe", "Pf") else _SYMBOL
-    if category[0] == "M" or category in ("Cc", "Cf"):
-        return _JOINER
-    if "\u10d0" <= character <= "\u10ff":  # Unicode calls Georgian's letters small, but sentences start with them.
-        return _LETTER
-    return {"Ll": _LOWER, "Lu": _UPPER, "Lt": _UPPER}.get(category, _LETTER)
+def _classify() -> np.ndarray:
+    """The class of each code point."""
+    characters = np.arange(_LAST_CLASSIFIED + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    categories = map(unicodedata.category, characters)
+    classes = np.frombuffer(bytearray(map(_BY_CATEGORY.get, categories, repeat(_LETTER))), np.uint8)
+    # Unicode calls Georgian's letters small, but sentences start with them.
+    for members, old, new in ((HAN, _LETTER, _IDEOGRAPH), ("\u10d0-\u10ff", _LOWER, _LETTER)):
+        for run in re.finditer(f"[{members}]+", characters):
+            part = classes[run.start() : run.end()]
+            part[part == old] = new
+    classes[[space.start() for space in re.finditer(r"\s", characters)]] = _BLANK
+    for kind, members in _MEMBERS.items():
+        classes[list(map(ord, members))] = kind
+    return classes
+
+
+def _plain_marks(classes: np.ndarray) -> np.ndarray:
+    """[the byte before, a byte]: its marks inside a sentence, or _NOT_PLAIN where those two do not tell them."""
+    before, kind = classes[:0x80, None], classes[:0x80]
+    marks = WORD * ((before == _BLANK) | (np.maximum(before, kind) >= _IDEOGRAPH)) | UPPERCASE * (kind == _UPPER)
+    is_plain = (before != _JOINER) & (kind != _JOINER) & (kind != _NEWLINE) & (kind < _PERIOD)
+    table = np.full((256, 256), _NOT_PLAIN, np.uint8)
+    table[:0x80, :0x80] = np.where(is_plain, np.where(kind == _BLANK, SPACE, marks), _NOT_PLAIN)
+    return table
 
 
 @cache
-def _tables() -> tuple[np.ndarray, np.ndarray]:
-    classes = np.fromiter(map(_classify, map(chr, range(_LAST_CLASSIFIED + 1))), np.uint8)
-    return classes, np.array([int.from_bytes(word.encode()) for word in _ABBREVIATIONS.split()], np.int64)
+def _tables() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    classes, abbreviations = _classify(), [int.from_bytes(word.encode()) for word in _ABBREVIATIONS.split()]
+    return classes, _plain_marks(classes), np.array(abbreviations, np.int64)
 
 
 def mark_text(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -119,20 +140,25 @@ def _find_han_runs(
 
 @njit(cache=True)
 def _mark_documents(
-    text: np.ndarray, offsets: np.ndarray, classes: np.ndarray, abbreviations: np.ndarray
+    text: np.ndarray, offsets: np.ndarray, classes: np.ndarray, plain: np.ndarray, abbreviations: np.ndarray
 ) -> np.ndarray:
     marks = np.zeros(len(text), np.uint8)
     for i in range(len(offsets) - 1):
         document, document_marks = text[offsets[i] : offsets[i + 1]], marks[offsets[i] : offsets[i + 1]]
         # In text that was lower-cased, a small letter after a stop is no sign that the sentence goes on.
-        if not _mark_document(document, document_marks, classes, abbreviations, True):
-            _mark_document(document, document_marks, classes, abbreviations, False)
+        if not _mark_document(document, document_marks, classes, plain, abbreviations, True):
+            _mark_document(document, document_marks, classes, plain, abbreviations, False)
     return marks
 
 
 @njit(cache=True)
 def _mark_document(
-    text: np.ndarray, marks: np.ndarray, classes: np.ndarray, abbreviations: np.ndarray, trust_case: bool
+    text: np.ndarray,
+    marks: np.ndarray,
+    classes: np.ndarray,
+    plain: np.ndarray,
+    abbreviations: np.ndarray,
+    trust_case: bool,
 ) -> bool:
     """Returns whether the text has a capital letter."""
     previous, ending = _BLANK, _NEWLINE  # `ending` is the newline or stop that is yet to start a sentence, or 0.
@@ -163,7 +189,30 @@ def _mark_document(
             marks[position] |= UPPERCASE
             has_capital = True
         position += size
+        if code < 0x80 and not ending:  # Most of English goes by here, with no branch between one word and the next.
+            end, seen = _mark_plain(text, marks, position, plain)
+            has_capital |= seen & UPPERCASE != 0
+            if seen & (WORD | SPACE):
+                word_start = end - 1
+                while not marks[word_start] & (WORD | SPACE):
+                    word_start -= 1
+                previous = classes[text[word_start]]
+            position = end
     return has_capital
+
+
+@njit(cache=True)
+def _mark_plain(text: np.ndarray, marks: np.ndarray, start: int, plain: np.ndarray) -> tuple[int, int]:
+    """Marks from `start` for as long as the table `plain` serves. Returns where it stopped, and all marks made."""
+    before, seen = text[start - 1], 0
+    for position in range(np.uint64(start), np.uint64(len(text))):  # An unsigned index is not tested for its sign.
+        byte = text[position]
+        mark = plain[before, byte]
+        if mark == _NOT_PLAIN:
+            return int(np.int64(position)), seen
+        marks[position], before = mark, byte
+        seen |= mark
+    return len(text), seen
 
 
 @njit(cache=True)

@@ -32,17 +32,22 @@ def mark_unspaced(text: np.ndarray, offsets: np.ndarray, marks: np.ndarray) -> N
     """Corrects `marks` in place with the words of these scripts, and the sentences of Thai and Lao."""
     for document in np.flatnonzero(_has_unspaced(text, offsets)):
         for part in slices_of(text, offsets[document], offsets[document + 1]):
-            _mark_document(text[part], marks[part])
+            # Often a few names are all that a document has of them, so the other lines are left out.
+            lines = np.concatenate([[0], np.flatnonzero(text[part] == ord("\n")) + 1, [part.stop - part.start]])
+            wanted = _has_unspaced(text[part], lines).repeat(np.diff(lines))
+            corrected = marks[part][wanted]
+            _mark_lines(text[part][wanted], corrected)
+            marks[part][wanted] = corrected
 
 
-def _mark_document(text: np.ndarray, marks: np.ndarray) -> None:
+def _mark_lines(text: np.ndarray, marks: np.ndarray) -> None:
     from icu4py.breakers import WordBreaker  # Its dictionaries take 30 MB, which other text need not load.
 
     decoded, positions = text.tobytes().decode(), np.flatnonzero(text & 0xC0 != 0x80)
     runs = [run for run in _RUN.finditer(decoded) if not _ONLY_HAN.fullmatch(run[0])]
     if not runs:
         return
-    # One call for the document, with a line to a run.
+    # One call for them all, with a line to a run.
     joined = "".join(f"{run[0]}\n" for run in runs)
     lengths = np.array([len(run[0]) + 1 for run in runs])
     ends = np.cumsum(lengths)
@@ -71,8 +76,9 @@ def _has_unspaced(text: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         part = text[offsets[document] : offsets[document + 1]]
         seen = False
         for position in range(len(part) - 1):
-            pair = np.uint16(part[position]) << 8 | np.uint16(part[position + 1])
-            seen |= (pair >> 2 == 0xE0B8 >> 2) | (pair >= 0xE180) & (pair <= 0xE182) | (pair >> 1 == 0xE19E >> 1)
-            seen |= (pair >= 0xE381) & (pair <= 0xE383)
+            first, second = part[position], part[position + 1]
+            seen |= (first == 0xE0) & (second >= 0xB8) & (second <= 0xBB)
+            seen |= (first == 0xE1) & ((second <= 0x82) | (second == 0x9E) | (second == 0x9F))
+            seen |= (first == 0xE3) & (second >= 0x81) & (second <= 0x83)
         found[document] = seen
     return found

@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 
 from pipeline.shards.marks import PARAGRAPH, SENTENCE, UPPERCASE, WORD
 from preprocess.tokenize.encode import DocumentEncoder
-from preprocess.tokenize.segment import mark_text
+from preprocess.tokenize.segment import _mark_documents, _tables, mark_text
 from preprocess.tokenize.word_table import WordTable
 from tests.support import tokens_and_marks
 from tests.tokenizer_zoo import KINDS, awkward_text
@@ -119,6 +119,19 @@ def test_sentences(sentences):
 )
 def test_words_in_scripts_without_spaces(words):
     assert split_at(words.replace("/", ""), WORD) == words.split("/")
+
+
+def test_lines_in_scripts_without_spaces_are_found_among_others():
+    words = split_at("In Japan\nこれは本です\n\nand so\nภาษาไทย", WORD)
+    assert "/".join(words) == "In/Japan/これ/は/本/です/and/so/ภาษา/ไทย"
+
+
+@given(strategies.lists(strategies.sampled_from([*"aB5  .?,)'\n\t\0é\u0301”。中", "Dr", "no"]), max_size=40))
+def test_the_table_for_plain_text_marks_as_the_rules_do(parts):
+    text = np.frombuffer("".join(parts).encode(), np.uint8)
+    offsets, (classes, plain, abbreviations) = np.array([0, len(text)]), _tables()
+    by_rules = _mark_documents(text, offsets, classes, np.full_like(plain, plain.max()), abbreviations)
+    assert mark_text(text, offsets).tolist() == by_rules.tolist()
 
 
 def test_chinese_sentences_and_words():
