@@ -95,7 +95,7 @@ def measure(model: str, output: str) -> None:
     for work in (
         partial(report_peak, "import", partial(import_model, model, output)),
         partial(save_checkpoint, model, output, Path(model).parent),
-        partial(report_peak, "export in bf16", partial(cli.export, output, dtype="bf16")),
+        partial(report_peak, "export in bf16", partial(cli.models.export, output, dtype="bf16")),
         partial(report_peak, "load", partial(load_trained, f"{output}/export")),
     ):
         (process := multiprocessing.get_context("fork").Process(target=work)).start()

@@ -46,7 +46,7 @@ def test_each_commands_help_has_an_example_that_it_parses():
         command.make_context(name, list(arguments))
         if own in ("run", "preprocess", "plan", "submit", "recipes"):
             load_config(arguments[0], [one for one in arguments if "=" in one])
-    assert set(re.findall(r"task=(\w+)  ", cli.finetune.__doc__)) == set(get_args(Kind))
+    assert set(re.findall(r"task=(\w+)  ", cli.models.finetune.__doc__)) == set(get_args(Kind))
 
 
 def test_recipes():
@@ -109,7 +109,7 @@ def inspect(prepared, capsys):
     def run(recipe, **options):
         root = str(prepared(recipe))
         capsys.readouterr()
-        cli.inspect(root, **options)
+        cli.runs.inspect(root, **options)
         printed = capsys.readouterr().out
         return list(map(json.loads, printed.splitlines())) if options.get("as_json") else printed
 

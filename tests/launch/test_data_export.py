@@ -147,7 +147,7 @@ def test_only_its_own_files_are_replaced(prepared, tmp_path, monkeypatch):
 )
 def test_a_flag_that_cannot_hold_is_refused(prepared, tmp_path, flags, message):
     with pytest.raises(InputError, match=message):
-        cli.export(str(prepared("gpt2")), f"output={tmp_path}/data", **flags)
+        cli.models.export(str(prepared("gpt2")), f"output={tmp_path}/data", **flags)
     assert not any(tmp_path.iterdir())
 
 
@@ -161,7 +161,7 @@ def test_the_command_needs_no_torch(prepared, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         for module in ("torch", "training.inference.load_model"):
             patch.setitem(sys.modules, module, None)
-        cli.export(str(root), data=True)
+        cli.models.export(str(root), data=True)
     assert capsys.readouterr().out == f"{root}/export-data\n"
     assert rows_of(root / "export-data")
 
@@ -172,7 +172,7 @@ def test_a_run_in_object_storage_is_verified_and_exported_there(prepared, bucket
         copy_file(root / name, place(bucket) / "run" / name)
     assert verify_run(f"{bucket}/run") == verify_run(root)
     export_data(root, tmp_path / "here")
-    cli.export(f"{bucket}/run", f"output={bucket}/data", data=True)
+    cli.models.export(f"{bucket}/run", f"output={bucket}/data", data=True)
     assert files_under(place(bucket) / "data") == files_under(tmp_path / "here")
     assert (place(bucket) / "data" / MARKER_NAME).read_text() == (tmp_path / "here" / MARKER_NAME).read_text()
     with pytest.raises(InputError, match="not an export of this data"):
