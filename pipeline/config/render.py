@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from pipeline import recipes
+from pipeline.config.docstrings import documented_fields
 from pipeline.config.layers import displacements
 from pipeline.config.load import load_config
 from pipeline.config.parsing import FORMAT_VERSION
@@ -59,7 +60,7 @@ def describe_recipe(name: str, overrides: Sequence[str], every_key: bool = False
     for key, value in settings_of(config).items():
         *sections, name = key.split(".")
         owner: Any = reduce(getattr, sections, config)
-        field = type(owner).model_fields[name]
+        field = documented_fields(type(owner))[name]
         is_changed = getattr(owner, name) != field.get_default(call_default_factory=True)
         is_the_methods = key.startswith("objective.") and value is not None
         if not (every_key or key in named or is_changed or is_the_methods):
@@ -84,7 +85,7 @@ def _description(field: FieldInfo) -> str:
 
 def _descriptions() -> dict[str, str]:
     parts: dict[str, dict[str, None]] = {}
-    for key, field in schema_fields():
+    for key, field in schema_fields(documented=True):
         parts.setdefault(key, {})[_description(field)] = None
     return {key: " ".join(sentences) for key, sentences in parts.items()}
 

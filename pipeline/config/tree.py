@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
+from pipeline.config.docstrings import documented_fields
 from pipeline.config.kinds import model_kinds, objective_kinds
 from pipeline.config.schema import Config
 from pipeline.config.section import WITH_TEXT, Section
@@ -62,14 +63,19 @@ def sections_in(annotation: Any) -> list[type[Section]]:
     return [section for argument in get_args(annotation) for section in sections_in(argument)]
 
 
-def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Yields every key and its field, in the schema's order. A key that several kinds share comes once for each."""
-    for name, field in section.model_fields.items():
+def schema_fields(
+    section: type[Section] = Config, prefix: str = "", documented: bool = False
+) -> Iterator[tuple[str, FieldInfo]]:
+    """Yields every key and its field, in the schema's order. A key that several kinds share comes once for each.
+
+    With `documented`, the fields have their docstrings as descriptions.
+    """
+    for name, field in (documented_fields(section) if documented else section.model_fields).items():
         key = f"{prefix}{name}"
         children = list(dict.fromkeys(_KINDS[key]().values())) if key in _KINDS else sections_in(field.annotation)
         if not children or key in (*SOURCE_KEYS, "tasks", "evals"):
             yield key, field
         for child in children:
-            yield from schema_fields(child, f"{key}.")
+            yield from schema_fields(child, f"{key}.", documented)
         if key == "corpus":
             yield WEIGHTS_KEY, _WEIGHTS
