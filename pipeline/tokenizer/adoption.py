@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
 import tokenizers
 from tokenizers import AddedToken, models
 
@@ -39,7 +40,7 @@ class Adoption:
         theirs.no_padding()
         if isinstance(theirs.model, models.BPE):
             theirs.model.dropout = None
-        size = max(theirs.get_vocab().values()) + 1
+        size = _count_ids(theirs, spec)
         declared: dict[str, AddedEntry] = {}
         for entry in self.settings.special_tokens:
             is_new = theirs.token_to_id(entry["content"]) is None
@@ -55,9 +56,9 @@ class Adoption:
         names = self._name_roles(added | ours if added else theirs.get_vocab(), unknown, *self._frame(theirs, spec))
         theirs.add_special_tokens(self._spare_rows(size))
         _make_special(theirs, (added_entry(name, True) for name in names.values()))
-        ids = theirs.get_vocab()
-        specials = Specials(**{role: ids[name] for role, name in names.items()})
-        spec = json.loads(theirs.to_str()) | {"post_processor": None}
+        specials = Specials(**{role: theirs.token_to_id(name) for role, name in names.items()})
+        # Shards are named for the hash of these very bytes, so the json module must write them.
+        spec = orjson.loads(theirs.to_str()) | {"post_processor": None}
         return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), specials)
 
     def of_sentencepiece(self, model: Any) -> Tokenizer:
@@ -100,7 +101,7 @@ class Adoption:
             if isinstance(spec["model"]["vocab"], dict):
                 self._fill_gaps(spec["model"]["vocab"], added)
             entries = [added[token] | {"id": token} for token in sorted(added)]
-            theirs = tokenizers.Tokenizer.from_str(json.dumps(spec | {"added_tokens": entries}))
+            theirs = tokenizers.Tokenizer.from_str(orjson.dumps(spec | {"added_tokens": entries}).decode())
         except InputError:
             raise
         except Exception as error:  # The library raises nothing narrower.
@@ -179,6 +180,13 @@ class Adoption:
         if stand_in is None:
             raise InputError("The tokenizer has no end-of-text or unknown token. Name its eos_token in its config.")
         return dict.fromkeys(needed, stand_in) | names | opening
+
+
+def _count_ids(theirs: tokenizers.Tokenizer, spec: Spec) -> int:
+    """The highest id plus one. The library would copy its whole vocabulary to tell."""
+    pieces = spec["model"]["vocab"]
+    last = max(pieces.values()) if isinstance(pieces, dict) else len(pieces) - 1
+    return max([last, *theirs.get_added_tokens_decoder()]) + 1
 
 
 def _unused(token: int) -> str:
