@@ -20,7 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from launch.stages.stage_processes import ALLOCATOR_SETTINGS, rank_environment
+from launch.cluster.processes import ALLOCATOR_SETTINGS
+from launch.stages.stage_processes import rank_environment
 from pipeline.config.load import open_run
 from pipeline.shards.manifest import Manifest
 from training.data.order import pretraining_order

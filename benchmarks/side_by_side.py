@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from launch.stages.stage_processes import ALLOCATOR_SETTINGS
+from launch.cluster.processes import ALLOCATOR_SETTINGS
 from training.data.batch import Batch
 from training.layers.grid import Grid
 

@@ -17,6 +17,7 @@ from pipeline.hardware import count_cores
 from pipeline.io.ownership import remove_marked
 from pipeline.io.paths import is_remote, remove
 from pipeline.io.storage import Marker, digest, temporary_for
+from pipeline.methods.registry import families
 from pipeline.run import events
 from pipeline.run.files import KEY, remove_scratch
 from pipeline.run.folder import RunFolder
@@ -26,7 +27,7 @@ from pipeline.shards.manifest import Manifest, Shard
 from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.beam.merge import with_merges
-from preprocess.beam.runners import run_beam
+from preprocess.beam.runners import load_local_runner, run_beam
 from preprocess.corpus.groups import Corpus
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
@@ -194,6 +195,12 @@ def _report_remark(manifest: Manifest, run: RunFolder) -> None:
     passes = [part.file.read(run.shards)[0] for part in spread_over(parts, _SHARDS_TO_LOOK_AT)]
     if remark := build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN).remark(passes):
         events.notice(remark)
+
+
+def warm_up() -> None:
+    """Does the imports that a job on this machine needs, while the launcher is still checking its inputs."""
+    families()
+    load_local_runner()
 
 
 def main(root: str, address: str = "", workers: str = "") -> None:

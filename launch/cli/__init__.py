@@ -1,14 +1,16 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
 import os
-from contextlib import redirect_stdout
+import sys
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from launch.cli import machines, models, runs, starting
-from launch.cluster.ranks import refuse_copies, serves_rank_zero
+from launch.cluster.processes import DRIVER_DEFAULTS, DRIVER_MODULE, standing_by
+from launch.cluster.ranks import Rank, refuse_copies, serves_rank_zero
 from launch.entry import run_as_program
 from pipeline.errors import Failure as Failure
 from pipeline.errors import InputError as InputError
@@ -54,6 +56,13 @@ def _options(
         refuse_copies(command)
 
 
+def _run_command() -> None:
+    # Importing Beam and numba takes as long as all that the launcher does before it needs them.
+    is_preprocessing = sys.argv[1:2] == ["preprocess"] and not Rank.here()
+    with standing_by(DRIVER_MODULE, DRIVER_DEFAULTS) if is_preprocessing else nullcontext():
+        app()
+
+
 def main() -> None:
     """Runs the `maskwright` command."""
-    run_as_program(app)
+    run_as_program(_run_command)

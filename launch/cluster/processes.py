@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from pipeline.run.events import EVENTS_VARIABLE, TITLE_VARIABLE
+from pipeline.start import STANDBY
 
 # A container's image outranks the environment that it is started in. So a script also exports `launch.env` with this.
 COPY_PREFIX = "MASKWRIGHT_ENV_"
@@ -22,6 +23,14 @@ Process = subprocess.Popen[bytes]
 
 # -P keeps a `training/` or `preprocess.py` in the working folder from standing in for ours.
 PYTHON_FLAGS = ("-P", "-u", "-m")
+
+# glibc would hand each large array back to the kernel and fault it in again, which can double a CPU step's time.
+ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
+
+DRIVER_MODULE = "preprocess.prepare"
+DRIVER_DEFAULTS = ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}
+
+_standbys: dict[str, Process] = {}
 
 
 @dataclass(frozen=True)
@@ -38,17 +47,56 @@ class Child:
 
     def start(self, environment: dict[str, str], stdout: int | None = None) -> Process:
         """Starts the process on this machine, with `environment` over its own variables."""
-        inherited = dict(os.environ)
-        inherited |= {name[len(COPY_PREFIX) :]: one for name, one in inherited.items() if name.startswith(COPY_PREFIX)}
+        variables = self.defaults | _inherited() | self.environment | environment | {TITLE_VARIABLE: self.title}
+        module, *arguments = self.arguments
         with self.log.open("ab") as log:
-            return subprocess.Popen(
-                [sys.executable, *PYTHON_FLAGS, "pipeline.start", *self.arguments],
-                stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
-                stdout=stdout or log,
-                stderr=log,
-                env={**self.defaults, **inherited, **self.environment, **environment, TITLE_VARIABLE: self.title},
-                start_new_session=True,  # A group of its own, so that its children end with it.
-            )
+            if standby := _standbys.pop(module, None):
+                orders = {"arguments": arguments, "environment": variables, "log": str(self.log)}
+                try:
+                    assert standby.stdin
+                    standby.stdin.write(json.dumps(orders).encode() + b"\n")
+                    standby.stdin.flush()
+                    return standby
+                except BrokenPipeError:  # If it dies again, its log will say why.
+                    end_processes([standby])
+            return _start(self.arguments, variables, stdout or log, log)
+
+
+def _inherited() -> dict[str, str]:
+    copies = {name.removeprefix(COPY_PREFIX): one for name, one in os.environ.items() if name.startswith(COPY_PREFIX)}
+    return os.environ | copies
+
+
+def _start(
+    arguments: list[str], variables: dict[str, str], stdout: int | IO[bytes], stderr: int | IO[bytes]
+) -> Process:
+    return subprocess.Popen(
+        [sys.executable, *PYTHON_FLAGS, "pipeline.start", *arguments],
+        stdin=subprocess.PIPE,  # Closes when we die, which the child watches for.
+        stdout=stdout,
+        stderr=stderr,
+        env=variables,
+        start_new_session=True,  # A group of its own, so that its children end with it.
+    )
+
+
+@contextmanager
+def standing_by(module: str, defaults: dict[str, str]) -> Iterator[None]:
+    """Starts a process that does its imports while the launcher is busy. It serves as the next `Child` of `module`.
+
+    It gets that child's variables only then, so `dismiss_standby` must come first if an import might read them.
+    """
+    _standbys[module] = _start([STANDBY, module], defaults | _inherited(), subprocess.DEVNULL, subprocess.DEVNULL)
+    try:
+        yield
+    finally:
+        dismiss_standby(module)
+
+
+def dismiss_standby(module: str) -> None:
+    """Ends the process that stands by for `module`, if there is one."""
+    if standby := _standbys.pop(module, None):
+        end_processes([standby])
 
 
 class Group(Protocol):
@@ -99,7 +147,8 @@ def end_processes(processes: Sequence[Process]) -> None:
         with suppress(subprocess.TimeoutExpired):  # It is stuck in the kernel, and will do nothing more.
             process.wait(10)
         if process.stdin:
-            process.stdin.close()
+            with suppress(BrokenPipeError):  # Its orders were never read.
+                process.stdin.close()
 
 
 @contextmanager

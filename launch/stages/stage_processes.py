@@ -11,7 +11,7 @@ from pathlib import Path
 
 from launch.cluster.backends.shell import handed_over
 from launch.cluster.nodes.base import Node, Nodes
-from launch.cluster.processes import Child
+from launch.cluster.processes import ALLOCATOR_SETTINGS, DRIVER_DEFAULTS, DRIVER_MODULE, Child, dismiss_standby
 from launch.cluster.supervisor import supervise
 from launch.cluster.watchers import HangWatch, StopRelay
 from launch.display import say
@@ -19,9 +19,6 @@ from pipeline.config.schema import Config
 from pipeline.config.variables import expand_environment
 from pipeline.run.folder import RunFolder
 from training.distributed.parallel_config import Machine, ParallelConfig
-
-# glibc would hand each large array back to the kernel and fault it in again, which can double a CPU step's time.
-ALLOCATOR_SETTINGS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36)}
 
 
 def _on(node: Node) -> str:
@@ -37,9 +34,10 @@ def preprocess_on(nodes: Nodes, config: Config) -> None:
     """Runs preprocessing on the first node, or on all of them through Dask, and waits for it."""
     run, found = RunFolder.of(config), nodes.gather()
     nodes.check([str(run.config)])
-    arguments, defaults = ["preprocess.prepare", str(run.root)], ALLOCATOR_SETTINGS | {"OMP_NUM_THREADS": "1"}
-    environment = _environment(config, found[0])
-    driver = Child(f"Preprocessing{_on(found[0])}", run.logs / "preprocess.log", arguments, environment, defaults)
+    if found[0].name or config.launch.env or config.preprocess.runner != "local":
+        dismiss_standby(DRIVER_MODULE)  # It has done the imports for this machine's environment and the local runner.
+    title, log = f"Preprocessing{_on(found[0])}", run.logs / "preprocess.log"
+    driver = Child(title, log, [DRIVER_MODULE, str(run.root)], _environment(config, found[0]), DRIVER_DEFAULTS)
     wanted = config.launch.preprocess.nodes
     found = found if wanted == "auto" else found[:wanted]
     is_spread = len(found) > 1 and config.preprocess.runner == "local"

@@ -15,7 +15,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest import mock
 
-from launch.stages.stage_processes import ALLOCATOR_SETTINGS, rank_environment
+from launch.cluster.processes import ALLOCATOR_SETTINGS
+from launch.stages.stage_processes import rank_environment
 from pipeline.errors import DamagedError, Stopped
 from pipeline.run.folder import RunFolder
 from pipeline.run.metrics import read_metrics

@@ -4,13 +4,13 @@ import ssl
 import tempfile
 from datetime import datetime
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-
 
 def new_credentials() -> str:
     """Returns a fresh self-signed certificate and its private key, as PEM."""
+    from cryptography import x509  # Slow to import, and a job on one machine can do without it.
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=maskwright")
     always = datetime(1970, 1, 1), datetime(9999, 1, 1)  # The nodes' clocks need not agree.
     builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *always)

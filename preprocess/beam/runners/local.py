@@ -62,7 +62,8 @@ def run_locally(job: Job, stages: Sequence[Stage], workers: int) -> None:
     listen_on_loopback()
     # Named, because the default runner downloads a binary.
     runner = runner_with_own_workers(lambda *orders: idle.pop().send(orders))
-    with beam.Pipeline(runner, PipelineOptions([], direct_num_workers=workers)) as pipeline:
+    options = PipelineOptions([], direct_num_workers=workers, pipeline_type_check=False)  # It slows the start.
+    with beam.Pipeline(runner, options) as pipeline:
         add_stages(pipeline, stages, _Inherited())
 
 
