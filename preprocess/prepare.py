@@ -33,11 +33,13 @@ from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
 from preprocess.curation.held_out import held_out_stages
 from preprocess.curation.report import report_dropped
+from preprocess.data_format import data_format_of
 from preprocess.job import Job, Stage
 from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import report_units, unit_stages
 from preprocess.stages.example_stage import WRITE_EXAMPLES, all_tasks
 from preprocess.stages.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
+from preprocess.stages.marking_stage import marking_stages
 from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
 from preprocess.stages.stored import stored_groups
 from preprocess.stages.vocabulary import SAMPLE, TRAIN_TOKENIZER, shared_tokenizer
@@ -60,7 +62,8 @@ class TrainedOn(Marker):
 def prepare(config: Config, runner: Runner = run_beam) -> None:
     """Preprocesses a run's corpus. With a manifest already in place, it rebuilds the shards that are missing."""
     corpus = Corpus.of(config)
-    prepare_groups(Job(config, corpus.groups(config.data.shard_size)), corpus, runner)
+    job = Job(config, corpus.groups(config.data.shard_size), data_format=data_format_of(config))
+    prepare_groups(job, corpus, runner)
 
 
 def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
@@ -73,6 +76,7 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
         *_provide_tokenizer(config, corpus),
         *vector_stages(config),
         *own.stages_before_tokenising(),
+        *marking_stages(job),
         TOKENISE,
         *dedup_stages(config),
         *held_out_stages(job),
@@ -141,6 +145,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     copies = sum((Counter(task.removed.documents) for task in tasks), Counter())
     manifest = Manifest(
         config=job.config.updated("data", passes=tasks[0].passes),
+        data_format=job.data_format,
         inputs=corpus.digest,
         tokenizer=tokenizer_digest(job.run.tokenizer),
         shards=[

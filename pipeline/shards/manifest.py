@@ -37,7 +37,7 @@ class Shard(BaseModel):
     store: ArrowFile
     held_out_below: int  # Documents whose `text_hash` is lower are for validation.
     examples: dict[str, ExampleSet]  # by dataset: "train", "valid", and for later phases "train-2" and so on
-    units: ArrowFile | None = None  # The store's marks, with the phrases and entities of a list or the whole corpus.
+    units: ArrowFile | None = None  # The marks, if the run needs them, with any listed or mined phrases and entities.
     removed: ArrowFile | None = None  # Which of its documents are copies. They count as dropped, and not as stored.
     source: int = 0  # an index into `Config.sources`
     links: ArrowFile | None = None  # Its mentions of the manifest's `entities`.
@@ -64,6 +64,7 @@ class Manifest(Marker):
     """The marker of a run's prepared data: its config, tokenizer, shards and counts."""
 
     config: Config  # with `data.passes` resolved
+    data_format: int = 1  # of its shards
     inputs: str  # a hash of the corpus files' names, sizes and times
     tokenizer: str
     shards: list[Shard]
