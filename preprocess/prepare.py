@@ -72,7 +72,7 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
     own = preprocessing_of(config)
     stages = [
         *own.stages_before_reading(),
-        *READING_STAGES,
+        *(READING_STAGES if any(group.packed for group in job.groups) else []),
         *_provide_tokenizer(config, corpus),
         *vector_stages(config),
         *own.stages_before_tokenising(),
