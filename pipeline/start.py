@@ -23,7 +23,7 @@ def collect_seldom() -> None:
 
 
 @contextmanager
-def making_lasting_objects() -> Iterator[None]:
+def _making_lasting_objects() -> Iterator[None]:
     """Suspends garbage collection during a program's imports, and keeps later collections off what they made."""
     gc.disable()
     try:
@@ -41,7 +41,7 @@ def clean_tracebacks() -> None:
 def _stand_by(name: str) -> None:
     """Calls a module's `warm_up`, and then its `main` with the arguments that the launcher sends."""
     try:
-        with making_lasting_objects():
+        with _making_lasting_objects():
             module = importlib.import_module(name)
             module.warm_up()
     finally:  # An error must also wait, as there is no log for it yet.

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 import typer
 
 from launch.cli.arguments import AsJson, ConfigName, Overrides, Run, Step, example
-from pipeline.start import making_lasting_objects
 
 app = typer.Typer()
 
@@ -40,9 +39,8 @@ def recipes(
 
 
 def _run_stages(config: str, overrides: list[str] | None, *stages: str) -> None:
-    with making_lasting_objects():
-        from launch.stages.order import run_stages
-        from pipeline.config.load import load_config
+    from launch.stages.order import run_stages
+    from pipeline.config.load import load_config
 
     print(run_stages(load_config(config, overrides or []), stages))
 
