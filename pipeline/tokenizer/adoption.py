@@ -56,7 +56,8 @@ class Adoption:
         names = self._name_roles(added | ours if added else theirs.get_vocab(), unknown, *self._frame(theirs, spec))
         theirs.add_special_tokens(self._spare_rows(size))
         _make_special(theirs, (added_entry(name, True) for name in names.values()))
-        specials = Specials(**{role: theirs.token_to_id(name) for role, name in names.items()})
+        ids = {token.content: number for number, token in theirs.get_added_tokens_decoder().items()}
+        specials = Specials(**{role: ids[name] for role, name in names.items()})
         # Shards are named for the hash of these very bytes, so the json module must write them.
         spec = orjson.loads(theirs.to_str()) | {"post_processor": None}
         return HuggingFaceTokenizer(json.dumps(spec, ensure_ascii=False).encode(), specials)
