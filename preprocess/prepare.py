@@ -18,6 +18,7 @@ from pipeline.hardware import count_cores
 from pipeline.io.ownership import remove_marked
 from pipeline.io.paths import is_remote, remove
 from pipeline.io.storage import Marker, digest, temporary_for
+from pipeline.methods.registry import families
 from pipeline.run import events
 from pipeline.run.files import KEY, remove_scratch
 from pipeline.run.folder import RunFolder
@@ -29,7 +30,7 @@ from pipeline.shards.manifest.table import ShardTable
 from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.beam.merge import with_merges
-from preprocess.beam.runners import run_beam
+from preprocess.beam.runners import load_local_runner, run_beam
 from preprocess.corpus.groups import Corpus
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
@@ -75,7 +76,7 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
     own = preprocessing_of(config)
     stages = [
         *own.stages_before_reading(),
-        *READING_STAGES,
+        *(READING_STAGES if any(group.packed for group in job.groups) else []),
         *_provide_tokenizer(config, corpus),
         *vector_stages(config),
         *own.stages_before_tokenising(),
@@ -214,6 +215,12 @@ def _report_remark(manifest: Manifest, run: RunFolder) -> None:
     passes = [part.file.read(run.shards)[0] for _, part in spread_over(manifest.dataset(TRAIN), _SHARDS_TO_LOOK_AT)]
     if remark := build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN).remark(passes):
         events.notice(remark)
+
+
+def warm_up() -> None:
+    """Does the imports that a job on this machine needs, while the launcher is still checking its inputs."""
+    families()
+    load_local_runner()
 
 
 def main(root: str, address: str = "", workers: str = "") -> None:
