@@ -150,7 +150,7 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         behind, ahead = tee(tasks)
         for task, stored in zip(behind, load_markers(StoredExamples, (task.marker for task in ahead)), strict=True):
             dropped.update(task.removed.documents)
-            counts.subtract(tokens=task.removed.tokens, unknown_tokens=task.removed.unknown_tokens)
+            counts.subtract({"tokens": task.removed.tokens, "unknown_tokens": task.removed.unknown_tokens})
             yield _record_of(task, stored)
 
     table = ShardTable.write(job.run.manifest.parent, shards(), tokenizer, own_fields.get("entities"))

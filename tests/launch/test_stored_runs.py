@@ -32,7 +32,8 @@ def expected(stored, name):
 
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in RECIPES for name in RECIPES[version]])
 def test_the_shards_and_the_checkpoint_give_what_they_gave(stored, version, name):
-    maskwright_here("verify", stored[version] / name)
+    (report,) = json_lines(maskwright_here("verify", stored[version] / name, "--json"))
+    assert report["fingerprint"] == Checkpoint.open(stored[version] / name / "checkpoints/step-00000004").marker.data
     found, wanted = what_it_gives(stored[version] / name), expected(stored[version], name)
     assert found["examples"] == wanted["examples"]
     assert found["scores"] == pytest.approx(wanted["scores"], rel=1e-5)
