@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
-_BUFFER_SIZE = 2**24
+_BUFFER_SIZE = 2**22
 _ITEMS_AT_ONCE = 1024
 
 Item = TypeVar("Item")
