@@ -144,7 +144,7 @@ def _check_training_text(job: Job, shards: Sequence[SplitShard], summary: np.nda
         raise InputError(problem)
 
 
-def count_passes(job: Job, tokens: float, sentences: float) -> int:
+def count_passes(job: Job, tokens: int, sentences: int) -> int:
     """Returns the passes to store of so much training text: with `auto`, as many as the phases read in turn."""
     config, data = job.config, job.config.data
     if data.passes != "auto":

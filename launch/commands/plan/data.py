@@ -124,7 +124,7 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
         for shard in stored.shards
         if not group.held_out
     ]
-    totals = (sum(getattr(shard, name) * scale for shard, scale in training) for name in ("tokens", "sentences"))
+    totals = (round(sum(getattr(one, name) * scale for one, scale in training)) for name in ("tokens", "sentences"))
     config = config.updated("data", passes=count_passes(Job(config, job.groups), *totals))
     shards = [
         _scaled(shard, scales[config.sources[shard.source], shard.held_out_below == ALL_HASHES], config)
