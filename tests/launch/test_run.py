@@ -32,7 +32,7 @@ def test_the_run_folder(finished):
     assert names == {"config.yaml", "tokenizer", "data", "checkpoints", "metrics.jsonl", "logs", "export"}
     assert json_lines(maskwright("verify", finished, "--json"))[0]["checkpoints"] == [80, 100, 120]
     stored = [path for name in ("data", "checkpoints", "export") for path in (finished / name).rglob("*.*")]
-    assert {path.suffix for path in stored} == {".arrow", ".json", ".safetensors", ".model"}
+    assert {path.suffix for path in stored} == {".arrow", ".json", ".jsonl", ".safetensors", ".model"}
     assert {path.stat().st_mode for path in stored} == {(finished / "config.yaml").stat().st_mode}  # by the umask
     rows = read_metrics(finished / "metrics.jsonl")
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))

@@ -255,7 +255,7 @@ def test_removed_documents_are_counted_as_dropped_and_never_used(prepared, tmp_p
 
     sampler = build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN)
     cuts = sampler.cut(store, shard.open(run.shards).split(shard.held_out_below)["train"], 0, "shard")
-    part.file = ArrowFile.write(run.shards, "without.arrow", [{"ranges": cuts.ranges}])
+    part.file = ArrowFile.write(run.shards, "without.arrow", [{"ranges": cuts.ranges}] * len(part.file.rows))
     part.tokens -= len(store.tokens[gone])
     for counted, message in ((part, "not made from all its text"), (manifest, "count 244 under `documents`")):
         with pytest.raises(DamagedError, match=message):

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 from launch.commands.verify import verify_run
+from pipeline.audit.overlap import newly_held_out
 from pipeline.config.load import load_config, open_run
 from pipeline.errors import DamagedError
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
@@ -159,6 +160,17 @@ def test_verify_holds_the_summary_to_the_records(bert_run):
     run.manifest.write_text(json.dumps(record))
     with pytest.raises(DamagedError, match="totals or fingerprint"):
         verify_run(bert_run)
+
+
+def test_a_raised_threshold_holds_out_what_was_trained_on(prepared):
+    _, run = open_run(prepared("bert"))
+    before = Manifest.of(run)
+    first, *others = before.shards
+    trained = len(first.open(run.shards).split(first.held_out_below)["train"])
+    now = before.with_shards([first.model_copy(update={"held_out_below": ALL_HASHES}), *others])
+    assert newly_held_out(now, run.shards, before, run.shards) == trained > 0
+    with mock.patch.object(table, "read_range", side_effect=AssertionError("a record was read")):
+        assert newly_held_out(before, run.shards, before, run.shards) == 0
 
 
 def test_shards_with_the_same_content_are_matched_in_their_order():

@@ -25,6 +25,7 @@ from pipeline.shards.manifest.index import Indexer, Summary, short_hash
 from pipeline.shards.manifest.records import Shard
 
 _REMEDY = "Remove it and run `maskwright preprocess` again to rebuild it."
+_REBUILD = "Run `maskwright preprocess` to rebuild it."
 _BYTES_AT_ONCE = 2**20
 
 
@@ -95,7 +96,9 @@ class ShardTable(Summary):
         """The index, by column."""
         if self._unsaved:
             return self._unsaved[0]
-        assert self.index
+        assert self.index and self.records
+        if not self.records.is_present(self._folder):  # Object storage would refuse a range past its end.
+            raise DamagedError(f"{self._records_path} is missing or has the wrong size. {_REBUILD}")
         return self.index.read(self._folder)[0]
 
     def read(self, numbers: np.ndarray) -> Iterator[Shard]:
@@ -122,7 +125,7 @@ class ShardTable(Summary):
         try:
             return read_range(self._records_path, start, stop)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise DamagedError(f"{self._records_path} is missing. Run `maskwright preprocess` to rebuild it.") from None
+            raise DamagedError(f"{self._records_path} is missing. {_REBUILD}") from None
 
     def follows_from_records(self, tokenizer: str, shared: ArrowFile | None) -> bool:
         """Returns whether the records, which it reads to their end, give this summary and this index."""
