@@ -1,45 +1,38 @@
-"""Preprocessing for `bert`, against Hugging Face `datasets` tokenising and grouping the same files.
+"""All of preprocessing, against libraries that do only a part of it.
 
-    python benchmarks/preprocess_speed.py 'corpus/*.jsonl.gz'
+    python -m benchmarks.preprocess_speed 'corpus/*.jsonl.gz'
 
-Each side is a fresh command with an empty cache, timed by the wall clock from start to exit. They take turns.
+  llama    against `tokenizers` only encoding, and against reading the files and calling gigatoken
+  bert     with 5 passes of pairs and masks, against `datasets` only tokenising and grouping
+  workers  two against one
+
+The corpus is gzipped JSONL, and is copied ten times. Every side but `tokenizers` is a fresh command with an empty
+output, timed by the wall clock from start to exit. All get the same cores, and they take turns.
 """
 
 import argparse
 import glob
+import json
 import os
+import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-SEQ_LEN = 512
+from benchmarks.preprocess_peers import SEQ_LEN, public_tokenizers
+
+MODES = ("llama", "bert", "workers")
 PASSES = 5
-
-
-def run_peer(corpus: str, tokenizer_folder: str, workers: int, cache: str) -> None:
-    """The way of transformers' `run_mlm.py`, keeping only the ids, which spares it work."""
-    import datasets
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
-
-    def tokenise(batch):
-        return tokenizer(batch["text"], return_attention_mask=False, return_token_type_ids=False)
-
-    def group(batch):
-        ids = list(chain.from_iterable(batch["input_ids"]))
-        return {"input_ids": [ids[start : start + SEQ_LEN] for start in range(0, len(ids) - SEQ_LEN + 1, SEQ_LEN)]}
-
-    files = sorted(glob.glob(corpus))
-    data = datasets.load_dataset("json", data_files=files, split="train", cache_dir=cache, num_proc=workers)
-    data = data.map(tokenise, batched=True, num_proc=workers, remove_columns=data.column_names)
-    data.map(group, batched=True, num_proc=workers)
+REFUSED_BY_GIGATOKEN = "SmolLM2"  # A byte has no token.
 
 
 def measure(command: list[str], environment: dict[str, str] | None = None) -> tuple[float, float]:
@@ -50,7 +43,7 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> tu
         process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | (environment or {}))
         while True:
             with suppress(psutil.TimeoutExpired):
-                status = process.wait(0.25)
+                status = process.wait(0.2)
                 break
             with suppress(psutil.Error, OSError, IndexError):
                 for member in (process, *process.children(recursive=True)):
@@ -62,59 +55,115 @@ def measure(command: list[str], environment: dict[str, str] | None = None) -> tu
     return seconds, peak * 1024 / 1e9
 
 
-def prepare_tokenizers(corpus: str, hub_name: str, folder: Path) -> dict[str, tuple[Path, Path]]:
-    """For each kind, our copy and the peer's. Training ours also warms numba's cache."""
-    import transformers
-
-    from pipeline.tokenizer.folder import load_tokenizer
-
-    transformers.AutoTokenizer.from_pretrained(hub_name).save_pretrained(folder / "hub")
-    measure([maskwright(), "preprocess", "bert", f"corpus={corpus}", f"output={folder / 'warm'}", "data.passes=1"])
-    trained = load_tokenizer(folder / "warm" / "tokenizer").to_huggingface()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=trained).save_pretrained(folder / "converted")
-    return {
-        hub_name: (folder / "hub", folder / "hub"),
-        "SentencePiece BPE, 30,522 pieces": (folder / "warm" / "tokenizer", folder / "converted"),
-    }
-
-
 def maskwright() -> str:
     return str(Path(sys.executable).with_name("maskwright"))
 
 
+def described(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f}, of {len(seconds)})"
+
+
+def report(title: str, ours: list[tuple[float, float]], peer: str, theirs: list[float]) -> None:
+    """Prints both sides' medians and ranges, the ratio of the medians, and the lowest and highest of any two runs."""
+    seconds, peaks = map(list, zip(*ours, strict=True))
+    ratio = statistics.median(theirs) / statistics.median(seconds)
+    print(
+        f"{title}: {described(seconds)}, largest process {max(peaks):.2f} GB; {peer} {described(theirs)}; "
+        f"{ratio:.2f}× ({min(theirs) / max(seconds):.2f} to {max(theirs) / min(seconds):.2f})",
+        flush=True,
+    )
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path
+    workers: int
+    repeats: int
+    slow_repeats: int
+
+    def ours(self, recipe: str, tokenizer: Path, files: str, *settings: str, workers: int = 0) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory(dir=self.work) as scratch:
+            settings += (f"corpus={self.work}/corpus/{files}", f"output={scratch}/run")
+            settings += (f"tokenizer.pretrained={tokenizer}", f"preprocess.workers={workers or self.workers}")
+            return measure([maskwright(), "preprocess", recipe, *settings])
+
+    def peer(self, name: str, tokenizer: Path, files: str) -> list[str]:
+        arguments = [name, f"{self.work}/corpus/{files}", str(tokenizer), str(self.workers), str(self.work)]
+        return [sys.executable, "-m", "benchmarks.preprocess_peers", *arguments]
+
+    def tokenizers_seconds(self, tokenizer: Path) -> list[float]:
+        """For each copy of the corpus, the seconds that one run over all of them spent in `tokenizers`."""
+        return json.loads(subprocess.check_output(self.peer("tokenizers", tokenizer, "*.gz")))
+
+    def llama(self, name: str, tokenizer: Path) -> None:
+        whole, once, gigatoken, by_copy = [], [], [], []
+        for turn in range(self.repeats):
+            whole.append(self.ours("llama", tokenizer, "*.gz"))
+            once.append(self.ours("llama", tokenizer, "0-*.gz"))
+            if name != REFUSED_BY_GIGATOKEN:
+                gigatoken.append(measure(self.peer("gigatoken", tokenizer, "*.gz"))[0])
+            if turn < self.slow_repeats:
+                by_copy.append(self.tokenizers_seconds(tokenizer))
+        report(f"llama, {name}", whole, "tokenizers", list(map(sum, by_copy)))
+        report(f"llama, {name}, the corpus once", once, "tokenizers", [one for run in by_copy for one in run])
+        if gigatoken:
+            report(f"llama, {name}", whole, "gigatoken", gigatoken)
+
+    def bert(self, tokenizer: Path) -> Callable[..., tuple[float, float]]:
+        return partial(self.ours, "bert", tokenizer, "*.gz", f"data.seq_len={SEQ_LEN}", f"data.passes={PASSES}")
+
+    def against_datasets(self, tokenizer: Path) -> None:
+        ours, theirs = [], []
+        for turn in range(self.repeats):
+            ours.append(self.bert(tokenizer)())
+            if turn < self.slow_repeats:
+                theirs.append(measure(self.peer("datasets", tokenizer, "*.gz"))[0])
+        report("bert", ours, "datasets", theirs)
+
+    def two_against_one(self, title: str, run: Callable[..., tuple[float, float]]) -> None:
+        two, one = [], []
+        for _ in range(self.repeats):
+            two.append(run(workers=2))
+            one.append(run(workers=1)[0])
+        report(f"{title}, two workers", two, "one worker", one)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpus", help="a glob of JSONL files")
-    parser.add_argument("--tokenizer", default="google-bert/bert-base-uncased")
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("corpus", help="a glob of gzipped JSONL files with a `text` field")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--copies", type=int, default=10)
+    parser.add_argument("--workers", type=int, default=2, help="also the number of cores that every side gets")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer-cache", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--slow-repeats", type=int, default=3, help="of `tokenizers` and `datasets`, which take minutes"
+    )
     arguments = parser.parse_args()
-    corpus, workers = arguments.corpus, arguments.workers
-    if arguments.peer_cache:
-        run_peer(corpus, arguments.tokenizer, workers, arguments.peer_cache)
-        return
+    if not (sources := sorted(glob.glob(arguments.corpus))):
+        parser.error(f"No file matches {arguments.corpus}.")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The peers were compiled when they were installed.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.workers])
 
     with tempfile.TemporaryDirectory() as folder:
-        for name, (our_copy, their_copy) in prepare_tokenizers(corpus, arguments.tokenizer, Path(folder)).items():
-            ours, theirs = [], []
-            for _ in range(arguments.repeats):
-                with tempfile.TemporaryDirectory() as scratch:
-                    settings = [f"corpus={corpus}", f"output={scratch}/run", f"tokenizer.pretrained={our_copy}"]
-                    settings += [f"data.seq_len={SEQ_LEN}", f"data.passes={PASSES}", f"preprocess.workers={workers}"]
-                    ours.append(measure([maskwright(), "preprocess", "bert", *settings]))
-                    options = [f"--tokenizer={their_copy}", f"--workers={workers}", f"--peer-cache={scratch}/peer"]
-                    theirs.append(measure([sys.executable, __file__, corpus, *options], {"HF_HUB_OFFLINE": "1"}))
-            print(name)
-            medians = []
-            for side, results in (("maskwright", ours), ("datasets", theirs)):
-                seconds, peaks = zip(*results, strict=True)
-                medians.append(statistics.median(seconds))
-                spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
-                print(f"  {side:12}{medians[-1]:6.1f} s ({spread}), largest process {max(peaks):.2f} GB")
-            turns = [their[0] / our[0] for our, their in zip(ours, theirs, strict=True)]
-            spread = f"{min(turns):.2f} to {max(turns):.2f} by turn"
-            print(f"  ratio       {medians[1] / medians[0]:6.2f}× ({spread})", flush=True)
+        work = Path(folder)
+        (work / "corpus").mkdir()
+        for copy in range(arguments.copies):
+            for number, source in enumerate(sources):
+                shutil.copy(source, work / "corpus" / f"{copy}-{number:05}.jsonl.gz")
+        tokenizers = public_tokenizers(work)
+        bert = tokenizers.pop("BERT")
+        bench = Bench(work, arguments.workers, arguments.repeats, arguments.slow_repeats)
+        # These fill numba's cache and Python's.
+        bench.ours("bert", bert, "0-00000.*")
+        bench.ours("llama", tokenizers["SmolLM2"], "0-00000.*")
+        if "llama" in arguments.modes:
+            for name, tokenizer in tokenizers.items():
+                bench.llama(name, tokenizer)
+        if "bert" in arguments.modes:
+            bench.against_datasets(bert)
+        if "workers" in arguments.modes:
+            bench.two_against_one("llama, GPT-2", partial(bench.ours, "llama", tokenizers["GPT-2"], "*.gz"))
+            bench.two_against_one("bert", bench.bert(bert))
 
 
 if __name__ == "__main__":

@@ -37,16 +37,26 @@ class HuggingFaceTokenizer(Tokenizer):
         # The added tokens that text can match.
         self.matched_tokens = [one for one in spec["added_tokens"] if control_tokens or one["id"] not in special_ids]
         self.has_whole_words = _splits_into_words(spec)
-        self._json_as_run = orjson.dumps(spec if control_tokens else _hide_specials(spec, specials))
-        self._encoder = tokenizers.Tokenizer.from_str(self._json_as_run.decode())
-        self._encoder.encode_special_tokens = not control_tokens
+        self._control_tokens, self._added = control_tokens, {one["id"]: one["content"] for one in spec["added_tokens"]}
         vocabulary = spec["model"]["vocab"]
         last = max(vocabulary.values(), default=0) if isinstance(vocabulary, dict) else len(vocabulary) - 1
-        self.vocab_size = max([last, *self._encoder.get_added_tokens_decoder()]) + 1
+        self.vocab_size = max([last, *self._added]) + 1
 
     def spec_as_run(self) -> dict[str, Any]:
         """Returns the tokenizer.json that texts are encoded by, in which no text spells a special token."""
         return orjson.loads(self._json_as_run)
+
+    @cached_property
+    def _json_as_run(self) -> bytes:
+        if self._control_tokens:
+            return self.serialized
+        return orjson.dumps(_hide_specials(orjson.loads(self.serialized), self.specials))
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        encoder = tokenizers.Tokenizer.from_buffer(self._json_as_run)
+        encoder.encode_special_tokens = not self._control_tokens
+        return encoder
 
     def word_cuts(self) -> WordCuts | None:
         return find_word_cuts(self.spec_as_run(), self.matched_tokens, self._encoder)
@@ -74,7 +84,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._encoder.normalizer.normalize_str(text) if self._encoder.normalizer else text
 
     def piece(self, token: int) -> str:
-        return self._original.id_to_token(token) or ""
+        return self._added.get(token) or self._original.id_to_token(token) or ""
 
     def to_huggingface(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self.serialized.decode())

@@ -35,7 +35,8 @@ def steps_of(component: dict[str, Any] | None) -> list[dict[str, Any]]:
         return []
     if component["type"] != "Sequence":
         return [component]
-    return [step for inner in component.get("normalizers", component.get("pretokenizers")) for step in steps_of(inner)]
+    parts = component.get("normalizers", []) + component.get("pretokenizers", [])
+    return [step for part in parts for step in steps_of(part)]
 
 
 def joined_by_pieces(pieces: Iterable[str]) -> frozenset[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import zstandard
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 
 from pipeline.errors import InputError
 
@@ -59,7 +59,7 @@ def _unpacked(raw: io.BufferedReader, kind: str, location: str) -> Iterator[byte
         else:
             stream = igzip.GzipFile(fileobj=raw) if kind == "gzip" else pa.CompressedInputStream(raw, "bz2")
             yield from iter(partial(stream.read, _STEP), b"")
-    except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, pa.ArrowException, zstandard.ZstdError) as error:
+    except (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, pa.ArrowException, zstandard.ZstdError) as error:
         raise InputError(f"{location} is a truncated or damaged {kind} file ({error}). Copy it again.") from None
 
 

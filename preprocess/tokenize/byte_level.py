@@ -1,5 +1,6 @@
 """Byte-level BPE through gigatoken, for the texts on which it is known to give the ids of `tokenizers`."""
 
+import string
 import unicodedata
 from collections.abc import Callable
 from functools import cached_property
@@ -19,6 +20,8 @@ from preprocess.tokenize.tokens import Tokens
 
 # gigatoken remembers every word that it has seen, so it is loaded anew once it has grown by this many bytes.
 _MOST_GROWTH = 400_000_000
+_CUT = "\uffff"  # Unicode will never assign it, so no text that is encoded here has it.
+_CUT_BYTES = np.frombuffer(_CUT.encode(), np.uint8)
 _SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
 # What a character needs. A newer Unicode than that of `tokenizers` may call an unassigned one a letter.
 _UNSEEN, _NOTHING, _ISOLATED, _UNASSIGNED = range(4)
@@ -29,9 +32,9 @@ _HAN, _DIGITS = pre_tokenizers.Split(tokenizers.Regex(HAN_CHARACTER), "isolated"
 class ByteLevelEncoder:
     """Runs a byte-level BPE tokenizer in gigatoken, and hands the texts that it might get wrong to `fallback`.
 
-    gigatoken knows the usual split patterns. It has no step that sets digits or Han characters apart, so a text is cut
-    around those first. A text goes to `fallback` if it has an unassigned character, a byte without a token, or
-    something for NFC to change.
+    gigatoken knows the usual split patterns. It has no step that sets digits or Han characters apart, but it cuts a
+    text at added tokens: so each ASCII digit is made one, and the others get one on each side, which is removed again.
+    A text goes to `fallback` if it has an unassigned character, a byte without a token, or something for NFC to change.
     """
 
     def __init__(self, tokenizer: HuggingFaceTokenizer, fallback: Callable[[list[bytes], bool], Tokens]) -> None:
@@ -42,7 +45,6 @@ class ByteLevelEncoder:
         if splitters[:1] in ([HAN_SPLIT], [_SINGLE_DIGITS]):
             self._isolator = _HAN if splitters.pop(0) == HAN_SPLIT else _DIGITS
         self._kinds = np.zeros(0x110000, np.uint8)
-        self._isolates_digits = bool(self._kinds_of(np.array([ord("0")])) == _ISOLATED)
         added = tokenizer.matched_tokens
         if (
             normalizers not in ([], [{"type": "NFC"}])
@@ -56,7 +58,10 @@ class ByteLevelEncoder:
         vocabulary = spec["model"]["vocab"]
         missing = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - vocabulary.keys())
         self._pieces = vocabulary | {piece: self._vocab_size + number for number, piece in enumerate(missing)}
-        self._added, self._lacks_bytes = added, bool(missing)
+        self._added, self._lacks_bytes, self._cut = added, bool(missing), self._vocab_size + len(missing)
+        cutting = {digit: self._pieces[digit] for digit in string.digits} if self._isolator is _DIGITS else {}
+        cutting |= {_CUT: self._cut} if self._isolator else {}
+        added = [*added, *({"id": token, "content": text, "special": False} for text, token in cutting.items())]
         splitter = splitters[0] if len(splitters) == 1 else {"type": "Sequence", "pretokenizers": splitters}
         model = spec["model"] | {"vocab": self._pieces, "type": "BPE"}
         self._json = orjson.dumps({"model": model, "pre_tokenizer": splitter, "added_tokens": added})
@@ -80,41 +85,39 @@ class ByteLevelEncoder:
         rows = Ragged.of_bytes(texts)
         positions, sizes, codes = _wide_characters(rows.values)
         kinds = self._kinds_of(codes)
-        is_isolated = kinds == _ISOLATED
-        isolated = [positions[is_isolated], (positions + sizes)[is_isolated]]
-        if self._isolates_digits:
-            digits = np.flatnonzero(rows.values - np.uint8(ord("0")) < 10)
-            isolated += [digits, digits + 1]
-        ids, offsets = self._encode_parts(rows, np.concatenate(isolated))
-
         others = set(_rows_at(rows.offsets, positions[kinds == _UNASSIGNED]))
-        if self._lacks_bytes:
-            others.update(_rows_at(offsets, np.flatnonzero(ids >= self._vocab_size)))
         if self._needs_nfc:
             wide = _rows_at(rows.offsets, positions[codes >= 0x300])  # NFC leaves everything below as it is.
             others.update(row for row in wide if not unicodedata.is_normalized("NFC", texts[row].decode()))
+        is_isolated = kinds == _ISOLATED
+        cuts = np.union1d(positions[is_isolated], (positions + sizes)[is_isolated])
+        ids, offsets = self._encode_cut(texts, rows, cuts) if len(cuts) else self._encode(texts)
+        if self._lacks_bytes and ids.max(initial=0) >= self._vocab_size:
+            others.update(_rows_at(offsets, np.flatnonzero(ids >= self._vocab_size)))
         tokens = Tokens(ids, self._starts(ids, offsets, rows) if with_starts else None, offsets)
         if not others:
             return tokens
         return tokens.replacing(sorted(others), self._fallback([texts[row] for row in sorted(others)], with_starts))
 
-    def _encode_parts(self, rows: Ragged, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and the rows' offsets, where each part between two `cuts` is encoded by itself."""
-        import awkward
-
-        bounds = np.sort(np.concatenate([rows.offsets, cuts]), kind="stable")
-        bounds = bounds[np.diff(bounds, prepend=-1) != 0]
-        content = awkward.contents.NumpyArray(rows.values, parameters={"__array__": "byte"})
-        parts = awkward.contents.ListOffsetArray(
-            awkward.index.Index64(bounds), content, parameters={"__array__": "bytestring"}
-        )
+    def _encode(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, and the texts' offsets among them."""
         if self._growth > _MOST_GROWTH:
             self._load()
         before = psutil.Process().memory_info().rss
-        encoded = self._gigatoken.encode_batch(awkward.Array(parts), parallel=False).layout
-        ids = encoded.content.data
-        self._growth += max(psutil.Process().memory_info().rss - before - 2 * ids.nbytes, 0)
-        return ids, encoded.offsets.data[bounds.searchsorted(rows.offsets)]
+        rows = list(map(self._gigatoken.backend.encode, texts))
+        offsets = offsets_of(list(map(len, rows)))
+        self._growth += max(psutil.Process().memory_info().rss - before - 4 * int(offsets[-1]), 0)
+        return np.concatenate(rows), offsets
+
+    def _encode_cut(self, texts: list[bytes], rows: Ragged, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `_encode`, where no token reaches across one of `cuts`."""
+        texts = list(texts)
+        for row in _rows_at(rows.offsets, cuts):
+            own = cuts[slice(*cuts.searchsorted(rows.offsets[row : row + 2]))] - rows.offsets[row]
+            texts[row] = np.insert(rows[row], own.repeat(len(_CUT_BYTES)), np.tile(_CUT_BYTES, len(own))).tobytes()
+        ids, offsets = self._encode(texts)
+        found = np.flatnonzero(ids == self._cut)
+        return np.delete(ids, found), offsets - found.searchsorted(offsets)
 
     def _kinds_of(self, codes: np.ndarray) -> np.ndarray:
         """What each character needs. `tokenizers` itself is asked, the first time that one is seen."""
@@ -129,7 +132,7 @@ class ByteLevelEncoder:
 
     @cached_property
     def _token_sizes(self) -> np.ndarray:
-        sizes = np.zeros(max(self._vocab_size, max(self._pieces.values()) + 1), np.int32)
+        sizes = np.zeros(self._cut + 1, np.int32)
         sizes[list(self._pieces.values())] = list(map(len, self._pieces))  # A piece has a character for each byte.
         for token in self._added:
             sizes[token["id"]] = len(token["content"].encode())
@@ -137,12 +140,14 @@ class ByteLevelEncoder:
 
     def _starts(self, ids: np.ndarray, offsets: np.ndarray, rows: Ragged) -> np.ndarray:
         """The tokens spell the text, so their sizes say where they are. One within a character starts with that."""
-        starts = offsets_of(self._token_sizes[ids])[:-1]
-        within = np.flatnonzero(rows.values[starts] & 0xC0 == 0x80)
+        sums, lengths = offsets_of(self._token_sizes[ids]), np.diff(offsets)
+        starts = sums[:-1] - sums[offsets[:-1]].repeat(lengths)
+        text_starts = rows.offsets[:-1].repeat(lengths)
+        within = np.flatnonzero(rows.values[text_starts + starts] & 0xC0 == 0x80)
         while len(within):
             starts[within] -= 1
-            within = within[rows.values[starts[within]] & 0xC0 == 0x80]
-        return starts - rows.offsets[:-1].repeat(np.diff(offsets))
+            within = within[rows.values[text_starts[within] + starts[within]] & 0xC0 == 0x80]
+        return starts
 
 
 def _is_plain_byte_level(model: dict[str, Any], splitters: list[dict[str, Any]]) -> bool:

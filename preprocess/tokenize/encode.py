@@ -136,7 +136,7 @@ def _mark_tokens(
 def _mark_document(byte_marks: np.ndarray, starts: np.ndarray, marks: np.ndarray) -> None:
     one, end = np.uint64(1), np.uint64(len(byte_marks))  # Unsigned indices need no check for a negative one.
     owner = owner_start = np.uint64(0)
-    for token in range(np.uint64(len(starts) + 1)):
+    for token in np.arange(len(starts) + 1, dtype=np.uint64):
         start = np.uint64(max(starts[token], 0)) if token < len(starts) else end
         while start < end and byte_marks[start] == SPACE:
             start += one

@@ -19,7 +19,7 @@ from preprocess.tokenize.word_table import WordTable
 
 Way = Callable[[list[bytes], bool], Tokens]
 
-_SAMPLE_SIZE = 1000  # The bytes of each call's texts that the tokenizer's own library encodes as well.
+_SAMPLE_SIZE = 400  # The bytes of each call's texts that the tokenizer's own library encodes as well.
 # A fast path must first agree with the library on these, which mix what tokenizers treat differently.
 _PARTS = [
     "It's",
