@@ -12,6 +12,8 @@ _PORT = r"(?<!s3://)(?<!gs://)[^/\s:@]{1,256}:\d{1,5}/"
 PASSWORD_IN_URL = re.compile(rf"(?<=://)(?!{_PORT})" r"[^/\s:@]{0,256}:\S{0,2048}@(?!sha256:)")
 _USER_IN_URL = re.compile(r"(?<=://)[^/\s:@]{1,2048}@(?!sha256:)")
 _QUERY_IN_URL = re.compile(r"(https?://[^\s?]{1,2048}\?)[^\s'\"`]*[^\s'\"`.,)]")
+# What follows any other key than these two in a path on the hub is most likely a token.
+TOKEN_IN_HUB_PATH = re.compile(r"(hf://[^'\"`\n]{1,2048}?[?&](?!config=|split=)[\w-]{1,64}=)[^\s'\"`]*")
 SHORTEST_SECRET = 8  # Shorter values, such as `1` and `WARN`, are in any text by chance.
 
 
@@ -24,7 +26,9 @@ def for_display(message: str) -> str:
     """Returns the message as anyone may see it: printable, and without the login or the signature of any URL."""
     for login in (PASSWORD_IN_URL, _USER_IN_URL):
         message = login.sub("…@", message)
-    return printable(_QUERY_IN_URL.sub(r"\1…", message))
+    for query in (_QUERY_IN_URL, TOKEN_IN_HUB_PATH):
+        message = query.sub(r"\1…", message)
+    return printable(message)
 
 
 def without_secrets(text: str, variables: Iterable[str] = ()) -> str:

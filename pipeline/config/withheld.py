@@ -21,7 +21,7 @@ from pipeline.errors import InputError
 from pipeline.io.cache import cache_folder
 from pipeline.io.home import can_write, state_folder
 from pipeline.io.storage import staged
-from pipeline.messages import PASSWORD_IN_URL, PRIVATE_VARIABLE
+from pipeline.messages import PASSWORD_IN_URL, PRIVATE_VARIABLE, TOKEN_IN_HUB_PATH
 
 # They hold text of any kind, which we only hand on.
 PRIVATE_KEYS = (
@@ -106,12 +106,17 @@ def refuse_if_missing(config: Config) -> None:
 
 
 def refuse_passwords(settings: Settings) -> None:
-    """Raises InputError for a URL with a password in a setting that is not withheld, as checkpoints would keep it."""
+    """Raises InputError for a URL with a login in a setting that is not withheld, as checkpoints would keep it."""
     for key, value in settings.items():
         if key not in PRIVATE_KEYS and PASSWORD_IN_URL.search(str(value)):
             raise InputError(
                 f"{key} holds a URL with a password, which would be saved with the run. Take the login out of it, "
                 "and give it by that service's own variables or files."
+            )
+        if key not in PRIVATE_KEYS and TOKEN_IN_HUB_PATH.search(str(value)):
+            raise InputError(
+                f"{key}: an hf:// path may end only in ?config=NAME, ?split=NAME or ?config=NAME&split=NAME. "
+                "To give a token, set HF_TOKEN or run `hf auth login`."
             )
 
 
