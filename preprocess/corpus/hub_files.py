@@ -12,12 +12,13 @@ from typing import Any
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.hub.datasets import Address, configs_of, files_in, pinned
-from preprocess.corpus.file_names import DESCRIPTION, SPLITS
+from preprocess.corpus.file_names import ANY_SPLIT, DESCRIPTION, SPLITS, TEST, TRAIN, VALIDATION
 from preprocess.corpus.splits import split_by_name
 from preprocess.readers.files import InputFile, object_version
 from preprocess.readers.listing import matches
 
 _MOST_NAMED = 20
+_KINDS = (VALIDATION, TEST, TRAIN)
 
 
 def hub_files(source: Source, key: str) -> list[InputFile]:
@@ -29,7 +30,7 @@ def hub_files(source: Source, key: str) -> list[InputFile]:
     if patterns := _patterns(config):
         if address.split and address.split not in patterns:
             raise InputError(f"{key}: {address.repository} has no split `{address.split}`. It has {_named(patterns)}.")
-        for split in [address.split] if address.split else patterns:
+        for split in [address.split] if address.split else sorted(patterns, key=_precedence):
             for pattern in patterns[split]:
                 found = list(_matching(address, posixpath.join(folder, pattern), source, key))
                 if not (found or glob.has_magic(pattern)):
@@ -37,6 +38,8 @@ def hub_files(source: Source, key: str) -> list[InputFile]:
                 for file in found:
                     if not DESCRIPTION.search(file.name) and files.setdefault(file.real, file).split is None:
                         files[file.real] = replace(file, split=split)
+        if key == "corpus":
+            files = _without_held_out_in_training(files, address, folder, patterns)
     else:
         for file in _matching(address, folder, source, key):
             if not address.split or _is_named_after(address.split, file):
@@ -67,23 +70,64 @@ def _patterns(config: dict[str, Any]) -> dict[str, list[str]]:
     return patterns
 
 
+def _kind_of(split: str) -> str | None:
+    """By the words of its name, so that `test_sft` is for testing."""
+    words = re.split("[^a-z]+", split.lower())
+    return next((kind for kind in _KINDS if any(re.fullmatch(SPLITS[kind], word) for word in words)), None)
+
+
+def _precedence(split: str) -> tuple[int, bool]:
+    """A file that several splits list goes to the first in this order, in which `train` is before `train_small`."""
+    return [*_KINDS, None].index(_kind_of(split)), not re.fullmatch(ANY_SPLIT, split)
+
+
+def _without_held_out_in_training(
+    files: dict[str, InputFile], address: Address, folder: str, patterns: dict[str, list[str]]
+) -> dict[str, InputFile]:
+    """A card's glob for training may also match the files that it holds out, as `data/*` does `data/test.csv`."""
+    training = {split for split in patterns if _kind_of(split) == TRAIN and address.split in (None, split)}
+    held_out = [
+        _parts(posixpath.join(folder, pattern))
+        for split in patterns
+        if _kind_of(split) in (VALIDATION, TEST)
+        for pattern in patterns[split]
+    ]
+    kept = {
+        url: file
+        for url, file in files.items()
+        if not (file.split in training and any(_is_listed(file.name.split("/"), parts) for parts in held_out))
+    }
+    if files and training and not any(file.split in training for file in kept.values()):
+        raise InputError(
+            f"corpus: {address.repository} has no file for training that its card does not list also for validation "
+            "or testing. Give the path of the files to train on."
+        )
+    return kept
+
+
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
 def _matching(address: Address, pattern: str, source: Source, key: str) -> Iterator[InputFile]:
     """One listing of the folder in which the pattern starts. Names are from there, unless a card gave the pattern."""
-    parts = [part for part in pattern.split("/") if part not in ("", ".")]
+    parts = _parts(pattern)
     fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
     for path, entry in files_in(address, "/".join(fixed)).items():
-        if matches(names := path.split("/"), parts) and (address.path or fixed == parts or _is_matched(names, parts)):
+        if (matches if address.path else _is_listed)(names := path.split("/"), parts):
             url = f"hf://{address.root}/{path}"
             name = ("/".join(names[len(fixed) :]) or names[-1]) if address.path else path
             yield InputFile(url, url, name, entry["size"], object_version(entry), source, key)
 
 
-def _is_matched(names: list[str], parts: list[str]) -> bool:
+def _parts(pattern: str) -> list[str]:
+    return [part for part in pattern.split("/") if part not in ("", ".")]
+
+
+def _is_listed(names: list[str], parts: list[str]) -> bool:
     """A card's glob must match the file itself, as in `datasets`: `data/*` leaves out `data/test/a.jsonl`."""
+    if not (is_matched := matches(names, parts)) or not any(map(glob.has_magic, parts)):
+        return is_matched
     return fnmatchcase(names[-1], parts[-1]) if "**" in parts else len(names) == len(parts)
 
 

@@ -131,6 +131,34 @@ def test_a_glob_in_a_card_matches_files_and_not_folders(hub, monkeypatch):
         assert texts(config_of("org/open?config=en&split=train"))[0] == ["En old", "En a"]
 
 
+def test_a_file_that_a_card_also_holds_out_is_not_trained_on(hub, monkeypatch):
+    splits = {"train": "en/*", "test": ["en/test-*", "en/held.jsonl"], "validation": "en/held.jsonl", "few": "en/tr*"}
+    monkeypatch.setitem(CONFIGS[0], "data_files", [splits])
+    train = ["En one", "En two", "En three", "En four"]
+    assert texts(config_of("org/open?config=en")) == [train, ["En held"]]
+    assert texts(config_of("org/open?config=en&split=train")) == [train, []]
+    assert texts(config_of("org/open?config=en&split=test")) == [["En held", "En test"], []]
+    splits["train"] = "en/test-0.jsonl"
+    forget()
+    for query in ("", "&split=train"):
+        with pytest.raises(InputError, match="also for validation or testing"):
+            texts(config_of(f"org/open?config=en{query}"))
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *(f"corpus=hf://datasets/org/open{end}" for end in ("?token=", "?config=en&key=", "?config=en?token=")),
+        *(f"corpus=hf://datasets/{end}" for end in ("open?key=", "org/open/en?access-token=", "org/open/en&token=")),
+        *(f"{key}=hf://datasets/org/open?token=" for key in ("data.dir", "data.dictionary", "tokenizer.pretrained")),
+    ],
+)
+def test_a_token_in_a_path_is_refused_before_it_is_shown_or_saved(hub, argument):
+    with pytest.raises(InputError, match="HF_TOKEN") as refusal:
+        config_of("org/open/en", argument + MEMBER)
+    assert MEMBER not in repr(refusal.value)
+
+
 def test_a_split_takes_no_file_of_another_for_its_folders_name(hub):
     hub.commits[OLD] = {f"train_test/{name}.jsonl": written("jsonl", [name]) for name in ("train", "test", "dev")}
     for split in ("train", "test", "dev"):
