@@ -10,7 +10,7 @@ from itertools import takewhile
 from pipeline.config.source import Source
 from pipeline.errors import InputError
 from pipeline.run import events
-from preprocess.corpus.file_names import BOOKKEEPING, DESCRIPTION
+from preprocess.corpus.file_names import BOOKKEEPING
 from preprocess.readers.archives import ARCHIVE_SUFFIX, Entry, entries_of, is_named_as_archive
 from preprocess.readers.files import InputFile, escape_undecodable
 from preprocess.readers.listing import matches
@@ -34,22 +34,7 @@ def with_members(files: list[InputFile], source: Source, path: str, pattern: str
             found += _members(replace(file, source=source), entries, pattern, is_root=file.location == path)
         elif not pattern:
             found.append(file)
-    _refuse_unpacked_copies(found)
     return sorted(found, key=lambda file: file.name.replace("/", "\0"))
-
-
-def _refuse_unpacked_copies(files: list[InputFile]) -> None:
-    """An archive is often left beside what came out of it, there or in a folder of its name."""
-    sizes = {file.location: file.size for file in files if not file.member}
-    for file in files:
-        if sizes and file.member and file.size and not DESCRIPTION.search(file.name):
-            archive = file.member.archive
-            for folder in (archive.rpartition("/")[0], re.sub(rf"{ARCHIVE_SUFFIX}$", "", archive)):
-                if sizes.get(copy := folder + file.location[len(archive) :]) == file.size:
-                    raise InputError(
-                        f"{copy} seems to be unpacked from {archive}, and both would double its text. "
-                        "Give either the archive or the unpacked files."
-                    )
 
 
 def _members(archive: InputFile, entries: list[Entry], pattern: str, is_root: bool) -> Iterator[InputFile]:

@@ -10,6 +10,7 @@ from pipeline.errors import InputError
 from pipeline.hub.datasets import is_on_hub, source_place
 from pipeline.io.nested import parse_json
 from preprocess.corpus.archived import inner_path, with_members
+from preprocess.corpus.copies import refuse_copies
 from preprocess.corpus.file_names import (
     BOOKKEEPING,
     DESCRIPTION,
@@ -45,6 +46,8 @@ def list_files(sources: Sequence[Source], key: str, excluded: Sequence[Path] = (
             found = [replace(file, context=context) for file in found]
         if context.folder != "source tree":
             found = without_indexes(found)
+        if context.folder != "source tree" or any(file.member for file in found):
+            refuse_copies(found)
         for file in found:
             if files.setdefault(file.real, file) is not file:
                 raise InputError(f"{key} names {file.location} twice, which would double its text. Give it once.")

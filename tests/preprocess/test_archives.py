@@ -108,6 +108,19 @@ def test_an_archive_beside_what_was_unpacked_from_it_is_refused(tmp_path, copy):
         listed(unpacked(tmp_path, {"a.zip": zipped({"x.txt": b"Text"}), copy: b"Text"}))
 
 
+@pytest.mark.parametrize("other", ["a.tgz", "a.ZIP"])
+def test_two_archives_of_one_content_are_refused(tmp_path, other):
+    files = {"a.tar": tarred({"top/x.txt": b"Text"}), other: PACKERS[other]({"x.txt": b"Text"})}
+    with pytest.raises(InputError, match=r"x\.txt seem to be two forms of one file"):
+        listed(unpacked(tmp_path, files))
+
+
+def test_a_file_beside_its_compressed_form_is_refused(tmp_path):
+    assert len(listed(unpacked(tmp_path, {"a.txt": b"Text", "a.txt.gz": gzip.compress(b"Next")}))) == 2
+    with pytest.raises(InputError, match=r"a\.txt and .*a\.txt\.xz seem to be two forms of one file"):
+        listed(unpacked(tmp_path, {"a.txt.xz": COMPRESSORS["xz"](b"Text")}))
+
+
 def test_a_source_tree_keeps_its_archives_as_binary_files(tmp_path):
     unpacked(tmp_path, {f"{name}.py": b"import os\n" * 50 for name in "abc"} | {"case.zip": zipped({"x": b"x"})})
     assert [file.name for file in listed(tmp_path)] == ["a.py", "b.py", "c.py", "case.zip"]
