@@ -5,11 +5,7 @@ from typing import Any
 
 from pipeline.config.kinds import side_file_keys
 from pipeline.config.source import WEIGHTS_KEY, as_sources
-from pipeline.config.tree import (
-    SOURCE_KEYS,
-    Settings,
-    nest,
-)
+from pipeline.config.tree import SOURCE_KEYS, Settings
 from pipeline.errors import InputError
 from pipeline.hub.datasets import is_on_hub, pinned
 from pipeline.io.paths import place
@@ -49,7 +45,7 @@ def resolve_paths(settings: Settings) -> Settings:
             settings[key] = absolute(key, settings[key])
     for key in SOURCE_KEYS:
         names = [name for name in settings if name.startswith(f"{key}.") and name != WEIGHTS_KEY]
-        shared = nest({name[len(key) + 1 :]: settings.pop(name) for name in names})
+        shared = {name[len(key) + 1 :]: settings.pop(name) for name in names}
         sources = [_laid_over(source, shared) for source in as_sources(settings.get(key)) or ([{}] if shared else [])]
         settings[key] = [
             source | {name: _of_source(key, source.get(name)) for name in ("path", "parallel")} for source in sources
@@ -59,7 +55,9 @@ def resolve_paths(settings: Settings) -> Settings:
 
 def _laid_over(source: Settings, shared: Settings) -> Settings:
     """A key such as `corpus.curate.min_chars` leaves the source's other filters as they are."""
-    sections = [
-        name for name, value in shared.items() if isinstance(value, dict) and isinstance(source.get(name), dict)
-    ]
-    return source | shared | {name: source[name] | shared[name] for name in sections}
+    source = dict(source)
+    for key, value in shared.items():
+        name, _, inner = key.partition(".")
+        own = source.get(name)
+        source[name] = (own if isinstance(own, dict) else {}) | {inner: value} if inner else value
+    return source

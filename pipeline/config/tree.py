@@ -14,6 +14,8 @@ Settings = dict[str, Any]
 
 # A source may be written as a mapping, but it is one value and not a section.
 SOURCE_KEYS = ("corpus", "data.valid", "curate.exclude")
+# A source's own filters may be given whole, since `{}` says that it has none.
+_FILTER_KEYS = tuple(f"{key}.curate" for key in SOURCE_KEYS)
 # Their names are the user's own. A later layer adds to them, and does not replace them.
 MAPPING_KEYS: tuple[str, ...] = ("launch.env", "launch.volumes", "launch.pod_patch", "launch.node_selector")
 MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector", "launch.withheld")
@@ -31,7 +33,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> Settings:
     settings: Settings = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        if isinstance(value, dict) and key not in (*SOURCE_KEYS, *MAPPING_KEYS, WEIGHTS_KEY):
+        if isinstance(value, dict) and key not in (*SOURCE_KEYS, *_FILTER_KEYS, *MAPPING_KEYS, WEIGHTS_KEY):
             settings |= flatten(value, f"{key}.")
         else:
             settings[key] = value
@@ -67,7 +69,7 @@ def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator
     for name, field in section.model_fields.items():
         key = f"{prefix}{name}"
         children = list(dict.fromkeys(_KINDS[key]().values())) if key in _KINDS else sections_in(field.annotation)
-        if not children or key in (*SOURCE_KEYS, "tasks", "evals"):
+        if not children or key in (*SOURCE_KEYS, *_FILTER_KEYS, "tasks", "evals"):
             yield key, field
         for child in children:
             yield from schema_fields(child, f"{key}.")
