@@ -8,24 +8,27 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import InputError
-from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.decoding import Decoder, decoder_of
 from preprocess.corpus.annotations import Annotations
 from preprocess.corpus.document import PACKING_FIELDS, CorpusForm, Document, Record
 from preprocess.corpus.fields import needed_field, selected_rows
+from preprocess.corpus.frames import decode_documents
 from preprocess.readers.columnar import schema_of
 from preprocess.readers.cursor import Cursor
 from preprocess.readers.files import InputFile
 from preprocess.readers.megatron import read_indexed
+from preprocess.readers.names import count_words, plain
 from preprocess.readers.records import MalformedRecord, Skipped, Unreadable, check_size, show
 
 _USUAL_FIELD = "input_ids"
+_MOST_SPECIAL_IDS, _MOST_IDS_OF_A_WORD = 4, 12
+_LONGEST_LABEL = 400  # characters
 
 
 def field_of_ids(file: InputFile, form: CorpusForm, chosen: str, sample: list[dict[str, Any]]) -> str | None:
     """The field that is read as token ids: the one that the source names, or `input_ids` where there is no text."""
     source = file.source
-    if form.table or (not source.field and (source.turns_field or any(chosen in record for record in sample))):
+    if form.table or (not source.field and (source.turns_field or _has_text(chosen, sample))):
         return None
     name = chosen if source.field else _USUAL_FIELD
     if form.is_columnar:
@@ -39,6 +42,21 @@ def field_of_ids(file: InputFile, form: CorpusForm, chosen: str, sample: list[di
         )
     firsts = [value[0] for record in sample if isinstance(value := record.get(name), list) and value]
     return name if any(name == _USUAL_FIELD or isinstance(first, int | float | list) for first in firsts) else None
+
+
+def _has_text(field: str, sample: list[dict[str, Any]]) -> bool:
+    """A field such as `document` may only name what the ids beside it were made from."""
+    records = [record for record in sample if field in record]
+    labels = sum(_is_label(record[field], record.get(_USUAL_FIELD)) for record in records)
+    return bool(records) and (plain(field) == "text" or 2 * labels <= len(records))
+
+
+def _is_label(text: Any, ids: Any) -> bool:
+    """Whether a string is too short to have given the ids. Only distinct ones count, as a row may be padded."""
+    if not (isinstance(text, str) and len(text) <= _LONGEST_LABEL and isinstance(ids, list)):
+        return False
+    most = min(len(text.encode(errors="replace")), _MOST_IDS_OF_A_WORD * count_words(text))
+    return len(set(map(str, ids[0] if ids and isinstance(ids[0], list) else ids))) > most + _MOST_SPECIAL_IDS
 
 
 def decoder_for(file: InputFile) -> Decoder:
@@ -126,25 +144,12 @@ def _documents(name: str, sequences: list[np.ndarray], decoder: Decoder, line: i
                 f"the tokenizer has no id {token}. Set tokenizer.pretrained or model.init_from to the one that "
                 "made the file.",
             )
-        parts += _between_frames(ids, tokenizer)
+        parts += decode_documents(ids, decoder)
     documents = []
-    for index, ids in enumerate(parts):
-        if (ids == tokenizer.specials.mask).any():
+    for index, (ids, text, starts) in enumerate(parts):
+        if (ids == tokenizer.specials.mask).any() and "mask" not in tokenizer.specials.stand_ins:
             raise MalformedRecord(f"it holds {tokenizer.piece(tokenizer.specials.mask)}. Give the ids before masking.")
-        text, starts = decoder.decode(ids)
         check_size(len(text), line)
         tokens = np.column_stack([ids, starts]).astype(np.int32)
         documents.append(Document(f"{name}#{index + 1}" if index else name, text, Annotations(tokens=tokens)))
     return documents or [Document(name, b"")]
-
-
-def _between_frames(ids: np.ndarray, tokenizer: Tokenizer) -> list[np.ndarray]:
-    """The runs of ids between those that open, end or pad a document, which each method puts in by itself."""
-    specials, template = tokenizer.specials, tokenizer.chat_template
-    is_frame = ids == specials.pad
-    if template and tokenizer.piece(specials.pad) in template.source:  # A single one ends a turn.
-        is_frame[1:] &= ids[:-1] == specials.pad
-    for token in {specials.cls, specials.sep, specials.bos, specials.eod} - {None}:
-        is_frame |= ids == token
-    edges = np.flatnonzero(np.diff(is_frame, prepend=True, append=True)).tolist()
-    return [ids[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

@@ -15,8 +15,9 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.hub.datasets import is_on_hub
+from pipeline.io.paths import place
 from preprocess.readers.cursor import Piece
-from preprocess.readers.files import InputFile, size_and_version
+from preprocess.readers.files import InputFile, real_name, size_and_version
 from preprocess.readers.raw import open_raw
 from preprocess.readers.records import MAX_RECORD_SIZE
 
@@ -32,11 +33,12 @@ def _has_siblings(file: InputFile) -> bool:
 
 
 def _sibling(file: InputFile, suffix: str) -> InputFile | None:
-    location, real, name = (f"{path.rpartition('.')[0]}.{suffix}" for path in (file.location, file.real, file.name))
+    location, name = (f"{path.rpartition('.')[0]}.{suffix}" for path in (file.location, file.name))
     try:
         size, modified = size_and_version(location)
     except OSError:
         return None
+    real = real_name(place(location))  # Each of the two may be a link to a file of any name.
     return replace(file, location=location, real=real, name=name, size=size, modified=modified, content=None)
 
 

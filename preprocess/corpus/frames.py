@@ -1,0 +1,68 @@
+"""Finding the documents in a row of token ids, between the special tokens that each method adds by itself."""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.decoding import Decoder
+
+_WHITESPACE = b" \t\r\n"  # Tokenizers differ in what they keep of it beside a special token.
+
+
+class _ChatForm(NamedTuple):
+    """What a tokenizer's chat template writes."""
+
+    cue: bytes  # Before an answer, such as `[/INST]`, without whitespace.
+    frames: frozenset[int]  # Those within a chat, such as a `</s>` after each turn.
+
+
+def decode_documents(ids: np.ndarray, decoder: Decoder) -> list[tuple[np.ndarray, bytes, np.ndarray]]:
+    """Returns the ids, the text and the tokens' starts of each document in a row. A chat is one document."""
+    tokenizer = decoder.tokenizer
+    documents = [(part, *decoder.decode(part)) for part in _between_frames(ids, tokenizer)]
+    chat = _chat_form(tokenizer)
+    if chat and any(chat.cue in text.translate(None, _WHITESPACE) for _, text, _ in documents):
+        return [(part, *decoder.decode(part)) for part in _between_frames(ids, tokenizer, chat.frames)]
+    return documents
+
+
+def _frames(tokenizer: Tokenizer) -> set[int]:
+    specials = tokenizer.specials
+    return {token for token in (specials.cls, specials.sep, specials.bos, specials.eod) if token is not None}
+
+
+@lru_cache(2)
+def _chat_form(tokenizer: Tokenizer) -> _ChatForm | None:
+    """None unless the template puts frames within a chat, and also something by which a chat can be recognised."""
+    if not (template := tokenizer.chat_template):
+        return None
+    with suppress(ValueError):  # The template refuses so plain a chat, or leaves out some of it.
+        roles = ("user", "assistant") * 2
+        chat = template.render([{"role": role, "content": f"Turn{number}"} for number, role in enumerate(roles)])
+        _, before_answer, *later = re.split(r"Turn\d", chat)
+        spellings = {token: tokenizer.piece(token) for token in _frames(tokenizer)}
+        frames = frozenset(token for token, piece in spellings.items() if piece in "".join([before_answer, *later]))
+        between = re.split("|".join(map(re.escape, spellings.values())), before_answer)
+        cue = max((text.encode().translate(None, _WHITESPACE) for text in between), key=len)
+        if frames and cue:
+            return _ChatForm(cue, frames)
+    return None
+
+
+def _between_frames(ids: np.ndarray, tokenizer: Tokenizer, kept: frozenset[int] = frozenset()) -> list[np.ndarray]:
+    """The runs of ids between those that open, end or pad a document. The `kept` ones may continue a run."""
+    specials, template = tokenizer.specials, tokenizer.chat_template
+    is_frame = ids == specials.pad
+    if template and tokenizer.piece(specials.pad) in template.source:  # A single one ends a turn.
+        is_frame[1:] &= ids[:-1] == specials.pad
+    for token in _frames(tokenizer):
+        is_frame |= ids == token
+    if kept:
+        for place in (1 + np.flatnonzero(np.isin(ids[1:], list(kept)) & (ids[1:] != ids[:-1]))).tolist():
+            is_frame[place] = is_frame[place - 1]
+    edges = np.flatnonzero(np.diff(is_frame, prepend=True, append=True)).tolist()
+    return [ids[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
