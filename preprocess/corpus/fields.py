@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 from xml.sax.saxutils import unescape
 
@@ -9,7 +10,7 @@ from pipeline.config.source import Source
 from preprocess.corpus.annotations import KINDS, annotate
 from preprocess.corpus.dialogues import render_chat, search_pair
 from preprocess.corpus.document import CorpusForm, Document, Record
-from preprocess.corpus.selection import LEFT_OUT, selection_of
+from preprocess.corpus.selection import left_out, selection_of
 from preprocess.readers.columnar import schema_of
 from preprocess.readers.cursor import Cursor
 from preprocess.readers.names import DOCUMENTS, count_words, match_name, plain
@@ -58,14 +59,16 @@ def selected_rows(cursor: Cursor[CorpusForm], fields: list[str] | None) -> Itera
     """Reads rows as `read_rows` does, and skips those that the source's `where` does not keep."""
     if not (where := cursor.file.source.where):
         return read_rows(cursor, fields)
-    selection = selection_of(where)
+    selection, numbers = selection_of(where), count()
 
     def judged(row: Row) -> Row | Skipped:
         record = fields_of(row, cursor.form)
         try:
-            return LEFT_OUT if isinstance(record, dict) and not selection.keeps(record) else row
+            if not isinstance(record, dict) or selection.keeps(record):
+                return row
         except MalformedRecord as error:
             return Skipped.bad(row.line, error, row.raw or show(row.value, 500).encode())
+        return left_out(record, next(numbers), cursor, row.position)
 
     rows = read_rows(cursor, fields and fields + selection.fields)
     return (judged(row) if isinstance(row, Row) else row for row in rows)

@@ -31,6 +31,7 @@ class GroupReader:
         self.skipped: Counter[str] = Counter()  # The records that gave no document, by reason.
         self.lines = 0  # Those that a later piece of the same file must add to its own.
         self.bad = bytearray()  # A line of JSON for each bad record.
+        self.left_out: list[tuple[str, str]] = []  # The id and the text of some records that `where` does not keep.
 
     def pieces(self) -> Iterator[Iterator[Document]]:
         """Yields an iterator over the documents of each piece."""
@@ -51,7 +52,9 @@ class GroupReader:
             elif record.reason != BLANK_ROW:
                 self.skipped[record.reason] += 1
                 self.records += record.reason == NOT_SELECTED
-                if record.reason == BAD_RECORD:
+                if record.reason == NOT_SELECTED and record.cause:
+                    self.left_out.append((record.cause, record.text.decode()))
+                elif record.reason == BAD_RECORD:
                     self.records += 1
                     text = record.text.decode(errors="backslashreplace")
                     entry = [piece, cursor.form.unit, record.line, record.cause, text]

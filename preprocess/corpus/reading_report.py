@@ -70,7 +70,7 @@ def report_bad_records(groups: Read, run: RunFolder) -> None:
     records: Counter[Source] = Counter()
     bad: Counter[Source] = Counter()
     for group, reading in groups:
-        records[group.source] += reading.records
+        records[group.source] += reading.records - reading.dropped.get(NOT_SELECTED, 0)
         bad[group.source] += reading.dropped.get(BAD_RECORD, 0)
     if not bad.total():
         remove(path)
@@ -83,7 +83,8 @@ def report_bad_records(groups: Read, run: RunFolder) -> None:
             firsts.setdefault(group.source, (group.pieces[0].file.key, first))
     for source, (key, first) in firsts.items():
         share = bad[source] / records[source]
-        count = f"{bad[source]:,} of the {records[source]:,} records of {source.path} ({share * 100:.3g}%)"
+        which = " that `where` does not leave out" if source.where else ""
+        count = f"{bad[source]:,} of the {records[source]:,} records of {source.path}{which} ({share * 100:.3g}%)"
         if share > source.max_bad_share:
             raise InputError(
                 f"{first} Bad records are {count}, more than {key}.max_bad_share={source.max_bad_share:g} allows. "

@@ -27,12 +27,16 @@ from pipeline.config.conditions import (
     parse_condition,
 )
 from pipeline.io.nested import parse_json
+from preprocess.corpus.document import CorpusForm
+from preprocess.readers.cursor import Cursor
+from preprocess.readers.files import escape_undecodable
 from preprocess.readers.names import match_name
 from preprocess.readers.records import MalformedRecord, Skipped, show
 
 NOT_SELECTED = "not_selected"
 # It stands for any record that is left out. Its text gives it a size, which bounds how many an unpacked chunk holds.
-LEFT_OUT = Skipped(0, "", b"left out by `where`", NOT_SELECTED)
+_LEFT_OUT = Skipped(0, "", b"left out by `where`", NOT_SELECTED)
+_FIRST_SHOWN, _THEN_ONE_IN, _EXCERPT_SIZE = 20, 1000, 2000
 MISSING = object()
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -58,6 +62,19 @@ class Selection:
 
 
 selection_of = lru_cache(64)(Selection)
+
+
+def left_out(record: dict[str, Any], number: int, cursor: Cursor[CorpusForm], position: int | str) -> Skipped:
+    """What stands for a piece's `number`-th record that is left out. A few have their id as the cause, and their text.
+
+    The run's sample of dropped documents is drawn from those, so that the others cost nothing.
+    """
+    if number >= _FIRST_SHOWN and number % _THEN_ONE_IN:
+        return _LEFT_OUT
+    given, text = record.get("id"), value_at(record, cursor.form.field or "text")
+    name = str(given) if isinstance(given, (str, int)) and given != "" else f"{cursor.label}@{position}"
+    text = text[:_EXCERPT_SIZE] if isinstance(text, str) else show(record, _EXCERPT_SIZE)
+    return Skipped(0, escape_undecodable(name), escape_undecodable(text).encode(), NOT_SELECTED)
 
 
 def value_at(record: dict[str, Any], field: str) -> Any:

@@ -11,6 +11,7 @@ from pipeline.run import events
 from pipeline.shards.store import IN_VALIDATION, REMOVALS
 from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import current_tokenizer
+from preprocess.corpus.selection import NOT_SELECTED
 from preprocess.curation.curator import FILTERS
 from preprocess.curation.dropped_sample import EXCERPT_SIZE, MOST_OF_A_REASON, DroppedSample
 from preprocess.curation.held_out import SplitShard, split_shards
@@ -40,7 +41,7 @@ def report_dropped(job: Job) -> None:
 
 def _filtered(job: Job) -> Iterator[_Dropped]:
     groups = [stored for _, stored in stored_groups(job)]
-    for reason in FILTERS:
+    for reason in (NOT_SELECTED, *FILTERS):
         files = [group.dropped_sample for group in groups if group.dropped_sample and reason in group.dropped]
         for file in spread_over(files, _FILES_FOR_A_REASON):
             entries = map(orjson.loads, file.checked(job.run.shards).read_bytes().splitlines())

@@ -6,6 +6,7 @@ import struct
 from collections import Counter
 from itertools import accumulate, chain, pairwise
 
+import jinja2
 import numpy as np
 import pytest
 import tokenizers
@@ -138,6 +139,26 @@ def test_frames_padding_and_packing_are_taken_off(given, tmp_path, suffix):
     assert read(file_of(path, **given[0])) == [ids for _, documents in cases for ids in documents]
 
 
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content + eos_token }}\n{% endfor %}",
+        "<s>{% for m in messages %}{{ '[INST] %s [/INST]' % m.content if m.role == 'user' else m.content + '</s>' }}"
+        "{% endfor %}",
+    ],
+)
+def test_a_chat_stays_whole_where_its_turns_end_as_documents_do(given, tmp_path, template):
+    (folder := tmp_path / "model").mkdir()
+    theirs = tokenizers.Tokenizer.from_file(shutil.copy(given[0]["tokenizer__pretrained"], folder))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "</s>"}))
+    messages = [{"role": role, "content": TEXTS[0][:30]} for role in ("user", "assistant") * 2]
+    chat = theirs.encode(jinja2.Template(template).render(messages=messages, eos_token="</s>")).ids
+    bare = chat[chat[0] == BEGIN :]
+    rows = [[*chat, PAD, PAD], [END, END, *chat, BEGIN, *bare], [50, END, 51, END]]
+    file = file_of(write_ids(tmp_path / "a.jsonl", rows), **given[0] | {"tokenizer__pretrained": folder})
+    assert bare.count(END) > 1 and read(file) == [bare, bare, bare, [50], [51]]
+
+
 def test_malformed_rows_are_bad_records(given, tmp_path):
     rows = [
         [50.0, 51],
@@ -161,9 +182,33 @@ def test_text_beside_the_ids_is_read_unless_they_are_named(given, tmp_path, name
     assert read(file_of(path, corpus__field="input_ids", **given[0])) == [[50]]
 
 
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_label_beside_the_ids_is_not_taken_for_their_text(given, tmp_path, suffix):
+    def is_tokenised(documents):
+        rows = [
+            {"document": one, "input_ids": row + [PAD] * 500} for one, row in zip(documents, given[1], strict=False)
+        ]
+        return detect_form(file_of(write_ids(tmp_path / f"a.{suffix}", rows), **given[0])).is_tokenised
+
+    for label in ("doc_17.txt", "The annual report", "https://example.org/" + "archive/" * 12):
+        assert is_tokenised([label] * 40)
+    assert not is_tokenised(TEXTS)
+
+
+def test_links_to_megatron_datasets_are_found_by_their_indexes(given, tmp_path):
+    (tmp_path / "links").mkdir()
+    for name in "ab":
+        write_megatron(tmp_path / name, [[[50]]])
+        for suffix in ("bin", "idx"):  # As in the hub's cache.
+            blob = (tmp_path / f"{name}.{suffix}").rename(tmp_path / f"{name}-{suffix}")
+            (tmp_path / "links" / f"{name}.{suffix}").symlink_to(blob)
+    files = corpus_of(tmp_path / "links/*.idx", **given[0]).train
+    assert [file.real for file in files] == [f"{tmp_path}/a-bin", f"{tmp_path}/b-bin"]
+
+
 def test_where_selects_among_rows_of_ids(given, tmp_path):
     path = write_ids(tmp_path / "a.parquet", [{"input_ids": [50 + score], "score": score} for score in (1, 3)])
-    assert read(file_of(path, corpus__where="score >= 3", **given[0])) == ["", [53]]
+    assert read(file_of(path, corpus__where="score >= 3", **given[0])) == ["a.parquet@0.0", [53]]
     with pytest.raises(InputError, match="no fields for `where`"):
         read(file_of(write_megatron(tmp_path / "a", [[[50]]]), corpus__where="score >= 3", **given[0]))
 
