@@ -10,12 +10,14 @@ from launch.display import say
 from launch.stages.order import run_stages
 from pipeline.config.curation import CurateConfig
 from pipeline.config.data import TokenizerConfig
+from pipeline.config.filters import Filters
 from pipeline.config.kinds import objective_keys
 from pipeline.config.launch import LaunchConfig
 from pipeline.config.load import load_config, open_run
 from pipeline.config.render import as_yaml
 from pipeline.config.runner import PreprocessConfig
 from pipeline.config.schema import Config
+from pipeline.config.source import Source
 from pipeline.config.tasks import FinetuneConfig
 from pipeline.errors import InputError
 from pipeline.run.folder import RunFolder, is_run_folder
@@ -89,7 +91,7 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
         "output": str(folder / "run"),
         "fork_from": None,
         "corpus": [],
-        "curate": CurateConfig(repair_unicode=used.curate.repair_unicode),  # All of the text is scored.
+        "curate": CurateConfig(),  # All of the text is scored.
         "phases": [],
         "tasks": [],
         "evals": [],
@@ -103,8 +105,16 @@ def _prepare(trained: Trained, settings: Sequence[str], folder: Path) -> RunFold
     config = config.updated("model", init_from=None).updated("train", early_stopping=None)
     (folder / "model.yaml").write_text(as_yaml(config))
     config = load_config(str(folder / "model.yaml"), settings)
+    config = config.model_copy(update={"corpus": [_repaired_as_in(used, source) for source in config.corpus]})
     for split, (first, *_) in Corpus.of(config).left_out.items():
         if split in (VALIDATION, TEST):  # Its training split would be scored.
             raise InputError(f"{first.source.path} has splits. Name the one to score, as in corpus={first.location}.")
     run_stages(config, ["preprocess"])
     return RunFolder.of(config)
+
+
+def _repaired_as_in(trained: Config, source: Source) -> Source:
+    """A source without a `curate` of its own is repaired as it was in the run, or else as the run's corpus was."""
+    alike = [one for one in trained.sources if one.path == source.path] or trained.corpus
+    filters = source.curate or Filters(repair_unicode=trained.curate.repairs_like(alike))
+    return source.model_copy(update={"curate": filters})

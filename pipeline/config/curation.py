@@ -39,14 +39,12 @@ class CurateConfig(Filters):
         return self.model_copy(update=dict(filters)) if filters else self
 
     def check_sources(self, train: list[Source], valid: list[Source]) -> None:
-        """Raises ValueError where the sources' own filters leave the run's idle, or hide copies of held-out text."""
+        """Raises ValueError where the sources' own filters leave the run's idle."""
         if train and all(source.curate for source in (*train, *valid)):
             for key in self.model_dump(include=set(Filters.model_fields), exclude_defaults=True):
                 raise ValueError(f"curate.{key} has no effect, as every source has its own `curate`. Move it there.")
-        repairs = {(source.curate or self).repair_unicode for source in train}
-        for source in valid:
-            if repairs and (source.curate or self).repair_unicode not in repairs:
-                raise ValueError(
-                    f"{source.path} differs from all of the corpus in curate.repair_unicode, so copies of its text "
-                    "could be trained on. Give it the same value."
-                )
+
+    def repairs_like(self, sources: list[Source]) -> bool:
+        """Whether other text is to be repaired: as these sources are if they agree, and else by the run's setting."""
+        repairs = {(source.curate or self).repair_unicode for source in sources}
+        return repairs.pop() if len(repairs) == 1 else self.repair_unicode

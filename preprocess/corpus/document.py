@@ -29,6 +29,7 @@ class Document(NamedTuple):
     text: bytes  # UTF-8
     annotations: Annotations | None = None
     piece: int = 0  # its index in the group
+    unrepaired: bytes | None = None  # The text as it was read, if `curate.repair_unicode` has changed it.
 
 
 Record = Document | Skipped

@@ -89,10 +89,10 @@ class Curator:
                     f"curate.repair_unicode cannot change {document.id}, whose token ids are stored as they are. "
                     "Turn it off, or give the text."
                 )
-            if self._config.repair_unicode and not document.annotations:  # Repair would move their spans.
-                text = _repaired(document.text)
-                counts[REPAIRED] += text != document.text
-                document = document._replace(text=text)
+            may_repair = self._config.repair_unicode and not document.annotations  # Repair would move their spans.
+            if may_repair and (text := _repaired(document.text)) != document.text:
+                counts[REPAIRED] += 1
+                document = document._replace(text=text, unrepaired=document.text)
             if document.text.strip() and (reason := self._fault_of(document.text, held_out)):
                 counts[reason] += 1
                 if sample is not None:

@@ -1,8 +1,8 @@
 """Removing the training documents whose text is held out elsewhere, in the side files that mark duplicates.
 
 The split by hash keeps equal texts on one side by itself. That leaves a validation corpus, the one document that a
-small source is made to hold out, and a translation pair that also occurs the other way round. Their hashes are few,
-so every task holds them all, and looks up one shard's documents.
+small source is made to hold out, a translation pair that also occurs the other way round, and a text of which only
+some copies are repaired. Their hashes are few, so every task holds them all, and looks up one shard's documents.
 """
 
 from collections import defaultdict
@@ -17,6 +17,7 @@ from pipeline.io.storage import Marker, digest
 from pipeline.shards.store import ALL_HASHES, IN_VALIDATION, REMOVALS, Store
 from preprocess.beam.reduce import Counts
 from preprocess.beam.shuffle import Partition, Shuffle, as_records
+from preprocess.corpus.fields import named_fields
 from preprocess.corpus.groups import Group
 from preprocess.curation import dedup
 from preprocess.curation.dedup import Removed, write_side_file
@@ -59,9 +60,12 @@ class SplitShard:
         return Store.open(root, self.stored.file, self.removed.file)
 
     def hashes(self, root: Path, store: Store) -> np.ndarray:
-        """Returns each document's hash for matching held-out text, which ignores surrounding whitespace."""
+        """Returns the hashes for matching held-out text, which ignore surrounding whitespace: [forms, documents].
+
+        A repaired document has two forms, as it is stored and as it was read.
+        """
         bare = self.stored.bare_hashes
-        return np.asarray(bare.read(root)[0]["text_hash"]) if bare else store.text_hash
+        return np.stack(list(bare.read(root)[0].values())) if bare else store.text_hash[None]
 
 
 @dataclass(frozen=True)
@@ -81,13 +85,20 @@ def held_out_stages(job: Job) -> list[Stage]:
     They follow deduplication. A lone source that is split by hash needs none.
     """
     corpus = job.config.corpus
-    has_other_splits = len(corpus) > 1 or any(source.parallel for source in corpus)
+    has_other_splits = len(corpus) > 1 or any(source.parallel for source in corpus) or _repairs_in_part(job)
     if not (has_validation_corpus(job) or (valid_fraction(job) and has_other_splits)):
         return []
     return [
         Stage("Listing held-out text", _plan_listing, _list_hashes),
         Stage("Removing held-out text from training", _plan_removal, _remove),
     ]
+
+
+def _repairs_in_part(job: Job) -> bool:
+    """Whether one copy of a text may be repaired and another not, as its source differs or it has annotations."""
+    config = job.config
+    repaired = [source for source in config.corpus if (source.curate or config.curate).repair_unicode]
+    return 0 < len(repaired) < len(config.corpus) or any(map(named_fields, repaired))
 
 
 def has_validation_corpus(job: Job) -> bool:
@@ -134,6 +145,8 @@ def _deduplicated(job: Job) -> list[SplitShard]:
 def _tasks(job: Job, shards: list[SplitShard]) -> tuple[list[_Task], list[_Task]]:
     """For the shards whose validation text another may train on, and for those others."""
     least = min((shard.held_out_below for shard in shards), default=0)
+    if valid_fraction(job) and _repairs_in_part(job):
+        least = 0  # No shard can count on its copies having the same hash.
     listed = [
         shard
         for shard in shards
@@ -169,7 +182,7 @@ def _plan_listing(job: Job) -> list[_Task]:
 def _list_hashes(job: Job, task: _Task) -> None:
     shard, store = task.shard, task.shard.open(job.run.shards)
     rows = store.split(shard.held_out_below)["valid"]
-    hashes = shard.hashes(job.run.shards, store)[rows]
+    hashes = shard.hashes(job.run.shards, store)[:, rows]
     Shuffle(task.hashes).add(shard.identity, as_records(key=np.unique(hashes)))
 
 
@@ -185,7 +198,8 @@ def _held_out_hashes(folder: Path) -> Counts:
 def _remove(job: Job, task: _Task) -> Counters:
     shard, store = task.shard, task.shard.open(job.run.shards)
     rows = store.split(shard.held_out_below)["train"]
-    copies, removed = rows[_held_out_hashes(task.hashes)[shard.hashes(job.run.shards, store)[rows]] > 0], shard.removed
+    matches = [_held_out_hashes(task.hashes)[form[rows]] for form in shard.hashes(job.run.shards, store)]
+    copies, removed = rows[np.any(matches, axis=0)], shard.removed
     if len(copies):
         reasons = np.zeros(len(store), np.uint8) if store.removed is None else store.removed.copy()
         reasons[copies] = IN_VALIDATION

@@ -23,6 +23,7 @@ from preprocess.corpus.document import Document
 from preprocess.corpus.group_reader import GroupReader
 from preprocess.corpus.groups import Group
 from preprocess.corpus.reading_report import report_bad_records, report_forms, report_selections
+from preprocess.corpus.selection import NOT_SELECTED
 from preprocess.curation.curator import REPAIRED
 from preprocess.curation.dropped_sample import DroppedSample
 from preprocess.curation.minhash import signatures_of
@@ -86,11 +87,13 @@ def _tokenise(job: Job, group: Group) -> Counters:
             if curator.signs:
                 signatures = signatures_of([document.text for document in kept])
                 shard.signatures = ArrowFile.write(root, f"{name}-minhash.arrow", [{"signature": signatures}])
-            if (bare := [_bare(document.text, group) for document in kept]) != [document.text for document in kept]:
-                shard.bare_hashes = ArrowFile.write(root, f"{name}-bare.arrow", [{"text_hash": text_hashes(bare)}])
+            if hashes := _bare_hashes(kept, group):
+                shard.bare_hashes = ArrowFile.write(root, f"{name}-bare.arrow", [hashes])
             shards.append(shard)
             counters.update(shards=1, documents=len(kept), bytes=int(store.bytes.sum()), tokens=shard.tokens)
             by_piece.update(document.piece for document in kept)
+    for name, text in reader.left_out:
+        sample.add(NOT_SELECTED, name, text)
     dropped += reader.skipped
     StoredGroup(
         shards=shards,
@@ -112,6 +115,15 @@ def _write_listing(root: Path, name: str, lines: bytes) -> StoredFile | None:
     with staged(root / name) as temporary:
         temporary.write_bytes(lines)
         return StoredFile.describe(temporary, name)
+
+
+def _bare_hashes(documents: list[Document], group: Group) -> dict[str, np.ndarray]:
+    """The columns of hashes by which held-out text is found, unless the store's `text_hash` would do."""
+    bare = [_bare(document.text, group) for document in documents]
+    if any(document.unrepaired for document in documents):  # Another source may have them as they were.
+        unrepaired = text_hashes(_bare(document.unrepaired or document.text, group) for document in documents)
+        return {"text_hash": text_hashes(bare), "unrepaired_hash": unrepaired}
+    return {} if bare == [document.text for document in documents] else {"text_hash": text_hashes(bare)}
 
 
 def _bare(text: bytes, group: Group) -> bytes:

@@ -84,6 +84,25 @@ def test_the_document_that_a_small_source_must_hold_out_leaves_the_others(tmp_pa
     assert manifest.dropped == {"in_validation": 1} and verify_run(root)["problems"] == []
 
 
+@pytest.mark.parametrize(
+    ("corpus", "valid"),
+    [("[{fixed}, {raw}]", None), ("[{other}, {raw}]", "{fixed}"), ("[{other}, {fixed}]", "{raw}")],
+)
+def test_a_copy_is_found_though_only_one_source_repairs_it(tmp_path, corpus, valid):
+    garbled = [f"CafÃ© {text}" for text in TEXTS[:60]]
+    sources = {
+        "fixed": f"{{path: {written(tmp_path / 'fixed.jsonl', garbled)}, curate: {{repair_unicode: true}}}}",
+        "raw": written(tmp_path / "raw.jsonl", garbled),
+        "other": written(tmp_path / "other.jsonl", TEXTS[60:]),
+    }
+    settings = OWN_CORPUS | {"data__valid": valid.format(**sources)} if valid else WORDS
+    root = prepare_here("gpt2", corpus=corpus.format(**sources), output=tmp_path / "run", **settings)
+    manifest, *ids = sides(root)
+    train, held_out = ({name.partition("-")[2] for name in side if "other" not in name} for side in ids)
+    assert held_out and train == set(map(str, range(60))) - held_out
+    assert manifest.dropped["in_validation"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("recipe", ["word2vec", "glove"])
 def test_validation_files_within_a_source_take_the_place_of_the_fraction(recipe, tmp_path):

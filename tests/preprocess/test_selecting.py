@@ -6,12 +6,16 @@ import random
 import sqlite3
 from datetime import date
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from launch.commands import evaluate
 from launch.commands.embed import embed_corpus
+from pipeline.config.curation import CurateConfig
+from pipeline.config.filters import Filters
 from pipeline.config.load import load_config, open_run
 from pipeline.config.source import Source
 from pipeline.errors import InputError
@@ -23,6 +27,7 @@ from preprocess.corpus.probe import probe_source
 from preprocess.corpus.selection import Selection
 from preprocess.stages.corpus_sample import draw_samples
 from tests.support import jsonl, make_texts, prepare_here
+from training.export.folder import without_paths
 
 CHOICES = {
     "score": [None, 0.5, 0.9, 2.7, 3.0, 10.0],
@@ -153,10 +158,20 @@ def test_a_run_is_that_of_the_records_that_are_kept(tmp_path):
     selected, plain = (manifest_of(tmp_path / name) for name in sources)
     assert selected.fingerprint == plain.fingerprint  # It covers the tokenizer.
     assert selected.dropped == {"not_selected": len(records) - len(kept)}
+    shown = list(map(json.loads, (tmp_path / "selected/logs/dropped-documents.jsonl").read_text().splitlines()))
+    left_out = [{"reason": "not_selected", "id": one["id"], "text": one["text"]} for one in records if one not in kept]
+    assert len(shown) == 20 and all(entry in left_out for entry in shown)
     size = sum(len(one["text"]) for one in kept)
     (sample,) = draw_samples(Corpus.of(selected.config).groups(10**6), size // 2)
     assert sample.text == pytest.approx(size)
     assert sample.scale == pytest.approx(2, rel=0.2)
+
+
+def test_records_that_are_left_out_do_not_thin_out_the_bad_ones(tmp_path):
+    records = [{"text": text, "score": 3} for text in make_texts(30)] + [{"text": None, "score": 3}] * 10
+    path = write_jsonl(tmp_path / "a.jsonl", records + [{"text": "Low.", "score": 0}] * 1000)
+    with pytest.raises(InputError, match=r"10 of the 40 records of .* that `where` does not leave out \(25%\)"):
+        prepare_here("gpt2", corpus=path, corpus__where="score >= 3", output=tmp_path / "run")
 
 
 def test_a_source_has_its_own_filters_and_shares_deduplication(tmp_path):
@@ -189,13 +204,42 @@ def test_a_key_for_all_sources_keeps_their_other_filters():
     assert [(one.curate.min_chars, one.curate.languages) for one in config.corpus] == [(5, []), (5, ["en"])]
 
 
+def test_a_dotted_key_can_turn_the_sources_filters_off(tmp_path):
+    lines = ["recipe: gpt2", "corpus: [a, {path: b, curate: {languages: en}}]", "corpus.curate: {}"]
+    (path := tmp_path / "a.yaml").write_text("\n".join([*lines, "data: {valid: c}", "curate: {min_chars: 5}"]))
+    assert [one.curate for one in load_config(str(path)).sources] == [Filters(), Filters(), None]
+    assert load_config("gpt2", ["corpus=a", "corpus.curate={}"]).corpus[0].curate == Filters()
+    assert load_config(str(path), ["corpus.curate.max_chars=9"]).corpus[1].curate == Filters(max_chars=9)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "expected"),
+    [
+        (["corpus={path: a, curate: {repair_unicode: true, min_chars: 9}}"], "b", [True]),
+        (["corpus=[a, {path: b, curate: {}}]", "curate.repair_unicode=true"], "[a, b, c]", [True, False, True]),
+        (["corpus=a", "curate.repair_unicode=true"], "{path: b, curate: {}}", [False]),
+    ],
+)
+def test_evaluate_repairs_text_as_training_did(tmp_path, monkeypatch, tokenizers_by_kind, trained, given, expected):
+    monkeypatch.chdir(tmp_path)
+    for name in "abc":
+        (tmp_path / name).write_text("Some text.")
+    monkeypatch.setattr(evaluate, "run_stages", lambda config, _: configs.append(config))
+    config, configs = load_config("gpt2", trained), []
+    model = SimpleNamespace(config=config, phase=0, tokenizer=tokenizers_by_kind("given-verbatim")[0])
+    evaluate._prepare(model, [f"corpus={given}"], tmp_path / "scoring")
+    used = [configs[0].curate.with_filters(source.curate) for source in configs[0].corpus]
+    assert used == [CurateConfig(repair_unicode=repairs) for repairs in expected]
+    assert without_paths(config).curate.repair_unicode
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         (["corpus={path: a, curate: {dedup: near}}"], "across all sources"),
         (["corpus={path: a, curate: {exclude: b}}"], "every source"),
         (["corpus={path: a, curate: {}}", "curate.min_chars=5"], "curate.min_chars has no effect"),
-        (["corpus={path: a, curate: {repair_unicode: true}}", "data.valid=b"], "could be trained on"),
+        (["corpus=a", "corpus.curate={min_char: 5}"], "`min_char` is not a setting"),
         (["corpus=a", "curate.exclude={path: b, curate: {}}"], "takes no `curate`"),
         (["corpus=a", "corpus.where=score >"], "`where` ends in place of a number"),
     ],

@@ -132,6 +132,7 @@ def marker_of_same_run(folder: Path, trained: Trained) -> ExportMarker | None:
 
 def without_paths(config: Config) -> Config:
     """Returns the config that an export records. Exports get shared, so it does not say where any file lay."""
+    repairs = config.curate.repairs_like(config.corpus)
     config = config.model_copy(
         update={
             "corpus": [],
@@ -143,7 +144,7 @@ def without_paths(config: Config) -> Config:
             "wandb": WandbConfig(),
         }
     ).updated("data", dir=None, valid=[])
-    config = config.updated("curate", exclude=[], exclude_words=None)
+    config = config.updated("curate", exclude=[], exclude_words=None, repair_unicode=repairs)
     files = (
         {key: list(map(os.path.basename, getattr(task, key))) for key in ("train_file", "valid_file")}
         for task in config.tasks
