@@ -150,4 +150,4 @@ def as_shown(argument: str) -> str:
     """Returns a `key=value` argument, with `MARK` for a private value."""
     key = argument.partition("=")[0]
     is_private = any(f"{key}.".startswith(f"{private}.") for private in PRIVATE_KEYS)
-    return f"{key}={MARK}" if is_private else argument
+    return f"{key}={MARK}" if is_private else TOKEN_IN_HUB_PATH.sub(rf"\1{MARK}", argument)

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.decoding import Decoder
 
 _WHITESPACE = b" \t\r\n"  # Tokenizers differ in what they keep of it beside a special token.
+_MOST_BLANK_IDS = 4
 
 
 class _ChatForm(NamedTuple):
@@ -22,17 +24,17 @@ class _ChatForm(NamedTuple):
 
 def decode_documents(ids: np.ndarray, decoder: Decoder) -> list[tuple[np.ndarray, bytes, np.ndarray]]:
     """Returns the ids, the text and the tokens' starts of each document in a row. A chat is one document."""
-    tokenizer = decoder.tokenizer
-    documents = [(part, *decoder.decode(part)) for part in _between_frames(ids, tokenizer)]
-    chat = _chat_form(tokenizer)
+    documents = [(part, *decoder.decode(part)) for part in _between_frames(ids, decoder)]
+    chat = _chat_form(decoder.tokenizer)
     if chat and any(chat.cue in text.translate(None, _WHITESPACE) for _, text, _ in documents):
-        return [(part, *decoder.decode(part)) for part in _between_frames(ids, tokenizer, chat.frames)]
+        return [(part, *decoder.decode(part)) for part in _between_frames(ids, decoder, chat.frames)]
     return documents
 
 
 def _frames(tokenizer: Tokenizer) -> set[int]:
-    specials = tokenizer.specials
-    return {token for token in (specials.cls, specials.sep, specials.bos, specials.eod) if token is not None}
+    """The tokens that open, end or pad a document."""
+    ids = tokenizer.specials
+    return {token for token in (ids.cls, ids.sep, ids.bos, ids.eod, ids.pad) if token is not None}
 
 
 @lru_cache(2)
@@ -53,16 +55,15 @@ def _chat_form(tokenizer: Tokenizer) -> _ChatForm | None:
     return None
 
 
-def _between_frames(ids: np.ndarray, tokenizer: Tokenizer, kept: frozenset[int] = frozenset()) -> list[np.ndarray]:
-    """The runs of ids between those that open, end or pad a document. The `kept` ones may continue a run."""
-    specials, template = tokenizer.specials, tokenizer.chat_template
-    is_frame = ids == specials.pad
-    if template and tokenizer.piece(specials.pad) in template.source:  # A single one ends a turn.
-        is_frame[1:] &= ids[:-1] == specials.pad
-    for token in _frames(tokenizer):
+def _between_frames(ids: np.ndarray, decoder: Decoder, kept: frozenset[int] = frozenset()) -> list[np.ndarray]:
+    """The runs of ids between the frames. One that is `kept` continues a run, unless it only repeats the one before."""
+    is_frame = np.zeros(len(ids), bool)
+    for token in _frames(decoder.tokenizer):
         is_frame |= ids == token
     if kept:
-        for place in (1 + np.flatnonzero(np.isin(ids[1:], list(kept)) & (ids[1:] != ids[:-1]))).tolist():
-            is_frame[place] = is_frame[place - 1]
+        for before, place in pairwise([0, *np.flatnonzero(is_frame).tolist()]):
+            if place and ids[place] in kept and not is_frame[place - 1]:
+                is_near = ids[before] == ids[place] and place - before <= _MOST_BLANK_IDS
+                is_frame[place] = is_near and not decoder.decode(ids[before + 1 : place])[0].strip()
     edges = np.flatnonzero(np.diff(is_frame, prepend=True, append=True)).tolist()
     return [ids[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]

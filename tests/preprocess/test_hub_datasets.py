@@ -9,8 +9,10 @@ import pytest
 
 from launch.stages.data_stage import match_pinned_data
 from pipeline.config.load import load_config
+from pipeline.config.withheld import as_shown
 from pipeline.errors import InputError
 from pipeline.hub import datasets
+from pipeline.messages import for_display
 from preprocess.corpus.documents import read_whole_file
 from preprocess.corpus.groups import Corpus
 from tests.hub_service import MEMBER, Hub, serving
@@ -156,7 +158,7 @@ def test_a_file_that_a_card_also_holds_out_is_not_trained_on(hub, monkeypatch):
 def test_a_token_in_a_path_is_refused_before_it_is_shown_or_saved(hub, argument):
     with pytest.raises(InputError, match="HF_TOKEN") as refusal:
         config_of("org/open/en", argument + MEMBER)
-    assert MEMBER not in repr(refusal.value)
+    assert MEMBER not in repr(refusal.value) + as_shown(argument + MEMBER) + for_display(argument + MEMBER)
 
 
 def test_a_split_takes_no_file_of_another_for_its_folders_name(hub):

@@ -154,7 +154,7 @@ def test_a_chat_stays_whole_where_its_turns_end_as_documents_do(given, tmp_path,
     messages = [{"role": role, "content": TEXTS[0][:30]} for role in ("user", "assistant") * 2]
     chat = theirs.encode(jinja2.Template(template).render(messages=messages, eos_token="</s>")).ids
     bare = chat[chat[0] == BEGIN :]
-    rows = [[*chat, PAD, PAD], [END, END, *chat, BEGIN, *bare], [50, END, 51, END]]
+    rows = [[*chat, END, END, PAD], [END, END, *chat, BEGIN, *bare], [50, END, 51, END]]
     file = file_of(write_ids(tmp_path / "a.jsonl", rows), **given[0] | {"tokenizer__pretrained": folder})
     assert bare.count(END) > 1 and read(file) == [bare, bare, bare, [50], [51]]
 
