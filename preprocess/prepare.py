@@ -5,8 +5,9 @@ import re
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import tee
 
 from pipeline.audit.balance import refuse_unbalanced_labels
 from pipeline.audit.method import Audit, audit_of
@@ -17,16 +18,19 @@ from pipeline.hardware import count_cores
 from pipeline.io.ownership import remove_marked
 from pipeline.io.paths import is_remote, remove
 from pipeline.io.storage import Marker, digest, temporary_for
+from pipeline.methods.registry import families
 from pipeline.run import events
 from pipeline.run.files import KEY, remove_scratch
 from pipeline.run.folder import RunFolder
 from pipeline.sampling.build import build_sampler
 from pipeline.shards.dataset import TRAIN, Dataset
-from pipeline.shards.manifest import Manifest, Shard
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.records import Shard
+from pipeline.shards.manifest.table import ShardTable
 from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import MARKER_NAME, load_tokenizer, save_tokenizer, tokenizer_digest
 from preprocess.beam.merge import with_merges
-from preprocess.beam.runners import run_beam
+from preprocess.beam.runners import load_local_runner, run_beam
 from preprocess.corpus.groups import Corpus
 from preprocess.curation.curator import Curator
 from preprocess.curation.dedup import dedup_stages
@@ -36,8 +40,9 @@ from preprocess.data_format import data_format_of
 from preprocess.job import Job, Stage
 from preprocess.methods.base import preprocessing_of
 from preprocess.phrases import report_units, unit_stages
-from preprocess.stages.example_stage import WRITE_EXAMPLES, all_tasks
+from preprocess.stages.example_stage import WRITE_EXAMPLES, ExampleTask, StoredExamples, all_tasks
 from preprocess.stages.given_tokenizer import copy_given_tokenizer, has_fixed_tokenizer
+from preprocess.stages.markers import load_markers
 from preprocess.stages.marking_stage import marking_stages
 from preprocess.stages.store_stage import READING_STAGES, TOKENISE, report_reading
 from preprocess.stages.stored import stored_groups
@@ -71,7 +76,7 @@ def prepare_groups(job: Job, corpus: Corpus, runner: Runner) -> None:
     own = preprocessing_of(config)
     stages = [
         *own.stages_before_reading(),
-        *READING_STAGES,
+        *(READING_STAGES if any(group.packed for group in job.groups) else []),
         *_provide_tokenizer(config, corpus),
         *vector_stages(config),
         *own.stages_before_tokenising(),
@@ -103,7 +108,7 @@ def _remove_temporary_files(config: Config) -> None:
     if is_remote(run.shards):
         return
     newest = time.time() - (_SECONDS_TO_WRITE_A_FILE if config.data.dir else 0)
-    for path in list(run.shards.glob("*/.*.tmp")):
+    for path in [*run.shards.glob("*/.*.tmp"), *run.shards.glob("*/[0-9a-f][0-9a-f]/.*.tmp")]:
         with suppress(FileNotFoundError):
             if re.match(KEY, temporary_for(path.name) or "") and path.stat().st_mtime <= newest:
                 remove(path)
@@ -138,35 +143,34 @@ def _provide_tokenizer(config: Config, corpus: Corpus) -> list[Stage]:
 
 def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
     report_reading(job)
-    groups = [stored for _, stored in stored_groups(job)]
-    stored = [shard for group in groups for shard in group.shards]
-    tasks = all_tasks(job)
-    copies = sum((Counter(task.removed.documents) for task in tasks), Counter())
+    config, tokenizer = job.config, tokenizer_digest(job.run.tokenizer)
+    counts, dropped, tasks = Counter[str](), Counter[str](), all_tasks(job)
+    first, own_fields = tasks[0], preprocessing_of(config).report(job)
+
+    def shards() -> Iterator[Shard]:
+        behind, ahead = tee(tasks)
+        for task, stored in zip(behind, load_markers(StoredExamples, (task.marker for task in ahead)), strict=True):
+            dropped.update(task.removed.documents)
+            counts.subtract(tokens=task.removed.tokens, unknown_tokens=task.removed.unknown_tokens)
+            yield _record_of(task, stored)
+
+    table = ShardTable.write(job.run.manifest.parent, shards(), tokenizer, own_fields.get("entities"))
+    counts["documents"] -= dropped.total()
+    for _, group in stored_groups(job):
+        dropped.update(group.dropped)
+        counts["repaired"] += group.repaired
+        for shard in group.shards:
+            counts.update(documents=shard.file.rows[0], tokens=shard.tokens, unknown_tokens=shard.unknown_tokens)
     manifest = Manifest(
-        config=job.config.updated("data", passes=tasks[0].passes),
+        config=config.updated("data", passes=first.passes),
         data_format=job.data_format,
         inputs=corpus.digest,
-        tokenizer=tokenizer_digest(job.run.tokenizer),
-        shards=[
-            Shard(
-                store=task.store,
-                units=task.units,
-                links=task.links,
-                counts=task.count_files(),
-                removed=task.removed.file,
-                source=task.source,
-                held_out_below=task.held_out_below,
-                examples=task.examples(),
-            )
-            for task in tasks
-        ],
-        documents=sum(shard.file.rows[0] for shard in stored) - copies.total(),
-        tokens=sum(shard.tokens for shard in stored) - sum(task.removed.tokens for task in tasks),
-        unknown_tokens=sum(shard.unknown_tokens for shard in stored) - sum(t.removed.unknown_tokens for t in tasks),
-        shares_cuts=tasks[0].shares_cuts,
-        repaired=sum(group.repaired for group in groups),
-        dropped=sum((Counter(group.dropped) for group in groups), copies),
-        **preprocessing_of(job.config).report(job),
+        tokenizer=tokenizer,
+        shard_table=table,
+        shares_cuts=first.shares_cuts,
+        dropped=+dropped,
+        **counts,
+        **own_fields,
     )
     report_units(job)
     report_dropped(job)
@@ -175,6 +179,19 @@ def _build_manifest(job: Job, corpus: Corpus) -> Manifest:
         refuse_unbalanced_labels(manifest, job.run.shards)
     _report_remark(manifest, job.run)
     return manifest
+
+
+def _record_of(task: ExampleTask, stored: StoredExamples) -> Shard:
+    return Shard(
+        store=task.store,
+        units=task.units,
+        links=task.links,
+        counts=task.count_files(),
+        removed=task.removed.file,
+        source=task.source,
+        held_out_below=task.held_out_below,
+        examples=task.examples(stored),
+    )
 
 
 def _check_examples(manifest: Manifest, audit: Audit) -> None:
@@ -195,10 +212,15 @@ def _check_examples(manifest: Manifest, audit: Audit) -> None:
 
 
 def _report_remark(manifest: Manifest, run: RunFolder) -> None:
-    parts = [part for _, part in manifest.dataset(TRAIN)]
-    passes = [part.file.read(run.shards)[0] for part in spread_over(parts, _SHARDS_TO_LOOK_AT)]
+    passes = [part.file.read(run.shards)[0] for _, part in spread_over(manifest.dataset(TRAIN), _SHARDS_TO_LOOK_AT)]
     if remark := build_sampler(manifest.config, manifest.load_tokenizer(run), TRAIN).remark(passes):
         events.notice(remark)
+
+
+def warm_up() -> None:
+    """Does the imports that a job on this machine needs, while the launcher is still checking its inputs."""
+    families()
+    load_local_runner()
 
 
 def main(root: str, address: str = "", workers: str = "") -> None:

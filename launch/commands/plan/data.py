@@ -14,9 +14,10 @@ from launch.stages.data_stage import match_pinned_data
 from launch.stages.order import check_inputs, copy_inputs
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.io.paths import files_under, remove
+from pipeline.io.paths import files_under, remove, walk_files
 from pipeline.run.folder import RunFolder
-from pipeline.shards.manifest import ExampleSet, Manifest, Shard
+from pipeline.shards.manifest import Manifest
+from pipeline.shards.manifest.records import ExampleSet, Shard
 from pipeline.shards.store import ALL_HASHES
 from preprocess.beam.shuffle import MERGED_FILE_SIZE, count_levels
 from preprocess.corpus.groups import Corpus
@@ -110,7 +111,7 @@ def _as_it_is(config: Config) -> Data:
     run = RunFolder.of(config)
     manifest = Manifest.of(run)
     folders = dict.fromkeys([run.manifest.parent, run.shards, run.tokenizer, run.initial])
-    sizes = [size for folder in folders for size in files_under(folder).values()]
+    sizes = [size for folder in folders for _, size in walk_files(folder)]
     return Data(config, run, manifest, manifest, manifest.load_tokenizer(run).vocab_size, Space(sum(sizes), len(sizes)))
 
 
@@ -118,14 +119,13 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     run, manifest = job.run, Manifest.of(job.run)
     scales = {(sample.groups[0].source, sample.groups[0].held_out): sample.scale for sample in samples}
     training = [
-        shard.model_copy(
-            update={key: getattr(shard, key) * scales[group.source, False] for key in ("tokens", "sentences")}
-        )
+        (shard, scales[group.source, False])
         for group, stored in stored_groups(job)
         for shard in stored.shards
         if not group.held_out
     ]
-    config = config.updated("data", passes=count_passes(Job(config, job.groups), training))
+    totals = (sum(getattr(shard, name) * scale for shard, scale in training) for name in ("tokens", "sentences"))
+    config = config.updated("data", passes=count_passes(Job(config, job.groups), *totals))
     shards = [
         _scaled(shard, scales[config.sources[shard.source], shard.held_out_below == ALL_HASHES], config)
         for shard in manifest.shards
@@ -133,7 +133,7 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
     sampled = sum(len(document.text) for sample in samples for document in sample.documents)
     scale = sum(sample.text for sample in samples) / sampled
     tokens = sum(part.tokens for shard in shards for name, part in shard.examples.items() if name in ("train", "valid"))
-    whole = manifest.model_copy(update={"config": config, "shards": shards, "tokens": tokens})
+    whole = manifest.with_shards(shards, config=config, tokens=tokens)
 
     learned = vocab_size = manifest.load_tokenizer(run).vocab_size
     if config.tokenizer.vocab_size:
@@ -147,7 +147,7 @@ def _scaled_up(config: Config, samples: list[SourceSample], job: Job, scratch: d
         size += round(unlisted * (scales[group.source, group.held_out] - 1))
     if learned <= 2**16 < vocab_size:  # The ids are twice as wide.
         size += 2 * tokens
-    of_shards = tuple({f"data/{file.path.partition('/')[0]}/" for file in manifest.files()})
+    of_shards = tuple(f"data/{folder}/" for folder in manifest.shard_table.folders)
     each = sum(name.startswith(of_shards) for name in files) / len(shards)
     more = sum(sample.count_shards(config.data.shard_size) for sample in samples) - len(shards)
     stored = Space(size, len(files) + each * more)
