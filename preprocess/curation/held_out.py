@@ -1,8 +1,9 @@
 """Removing the training documents whose text is held out elsewhere, in the side files that mark duplicates.
 
 The split by hash keeps equal texts on one side by itself. That leaves a validation corpus, the one document that a
-small source is made to hold out, and a translation pair that also occurs the other way round. Each worker copies their
-hashes to its own disk once, and its tasks look up one shard's documents there.
+small source is made to hold out, a translation pair that also occurs the other way round, and a text of which only
+some copies are repaired. Each worker copies their hashes to its own disk once, and its tasks look up one shard's
+documents there.
 """
 
 import tempfile
@@ -18,6 +19,7 @@ from pipeline.io.storage import digest
 from pipeline.shards.arrow_file import ArrowFile
 from pipeline.shards.store import ALL_HASHES, IN_VALIDATION, REMOVALS, Store
 from preprocess.beam.shuffle import Shuffle, as_records
+from preprocess.corpus.fields import named_fields
 from preprocess.curation import dedup
 from preprocess.curation.dedup import Removed, write_side_file
 from preprocess.job import Counters, Job, Stage, count_dropped, once_per_job
@@ -64,9 +66,12 @@ class SplitShard:
         return Store.open(root, self.stored.file, self.removed.file)
 
     def keys(self, root: Path, store: Store) -> np.ndarray:
-        """Returns each document's key for matching held-out text, which ignores surrounding whitespace."""
+        """Returns the keys for matching held-out text, which ignore surrounding whitespace: [forms, documents].
+
+        A repaired document has two forms, as it is stored and as it was read.
+        """
         bare = self.stored.bare_hashes
-        return (np.asarray(bare.read(root)[0]["text_hash"]) if bare else store.text_hash) * _SPREAD
+        return (np.stack(list(bare.read(root)[0].values())) if bare else store.text_hash[None]) * _SPREAD
 
 
 @dataclass(frozen=True)
@@ -90,13 +95,20 @@ def held_out_stages(job: Job) -> list[Stage]:
     They follow deduplication. A lone source that is split by hash needs none.
     """
     corpus = job.config.corpus
-    has_other_splits = len(corpus) > 1 or any(source.parallel for source in corpus)
+    has_other_splits = len(corpus) > 1 or any(source.parallel for source in corpus) or _repairs_in_part(job)
     if not (has_validation_corpus(job) or (valid_fraction(job) and has_other_splits)):
         return []
     return [
         Stage("Listing held-out text", _plan_listing, _list_hashes),
         Stage("Removing held-out text from training", _plan_removal, _remove, _shuffles),
     ]
+
+
+def _repairs_in_part(job: Job) -> bool:
+    """Whether one copy of a text may be repaired and another not, as its source differs or it has annotations."""
+    config = job.config
+    repaired = [source for source in config.corpus if (source.curate or config.curate).repair_unicode]
+    return 0 < len(repaired) < len(config.corpus) or any(map(named_fields, repaired))
 
 
 def has_validation_corpus(job: Job) -> bool:
@@ -156,6 +168,8 @@ def _limits(job: Job) -> list[int]:
 def _plan(job: Job) -> _Plan:
     shards, limits, summary, root = _deduplicated(job), _limits(job), store_index(job).summary, job.run.shards
     least, sources = min(limits, default=0), job.config.sources
+    if valid_fraction(job) and _repairs_in_part(job):
+        least = 0  # No shard can count on its copies having the same hash.
     may_be_listed = (
         index
         for index, (source, limit) in enumerate(zip(summary["source"].tolist(), limits, strict=True))
@@ -187,7 +201,7 @@ def _plan_listing(job: Job) -> Sequence[tuple[SplitShard, Shuffle]]:
 def _list_hashes(job: Job, task: tuple[SplitShard, Shuffle]) -> None:
     shard, held_out = task
     store = shard.open(job.run.shards)
-    keys = shard.keys(job.run.shards, store)[store.split(shard.held_out_below)["valid"]]
+    keys = shard.keys(job.run.shards, store)[:, store.split(shard.held_out_below)["valid"]]
     held_out.add(shard.identity, as_records(key=np.unique(keys)))
 
 
@@ -213,8 +227,8 @@ def _remove(job: Job, task: tuple[SplitShard, Shuffle, Path]) -> Counters:
     shard, held_out, marker = task
     store, removed = shard.open(job.run.shards), shard.removed
     rows = store.split(shard.held_out_below)["train"]
-    keys, listed = shard.keys(job.run.shards, store)[rows], _sorted_keys(held_out)
-    copies = rows[listed[np.minimum(np.searchsorted(listed, keys), len(listed) - 1)] == keys]
+    keys, listed = shard.keys(job.run.shards, store)[:, rows], _sorted_keys(held_out)
+    copies = rows[(listed[np.minimum(np.searchsorted(listed, keys), len(listed) - 1)] == keys).any(axis=0)]
     if len(copies):
         reasons = np.zeros(len(store), np.uint8) if store.removed is None else store.removed.copy()
         reasons[copies] = IN_VALIDATION
