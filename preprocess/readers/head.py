@@ -45,6 +45,10 @@ class NotText(InputError):
     """Raised for a file that is binary, or in a format that holds no plain text, such as PDF."""
 
 
+def _has_undecoded(line: str) -> bool:
+    return line.encode(errors="ignore") != line.encode(errors="replace")  # A search takes ten times as long.
+
+
 class Head:
     """The first bytes of a file, decompressed and decoded, from which its format is detected."""
 
@@ -90,7 +94,7 @@ class Head:
 
     def check_encoding(self) -> None:
         """Refuses a file in another encoding at once. A few damaged lines cost only their own records."""
-        faulty = [number for number, line in enumerate(self.lines, 1) if not line.isascii() and _UNDECODED.search(line)]
+        faulty = [number for number, line in enumerate(self.lines, 1) if _has_undecoded(line)]
         if len(faulty) > max(0.05, self.file.source.max_bad_share) * len(self.lines):
             undecoded = len(_UNDECODED.findall(self.text))
             if 2 * undecoded > len(self.text) - len(self.text.encode("ascii", "ignore")):

@@ -18,8 +18,8 @@ from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from pipeline.tokenizer.word_cuts import HAN_CHARACTER, HAN_SPLIT, steps_of
 from preprocess.tokenize.tokens import Tokens
 
-# gigatoken remembers every word that it has seen, so it is loaded anew once it has grown by this many bytes.
-_MOST_GROWTH = 400_000_000
+# gigatoken remembers every word that it has seen. So it is loaded anew whenever the process is found too large.
+_TEXT_BETWEEN_LOOKS, _MOST_MEMORY = 16_000_000, 900_000_000
 _CUT = "\uffff"  # Unicode will never assign it, so no text that is encoded here has it.
 _CUT_BYTES = np.frombuffer(_CUT.encode(), np.uint8)
 _SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
@@ -65,6 +65,7 @@ class ByteLevelEncoder:
         splitter = splitters[0] if len(splitters) == 1 else {"type": "Sequence", "pretokenizers": splitters}
         model = spec["model"] | {"vocab": self._pieces, "type": "BPE"}
         self._json = orjson.dumps({"model": model, "pre_tokenizer": splitter, "added_tokens": added})
+        self._bytes_since_look = 0
         self._load()
 
     @classmethod
@@ -78,7 +79,7 @@ class ByteLevelEncoder:
     def _load(self) -> None:
         import gigatoken
 
-        self._gigatoken, self._growth = gigatoken.Tokenizer.from_json(self._json), 0
+        self._gigatoken = gigatoken.Tokenizer.from_json(self._json)
 
     def encode(self, texts: list[bytes], with_starts: bool) -> Tokens:
         """Returns the tokens of UTF-8 texts."""
@@ -101,13 +102,13 @@ class ByteLevelEncoder:
 
     def _encode(self, texts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
         """The ids, and the texts' offsets among them."""
-        if self._growth > _MOST_GROWTH:
-            self._load()
-        before = psutil.Process().memory_info().rss
-        rows = list(map(self._gigatoken.backend.encode, texts))
-        offsets = offsets_of(list(map(len, rows)))
-        self._growth += max(psutil.Process().memory_info().rss - before - 4 * int(offsets[-1]), 0)
-        return np.concatenate(rows), offsets
+        self._bytes_since_look += sum(map(len, texts))
+        if self._bytes_since_look > _TEXT_BETWEEN_LOOKS:
+            self._bytes_since_look = 0
+            if psutil.Process().memory_info().rss > _MOST_MEMORY:
+                self._load()
+        rows = list(map(self._gigatoken.encode, texts))
+        return np.concatenate(rows), offsets_of(list(map(len, rows)))
 
     def _encode_cut(self, texts: list[bytes], rows: Ragged, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `_encode`, where no token reaches across one of `cuts`."""

@@ -179,7 +179,8 @@ def test_a_piece_that_no_merge_makes_is_found_only_where_merges_are_ignored():
 def test_gigatoken_is_loaded_anew_once_it_has_grown(monkeypatch):
     encoder, oracle = load("llama3")
     before = encoder._text_encoder.byte_level._gigatoken
-    monkeypatch.setattr(byte_level, "_MOST_GROWTH", -1)
+    monkeypatch.setattr(byte_level, "_TEXT_BETWEEN_LOOKS", 10)
+    monkeypatch.setattr(byte_level, "_MOST_MEMORY", 0)
     assert_same_ids(encoder, oracle, LINES[:5])
     assert encoder._text_encoder.byte_level._gigatoken is not before
 
