@@ -71,7 +71,8 @@ class SplitShard:
         A repaired document has two forms, as it is stored and as it was read.
         """
         bare = self.stored.bare_hashes
-        return (np.stack(list(bare.read(root)[0].values())) if bare else store.text_hash[None]) * _SPREAD
+        forms = bare.read(root)[0].values() if bare else [store.text_hash]
+        return np.stack([np.asarray(hashes) for hashes in forms]) * _SPREAD
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ def _write_listing(root: Path, name: str, lines: bytes) -> StoredFile | None:
         return StoredFile.describe(temporary, name)
 
 
-def _bare_hashes(documents: list[Document], group: Group) -> dict[str, np.ndarray]:
+def _bare_hashes(documents: list[Document], group: Group) -> dict[str, Any]:
     """The columns of hashes by which held-out text is found, unless the store's `text_hash` would do."""
     bare = [_bare(document.text, group) for document in documents]
     if any(document.unrepaired for document in documents):  # Another source may have them as they were.
