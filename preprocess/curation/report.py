@@ -12,6 +12,7 @@ from pipeline.run import events
 from pipeline.shards.store import IN_VALIDATION, REMOVALS
 from pipeline.strided_sample import spread_over
 from pipeline.tokenizer.folder import current_tokenizer
+from preprocess.corpus.selection import NOT_SELECTED
 from preprocess.curation.curator import FILTERS
 from preprocess.curation.dropped_sample import EXCERPT_SIZE, MOST_OF_A_REASON, DroppedSample
 from preprocess.curation.held_out import SplitShard, split_shards
@@ -51,7 +52,7 @@ def _filtered(job: Job) -> Iterator[_Dropped]:
         if group.dropped_sample:
             for reason in group.dropped:
                 by_reason[reason].append(index)
-    for reason in FILTERS:
+    for reason in (NOT_SELECTED, *FILTERS):
         for index in spread_over(by_reason[reason], _FILES_FOR_A_REASON):
             file = groups[index].dropped_sample
             assert file
