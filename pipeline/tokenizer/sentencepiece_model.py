@@ -38,7 +38,8 @@ class SentencePieceTokenizer(Tokenizer):
             return None
         if normalizer.add_dummy_prefix and normalizer.remove_extra_whitespaces and pieces_stay_within_words(model):
             spaced = self._processor.normalize("a b")
-            return WordCuts(bytes(byte for byte in b" \t\n\r" if self._processor.normalize(f"a{chr(byte)}b") == spaced))
+            separators = bytes(byte for byte in b" \t\n\r" if self._processor.normalize(f"a{chr(byte)}b") == spaced)
+            return WordCuts(separators, covers_dropped=True)
         joiners = joined_by_pieces(piece.piece for piece in model.pieces)
         return WordCuts(b" ", joined_by_normalising(self._processor.normalize, joiners))
 

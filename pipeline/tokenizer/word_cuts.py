@@ -27,6 +27,9 @@ class WordCuts:
 
     separators: bytes
     joiners: frozenset[str] = frozenset()
+    # Whether a word's first token also covers any text that was dropped before it. Otherwise it starts where the
+    # library says. Stored marks depend on this, so it must stay as it is for each tokenizer.
+    covers_dropped: bool = False
 
 
 def steps_of(component: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -70,14 +73,16 @@ def find_word_cuts(spec: dict[str, Any], added: list[dict[str, Any]], library: t
         return None
     normalises = {step["type"] for step in normalizers}
     # Setting single characters apart, as our own byte-level BPE does with Han, moves no other cut.
-    first = next((step for step in splitters if step != HAN_SPLIT), {"type": None})
+    first, *later = [step for step in splitters if step != HAN_SPLIT] or [{"type": None}]
+    covers_dropped = not later or model.get("type") == "WordLevel"
     if first["type"] in _DROP_WHITESPACE and normalises <= _CHARACTER_NORMALIZERS:
         # BERT also cuts before punctuation, which leaves half as many distinct words.
         cuts_at_punctuation = first["type"] == "BertPreTokenizer" and not added
-        return WordCuts(b" \t\n\r" + (string.punctuation.encode() if cuts_at_punctuation else b""))
+        separators = b" \t\n\r" + (string.punctuation.encode() if cuts_at_punctuation else b"")
+        return WordCuts(separators, covers_dropped=covers_dropped)
     has_gpt2_pattern = first["type"] == "ByteLevel" and first.get("use_regex", True)
     if has_gpt2_pattern and not first["add_prefix_space"] and normalises <= {"NFC", "Lowercase"}:
-        return WordCuts(b" \t\n\r")
+        return WordCuts(b" \t\n\r", covers_dropped=covers_dropped)
 
     # The text after an added token is normalised as a text of its own.
     joiners = frozenset(one["content"][-1] for one in added)

@@ -32,7 +32,7 @@ class WordTable:
     """A cache of each distinct word's tokens. It is bounded, and starts afresh when the next text might not fit."""
 
     def __init__(self, tokenizer: Tokenizer, cuts: WordCuts, guard: str, capacity: int = _CAPACITY) -> None:
-        self._tokenizer, self.guard = tokenizer, guard.encode()
+        self._tokenizer, self.guard, self._covers_dropped = tokenizer, guard.encode(), cuts.covers_dropped
         self.guard_tokens = len(tokenizer.encode_ids([self.guard]).values)
         self._is_separator = np.isin(np.arange(256), list(cuts.separators))
         # Whether a word can end in each character. The last entry stands for all beyond the first plane.
@@ -99,7 +99,8 @@ class WordTable:
         word_starts = self._words[first : self._num_words + 1, 0]
         owners = np.searchsorted(word_starts, last_bytes, side="right") - 1
         starts = spans[:, 0] - word_starts[owners]
-        starts[np.diff(owners, prepend=-1) != 0] = 0
+        if self._covers_dropped:
+            starts[np.diff(owners, prepend=-1) != 0] = 0
         used = int(self._words[first, 1])
         if used + len(starts) > len(self._tokens):
             self._tokens = np.concatenate([self._tokens, np.empty((used + len(starts), 2), np.int32)])
