@@ -1,5 +1,6 @@
 """Byte-level BPE through gigatoken, for the texts on which it is known to give the ids of `tokenizers`."""
 
+import ctypes
 import string
 import unicodedata
 from collections.abc import Callable
@@ -106,6 +107,8 @@ class ByteLevelEncoder:
         if self._bytes_since_look > _TEXT_BETWEEN_LOOKS:
             self._bytes_since_look = 0
             if psutil.Process().memory_info().rss > _MOST_MEMORY:
+                del self._gigatoken
+                _return_free_memory()
                 self._load()
         rows = list(map(self._gigatoken.encode, texts))
         return np.concatenate(rows), offsets_of(list(map(len, rows)))
@@ -149,6 +152,12 @@ class ByteLevelEncoder:
             starts[within] -= 1
             within = within[rows.values[text_starts[within] + starts[within]] & 0xC0 == 0x80]
         return starts
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what is freed, so the process would be found too large at every look from then on."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _is_plain_byte_level(model: dict[str, Any], splitters: list[dict[str, Any]]) -> bool:
