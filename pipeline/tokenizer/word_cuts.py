@@ -4,6 +4,7 @@ import re
 import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import tokenizers
@@ -30,6 +31,8 @@ class WordCuts:
     # Whether a word's first token also covers any text that was dropped before it. Otherwise it starts where the
     # library says. Stored marks depend on this, so it must stay as it is for each tokenizer.
     covers_dropped: bool = False
+    # Whether the library's offsets are wrong in a text, so that they cannot tell which tokens are whose.
+    has_wrong_offsets: Callable[[bytes], bool] | None = None
 
 
 def steps_of(component: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -86,21 +89,38 @@ def find_word_cuts(spec: dict[str, Any], added: list[dict[str, Any]], library: t
 
     # The text after an added token is normalised as a text of its own.
     joiners = frozenset(one["content"][-1] for one in added)
+    has_wrong_offsets = _opens_with_deleted(library, added) if "Precompiled" in normalises else None
     if first["type"] in _DROP_WHITESPACE:
-        return WordCuts(b" ", joiners)
+        return WordCuts(b" ", joiners, has_wrong_offsets=has_wrong_offsets)
     pieces = [piece if isinstance(piece, str) else piece[0] for piece in model["vocab"]]
-    if any(step["type"] == "ByteLevel" for step in splitters):
+    if is_byte_level := any(step["type"] == "ByteLevel" for step in splitters):
         decode = tokenizers.decoders.ByteLevel().decode
         pieces = [decode([piece]) for piece in pieces if "Ġ" in piece[1:]]
     if not _cuts_before_spaces(library, "It is, a b. 1 2 ( ) 中 é  x\t"):
         # A pattern that runs on from word to word could end its parts anywhere.
         runs_on = any(step["type"] == "Split" for step in splitters) and not _cuts_before_spaces(library, "a bc d")
-        if runs_on or not _merges_alike_anywhere(library):
+        if runs_on or not _merges_alike_anywhere(library, is_byte_level):
             return None
     joiners |= joined_by_pieces(pieces)
     if library.normalizer:
         joiners = joined_by_normalising(library.normalizer.normalize_str, joiners)
-    return WordCuts(b" ", joiners)
+    return WordCuts(b" ", joiners, has_wrong_offsets=has_wrong_offsets)
+
+
+def _opens_with_deleted(library: tokenizers.Tokenizer, added: list[dict[str, Any]]) -> Callable[[bytes], bool]:
+    """Where `Precompiled` deletes the start of a text, or of what follows an added token, it shifts all offsets."""
+    normalise = library.normalizer.normalize_str
+    is_deleted = cache(lambda character: normalise(f"0{character}0") == normalise("00"))
+    endings = re.escape(bytes({one["content"].encode()[-1] for one in added if not one["normalized"]}))
+    after_added = re.compile(rb"[%s](?= *[^ -~])" % endings) if endings else None
+
+    def holds(text: bytes) -> bool:
+        starts = [0, *(found.end() for found in after_added.finditer(text))] if after_added else [0]
+        heads = (text[start : start + 256].decode(errors="ignore") for start in starts)
+        # An earlier step may strip whitespace.
+        return any(any(map(is_deleted, head[: len(head) - len(head.lstrip()) + 1])) for head in heads)
+
+    return holds
 
 
 def _normalises_locally(step: dict[str, Any]) -> bool:
@@ -123,9 +143,12 @@ def _cuts_before_spaces(library: tokenizers.Tokenizer, text: str) -> bool:
     return not any(re.search(rf"[^\s{METASPACE}][ {METASPACE}]", part) for part in parts)
 
 
-def _merges_alike_anywhere(library: tokenizers.Tokenizer) -> bool:
+def _merges_alike_anywhere(library: tokenizers.Tokenizer, is_byte_level: bool) -> bool:
     """Plain BPE joins two words only by a piece that spans them, so it needs no pre-tokenizer to cut them apart."""
     model: Any = library.model
-    return isinstance(model, tokenizers.models.BPE) and not (
-        model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix
-    )
+    if not isinstance(model, tokenizers.models.BPE):
+        return False
+    has_bytes = is_byte_level and None not in map(model.token_to_id, tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    # Otherwise it drops the characters that it lacks, and the offsets of all later tokens are wrong.
+    keeps_all = model.unk_token or model.byte_fallback or has_bytes
+    return bool(keeps_all) and not (model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix)

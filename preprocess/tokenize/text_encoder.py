@@ -106,12 +106,7 @@ class TextEncoder:
         return (self.table.encode if self.table else self._by_library)(texts, with_starts)
 
     def _by_library(self, texts: list[bytes], with_starts: bool) -> Tokens:
-        if not with_starts:
-            ids = self._tokenizer.encode_ids(texts)
-            return Tokens(ids.values, None, ids.offsets)
-        encoded = self._tokenizer.encode(texts)
-        text_starts = offsets_of(list(map(len, texts)))[:-1].repeat(np.diff(encoded.offsets))
-        return Tokens(encoded.ids, encoded.spans[:, 0] - text_starts, encoded.offsets)
+        return Tokens.by_library(self._tokenizer, texts, with_starts)
 
     def _in_parts(self, text: bytes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids of one text, and their starts. A word that is too long for the fast paths goes around them."""

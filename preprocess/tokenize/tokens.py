@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from pipeline.ragged import offsets_of
+from pipeline.tokenizer.base import Tokenizer
 
 
 class Tokens(NamedTuple):
@@ -13,6 +14,16 @@ class Tokens(NamedTuple):
     ids: np.ndarray  # [tokens]
     starts: np.ndarray | None  # [tokens]: the byte of its own text at which each begins, if that was asked for
     offsets: np.ndarray  # [texts + 1]
+
+    @classmethod
+    def by_library(cls, tokenizer: Tokenizer, texts: list[bytes], with_starts: bool) -> Self:
+        """Returns the tokens that the tokenizer's own library gives for UTF-8 texts."""
+        if not with_starts:
+            ids = tokenizer.encode_ids(texts)
+            return cls(ids.values, None, ids.offsets)
+        encoded = tokenizer.encode(texts)
+        text_starts = offsets_of(list(map(len, texts)))[:-1].repeat(np.diff(encoded.offsets))
+        return cls(encoded.ids, encoded.spans[:, 0] - text_starts, encoded.offsets)
 
     @classmethod
     def of_rows(cls, rows: list[tuple[np.ndarray, np.ndarray | None]]) -> Self:

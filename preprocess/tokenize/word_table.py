@@ -32,7 +32,7 @@ class WordTable:
     """A cache of each distinct word's tokens. It is bounded, and starts afresh when the next text might not fit."""
 
     def __init__(self, tokenizer: Tokenizer, cuts: WordCuts, guard: str, capacity: int = _CAPACITY) -> None:
-        self._tokenizer, self.guard, self._covers_dropped = tokenizer, guard.encode(), cuts.covers_dropped
+        self._tokenizer, self._word_cuts, self.guard = tokenizer, cuts, guard.encode()
         self.guard_tokens = len(tokenizer.encode_ids([self.guard]).values)
         self._is_separator = np.isin(np.arange(256), list(cuts.separators))
         # Whether a word can end in each character. The last entry stands for all beyond the first plane.
@@ -59,6 +59,13 @@ class WordTable:
 
     def encode(self, texts: list[bytes], with_starts: bool) -> Tokens:
         """Returns the tokens of UTF-8 texts."""
+        is_wrong = self._word_cuts.has_wrong_offsets
+        if not is_wrong or not (others := {row: text for row, text in enumerate(texts) if is_wrong(text)}):
+            return self._encode(texts, with_starts)
+        tokens = self._encode([b"" if row in others else text for row, text in enumerate(texts)], with_starts)
+        return tokens.replacing(list(others), Tokens.by_library(self._tokenizer, list(others.values()), with_starts))
+
+    def _encode(self, texts: list[bytes], with_starts: bool) -> Tokens:
         rows = Ragged.of_bytes(texts)
         text = rows.values
         bounds, first_words = _split(text, rows.offsets, self._is_separator, self._can_end)
@@ -99,7 +106,7 @@ class WordTable:
         word_starts = self._words[first : self._num_words + 1, 0]
         owners = np.searchsorted(word_starts, last_bytes, side="right") - 1
         starts = spans[:, 0] - word_starts[owners]
-        if self._covers_dropped:
+        if self._word_cuts.covers_dropped:
             starts[np.diff(owners, prepend=-1) != 0] = 0
         used = int(self._words[first, 1])
         if used + len(starts) > len(self._tokens):

@@ -1,5 +1,6 @@
 """Every common tokenizer takes a fast path, on which it has the ids of `tokenizers` and the marks of the slow path."""
 
+import io
 import json
 import random
 import sysconfig
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, trainers
@@ -15,6 +17,7 @@ from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, t
 from pipeline.errors import InputError
 from pipeline.tokenizer.base import Specials
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.model_proto import ModelProto
 from preprocess.tokenize import byte_level, text_encoder
 from preprocess.tokenize.encode import DocumentEncoder
 from preprocess.tokenize.text_encoder import TextEncoder
@@ -146,6 +149,8 @@ def test_ids_over_unicode(name):
 @pytest.mark.parametrize("name", KINDS)
 def test_marks_are_those_of_the_librarys_offsets(name):
     encoder, texts = load(name)[0], [text.encode() for text in ["\n".join(LINES[:200]), CHINESE[0], "  né 😀龘 ½ ok "]]
+    if name != "google-bert/bert-base-uncased":  # There a word's first token also covers what was dropped before it.
+        texts += [text.encode() for text in ("\u200b. a \u0301(b \u200b北京", "\x04\nIt \x01龘 \x01)")]
     ours, theirs = encoder.columns(texts), DocumentEncoder(encoder.tokenizer, fast=False).columns(texts)
     assert np.array_equal(ours["marks"].values, theirs["marks"].values)
 
@@ -162,6 +167,30 @@ def test_ids_with_an_added_token(name, token):
     oracle = tokenizers.Tokenizer.from_str(load(name)[1].to_str())
     oracle.add_tokens([token])
     assert_same_ids(DocumentEncoder(adopt(oracle)), oracle, unicode_texts(300, seed=3))
+
+
+def test_offsets_that_the_library_shifts_do_not_spoil_later_texts():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["abc"]), model_writer=model, model_type="char", minloglevel=2
+    )
+    rules = ModelProto.FromString(model.getvalue()).normalizer_spec.precompiled_charsmap  # As T5 and XLM-R have.
+    oracle = tokenizers.Tokenizer.from_str(load("unigram")[1].to_str())
+    oracle.normalizer = normalizers.Sequence([normalizers.Strip(), normalizers.Precompiled(rules)])
+    oracle.add_tokens([AddedToken("<x>", normalized=False)])
+    texts = ["\x01\x01\x01one I q two", "a<x> \x1c\x7f\x01one J z two", "the q I z J"]
+    encoder = DocumentEncoder(adopt(oracle))
+    assert_same_ids(encoder, oracle, texts, with_marks=True)
+    assert encoder._text_encoder.table
+
+
+def test_characters_that_bpe_drops_do_not_spoil_later_texts():
+    oracle = tokenizers.Tokenizer.from_str(load("gemma")[1].to_str())
+    oracle.model.byte_fallback = False
+    missing = "".join(one for one in "ꙮꙩꙫ" if oracle.token_to_id(one) is None)
+    encoder = DocumentEncoder(adopt(oracle))
+    assert encoder.tokenizer.word_cuts() is None
+    assert_same_ids(encoder, oracle, [f"a{missing}b I q two", "the q I"])
 
 
 def test_a_piece_that_no_merge_makes_is_found_only_where_merges_are_ignored():
