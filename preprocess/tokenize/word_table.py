@@ -18,7 +18,7 @@ from pipeline.tokenizer.word_cuts import PLANE, WordCuts
 from preprocess.tokenize.tokens import Tokens
 
 _CAPACITY = 2**22  # words
-_BYTES_PER_WORD = 16
+_BYTES_PER_WORD, _TOKENS_PER_WORD = 16, 4
 
 # Short words that were seen lately are found with one read of memory, where the table proper takes three. Their line
 # has two numbers: a word's first 8 bytes; and its other 4, its size in 4 bits, and its entry.
@@ -69,8 +69,9 @@ class WordTable:
         rows = Ragged.of_bytes(texts)
         text = rows.values
         bounds, first_words = _split(text, rows.offsets, self._is_separator, self._can_end)
-        spelled = self._words[self._num_words, 0]
-        if self._num_words + len(bounds) > self._capacity or spelled + len(text) > len(self._spellings):
+        spelled, num_tokens = self._words[self._num_words].tolist()
+        is_full = self._num_words + len(bounds) > self._capacity or spelled + len(text) > len(self._spellings)
+        if is_full or num_tokens > self._capacity * _TOKENS_PER_WORD:
             self._reset(max(self._capacity, len(bounds), len(text) // _BYTES_PER_WORD + 1))
         table = self._recent, self._slots, self._spellings, self._words
         words, num_known = _look_up(text, bounds, first_words, self._is_separator, *table, self._num_words)

@@ -21,6 +21,7 @@ from pipeline.tokenizer.model_proto import ModelProto
 from preprocess.tokenize import byte_level, text_encoder
 from preprocess.tokenize.encode import DocumentEncoder
 from preprocess.tokenize.text_encoder import TextEncoder
+from preprocess.tokenize.word_table import WordTable
 from tests.tokenizer_zoo import _FRAGMENTS, CHINESE, LINES
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -212,6 +213,13 @@ def test_gigatoken_is_loaded_anew_once_it_has_grown(monkeypatch):
     monkeypatch.setattr(byte_level, "_MOST_MEMORY", 0)
     assert_same_ids(encoder, oracle, LINES[:5])
     assert encoder._text_encoder.byte_level._gigatoken is not before
+
+
+def test_the_table_starts_afresh_once_it_holds_many_tokens():
+    table = WordTable.of(load("llama2")[0].tokenizer, capacity=8)
+    assert len(table.encode([b"zq" * 40], False).ids) > 32
+    table.encode([b"the"], False)
+    assert table._num_words == 1
 
 
 def test_a_fast_path_that_is_wrong_on_the_corpus_stops_the_job(monkeypatch):
