@@ -170,6 +170,14 @@ def test_ids_with_an_added_token(name, token):
     assert_same_ids(DocumentEncoder(adopt(oracle)), oracle, unicode_texts(300, seed=3))
 
 
+def test_marks_after_dropped_characters_are_those_of_the_librarys_offsets():
+    oracle = tokenizers.Tokenizer.from_str(load("unigram")[1].to_str())
+    oracle.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    texts = ["a \x01ꙮ \u0301北京".encode()]  # As in T5, a lone "▁" starts at the first character that is kept.
+    ours, theirs = (DocumentEncoder(adopt(oracle), fast=fast).columns(texts)["marks"].values for fast in (True, False))
+    assert ours.tolist() == theirs.tolist()
+
+
 def test_offsets_that_the_library_shifts_do_not_spoil_later_texts():
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
