@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 
 from pipeline.config.data import TokenizerConfig
@@ -33,6 +33,7 @@ _TRAINER_VERSION = 2
 _PASSAGE_SIZE = 1024
 _MOST_INDENTATION = 128  # bytes of whitespace before a passage
 _LEAST_ROOM = 24  # A shorter passage counts as this long, as each takes memory of its own.
+_LEAST_SHARE = 4 * _PASSAGE_SIZE
 _BETWEEN_PASSAGES = b"\xff"  # It is in no UTF-8.
 
 
@@ -46,10 +47,21 @@ def shared_tokenizer(config: Config) -> Path:
 
 
 def _shares(job: Job) -> list[tuple[Group, int]]:
-    """Each group with its share of the sample, in bytes."""
+    """The groups that are sampled, each with its share in bytes. Every source has at least one.
+
+    A share that holds too few passages is passed on to the next group, so no number of groups enlarges the sample.
+    """
     groups = [group for group in all_groups(job) if not group.held_out]
     share = (job.config.tokenizer.sample_size or 0) / max(sum(group.size for group in groups), 1)
-    return [(group, int(share * group.size)) for group in groups]
+    shares = []
+    for _, (*others, last) in groupby(groups, lambda group: group.source):
+        room = 0.0
+        for group in others:
+            if (room := room + share * group.size) >= min(_LEAST_SHARE, group.size):
+                shares.append((group, int(room)))
+                room = 0.0
+        shares.append((last, int(room + share * last.size)))
+    return shares
 
 
 def _keeps_whitespace(job: Job) -> bool:

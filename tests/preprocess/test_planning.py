@@ -17,10 +17,12 @@ from preprocess import sequences
 from preprocess.beam.runners import relay, tickets
 from preprocess.beam.runners.installation import versions
 from preprocess.beam.runners.task_store import Mailbox
+from preprocess.corpus.groups import Corpus
 from preprocess.curation import held_out
 from preprocess.job import Job, Stage
 from preprocess.sequences import Mapped, long_digest, selected, spooled
-from preprocess.stages import markers
+from preprocess.stages import markers, vocabulary
+from preprocess.stages.vocabulary import SAMPLE, TRAIN_TOKENIZER
 from tests.support import jsonl, make_texts, prepare_here
 
 
@@ -48,6 +50,23 @@ def test_every_file_of_a_shard_lies_under_its_key_and_small_batches_change_none(
         prepare_here("bert", **changes)
     assert Manifest.of(run).fingerprint == whole.fingerprint and files_under(run.shards).keys() == files.keys()
     assert not run.scratch.exists()
+
+
+def test_many_groups_do_not_enlarge_the_tokenizers_sample(tmp_path):
+    """Each group of the large source has a share of some 100 bytes, and a passage of 1,000."""
+    (tmp_path / "large.jsonl").write_bytes(jsonl([f"{number:04d}" * 250 for number in range(200)]))
+    (tmp_path / "small.jsonl").write_bytes(jsonl(["A few words."]))
+    given = [f"corpus=[{tmp_path}/large.jsonl, {tmp_path}/small.jsonl]", f"output={tmp_path}/run"]
+    config = load_config("bert", [*given, "tokenizer.sample_size=20KB"])
+    job = Job(config, Corpus.of(config).groups(1000))
+    for task in SAMPLE.plan(job):
+        SAMPLE.work(job, task)
+    with mock.patch.object(vocabulary, "train_tokenizer") as train, mock.patch.object(vocabulary, "share_tokenizer"):
+        TRAIN_TOKENIZER.work(job, None)
+    *large, small = train.call_args.args[0]
+    assert len(job.groups) > 100 and small == b"A few words."
+    assert {int(passage[:4]) // 50 for passage in large} == {0, 1, 2, 3}
+    assert sum(map(len, large)) <= 20_000
 
 
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 50])
