@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pipeline.config.schema import Config
 from pipeline.io.paths import children, is_remote, place
+from pipeline.io.storage import check_format_version
 from pipeline.run.files import KEY, markers_of
 from pipeline.run.folder import RunFolder
 
@@ -25,7 +26,9 @@ def data_format_of(config: Config) -> int:
     parent = [place(config.fork_from) / "checkpoint.json"] if config.fork_from else []
     for path in chain(markers_of(run.root), parent, _store_markers(run.shards / "store")):
         with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, AttributeError):
-            return json.loads(path.read_bytes()).get("data_format", 1)
+            found = json.loads(path.read_bytes()).get("data_format", 1)
+            check_format_version(found, DATA_FORMAT, path)
+            return found
     return DATA_FORMAT
 
 

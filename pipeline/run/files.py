@@ -48,7 +48,8 @@ _FILES = {
     },
 }
 _FOLDERS = ("tokenizer", "initial", "checkpoints", "export", "logs/wandb")
-_SHARED_FOLDERS = ("data", "logs", ".scratch")  # A project often has such folders already, and may keep them.
+# A project often has such folders already, and may keep them.
+_SHARED_FOLDERS = ("data", f"data/{MANIFEST_PARTS}", "logs", ".scratch")
 _SCRATCH_ENTRY, _SCRATCH_FOLDERS = re.compile(rf"[a-z-]+-{KEY}"), ("chunks", "samples", "counts", "word-counts")
 
 

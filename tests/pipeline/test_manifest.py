@@ -15,7 +15,8 @@ import pytest
 from launch.commands.verify import verify_run
 from pipeline.audit.overlap import newly_held_out
 from pipeline.config.load import load_config, open_run
-from pipeline.errors import DamagedError
+from pipeline.errors import DamagedError, InputError
+from pipeline.run.files import check_run_folder
 from pipeline.shards.dataset import TRAIN, VALID, Dataset
 from pipeline.shards.manifest import Manifest, table
 from pipeline.shards.reader import ExampleReader
@@ -117,6 +118,23 @@ def test_plain_json_and_arrow_read_the_documented_parts(first_version, tmp_path)
         json.loads(line) == record["shards"][5] and bytes(row["content"]).hex() == json.loads(line)["store"]["content"]
     )
     assert row["checksum"].to_bytes(8, "little") == hashlib.sha256(line).digest()[:8]
+
+
+@pytest.mark.parametrize("part", ["index", "records"])
+def test_a_manifest_that_does_not_name_a_part_is_damaged(first_version, part):
+    path, _ = first_version
+    Manifest.load(path).save(path)
+    del (record := json.loads(path.read_text()))["shard_table"][part]
+    path.write_text(json.dumps(record))
+    with pytest.raises(DamagedError, match="does not name"):
+        Manifest.load(path)
+
+
+def test_a_users_file_in_the_place_of_the_parts_is_refused(tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/manifest-parts").write_text("mine")
+    with pytest.raises(InputError, match="holds data/manifest-parts"):
+        check_run_folder(tmp_path)
 
 
 def test_only_what_is_asked_for_is_read(bert_run):

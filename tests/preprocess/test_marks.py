@@ -17,7 +17,7 @@ from pipeline.shards.arrow_file import content_hash
 from pipeline.shards.dataset import TRAIN
 from pipeline.shards.manifest import Manifest
 from pipeline.shards.marks import IN_ENTITY
-from preprocess.data_format import data_format_of
+from preprocess.data_format import DATA_FORMAT, data_format_of
 from preprocess.tokenize.encode import DocumentEncoder
 from tests.support import jsonl, make_texts, prepare_here, settings
 
@@ -120,6 +120,13 @@ def test_a_checkpoint_tells_the_format_to_its_run_and_to_a_fork(tmp_path, record
     run, other = (load_config("llama", [f"output={tmp_path / name}"]) for name in ("run", "other"))
     fork = other.model_copy(update={"fork_from": str(step)})
     assert list(map(data_format_of, (run, fork, other))) == [expected, expected, 2]
+
+
+def test_data_of_a_later_format_is_not_made_again_in_this_one(tmp_path):
+    (step := tmp_path / "checkpoints/step-00000004").mkdir(parents=True)
+    (step / "checkpoint.json").write_text(json.dumps({"format_version": 2, "data_format": DATA_FORMAT + 1}))
+    with pytest.raises(InputError, match="Upgrade it"):
+        data_format_of(load_config("llama", [f"output={tmp_path}"]))
 
 
 def test_equal_tokens_with_other_marks_share_nothing_that_is_made_from_marks(tmp_path):

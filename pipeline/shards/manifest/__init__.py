@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import model_validator
 
 from pipeline.config.schema import Config, TaskShare
-from pipeline.errors import InputError
+from pipeline.errors import DamagedError, InputError
 from pipeline.io.paths import walk_files
 from pipeline.io.storage import Marker, StoredFile
 from pipeline.run.folder import RunFolder
@@ -66,6 +66,8 @@ class Manifest(Marker):
     def load(cls, path: Path) -> Self:
         """Reads a manifest, but none of its parts."""
         manifest = super().load(path)
+        if not manifest.shard_table.knows_its_parts():
+            raise DamagedError(f"{path} is damaged: it does not name both of its parts.")
         manifest.shard_table.look_in(path.parent)
         return manifest
 

@@ -84,6 +84,10 @@ class ShardTable(Summary):
             if path not in own and re.fullmatch(rf"{KEY}\.(jsonl|arrow)", temporary_for(path.name) or path.name):
                 remove(path)
 
+    def knows_its_parts(self) -> bool:
+        """Returns whether it names the index and the records, or has them in memory."""
+        return bool(self._unsaved or (self.index and self.records))
+
     def has_parts(self) -> bool:
         """Returns whether the index and the records are there, without reading them."""
         return all(file.is_present(self._folder) for file in self._parts())
