@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.families import present
-from tests.stored.make_runs import RECIPES, VERSION, archive_of, what_it_gives
+from tests.stored.make_runs import ARCHIVES, RECIPES, archive_of, what_it_gives
 from tests.support import json_lines, maskwright_here
 from tests.training.group import curve, run_in_group
 from training.checkpoints.folder import Checkpoint
@@ -19,7 +19,7 @@ from training.inference.load_model import load_trained
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     """The folder of each version's runs."""
-    folders = {version: tmp_path_factory.mktemp("stored") for version in range(1, VERSION + 1)}
+    folders = {version: tmp_path_factory.mktemp("stored") for version in ARCHIVES}
     for version, folder in folders.items():
         with tarfile.open(archive_of(version)) as archive:
             archive.extractall(folder, filter="data")
@@ -41,15 +41,15 @@ def test_the_shards_and_the_checkpoint_give_what_they_gave(stored, version, name
 
 @pytest.mark.parametrize("model", ["classifier", "classifier/export"])
 def test_a_fine_tuned_model_answers_as_it_did(stored, model):
-    found = json_lines(maskwright_here("predict", stored[1] / model, stored[1] / "text.jsonl"))
-    for now, then in zip(found, expected(stored[1], "classifier"), strict=True):
+    found = json_lines(maskwright_here("predict", stored["format-1"] / model, stored["format-1"] / "text.jsonl"))
+    for now, then in zip(found, expected(stored["format-1"], "classifier"), strict=True):
         assert now["probabilities"] == pytest.approx(then["probabilities"], abs=1e-5)
 
 
 def test_training_goes_on_from_the_checkpoints(stored, tmp_path):
     cases, originals = [], {}
-    for version, name in ((number, one) for number, names in RECIPES.items() for one in present(*names)):
-        run = shutil.copytree(stored[version] / name, tmp_path / str(version) / name)
+    for version, name in ((key, one) for key, names in RECIPES.items() for one in present(*names)):
+        run = shutil.copytree(stored[version] / name, tmp_path / version / name)
         originals[run] = stored[version] / name
         shutil.rmtree(run / "checkpoints/step-00000004")
         (run / "metrics.jsonl").unlink()
@@ -65,7 +65,7 @@ def resumed(tmp_path_factory):
     """Copies of runs of 35cafe2 that have gone on from step 2, and the folder of the runs with all five steps."""
     stored, cases = tmp_path_factory.mktemp("released"), {}
     for name in ("drawn-dropout", "expanded-heads"):
-        with tarfile.open(archive_of(1).with_name(f"{name}.tar.xz")) as archive:
+        with tarfile.open(archive_of(name)) as archive:
             archive.extractall(stored, filter="data")
     folder = tmp_path_factory.mktemp("resumed")
     for name, compiled in [*product(present("bert", "xlnet", "mass", "ernie-thu"), (False, True)), ("llama", False)]:
