@@ -22,7 +22,7 @@ from pipeline.io.nested import MOST_CHARACTERS, TooLarge, parse_yaml
 from pipeline.io.paths import is_remote, read_range
 from pipeline.io.storage import check_format_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEYS_OF_TEXT = (
     r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.|evals\.)?(labels|label_words|name|columns)|tokenizer\.add_"
 )

@@ -240,7 +240,7 @@ def test_mistakes_are_named(recipe_name, overrides, message):
         ("seed: 1\n", "names no recipe"),
         ("- a\n", "must hold settings"),
         ("recipe: bert\nmodel: {dropuot: 0}\n", "run.yaml. Did you mean `model.dropout`"),
-        ("format_version: 2\nrecipe: bert\n", "format version 2"),
+        ("format_version: 3\nrecipe: bert\n", "format version 3"),
     ],
 )
 def test_mistakes_in_a_file_are_placed(tmp_path, text, message):
