@@ -80,7 +80,7 @@ def run_tokenizers(files: list[str], folder: str, workers: int, _work: str) -> N
 
 
 def call_gigatoken(folder: str, file: str) -> None:
-    loaded("gigatoken", folder).encode_batch(texts_of(file), parallel=False)
+    list(map(loaded("gigatoken", folder).encode, texts_of(file)))  # This is faster than its `encode_batch`.
 
 
 def run_gigatoken(files: list[str], folder: str, workers: int, _work: str) -> None:
