@@ -36,8 +36,10 @@ def test_each_methods_example_is_what_inspect_shows(recipe, tmp_path, monkeypatc
         given.append("objective.units=units.txt")
     with preprocessing_in_process():
         run = run_stages(load_config(recipe, given), ["preprocess"])
-    show_examples(str(run), Dataset("train", {"ernie": 2, "ernie2": 3}.get(recipe, 0)), 0, 5, as_json=False)
     (section,) = (part for part in METHODS.split("\n## ") if f"`{recipe}`" in part.partition("\n")[0])
+    named = re.search(r"`--phase (\d+) --pass (\d+)`", section)
+    phase, pass_number = map(int, named.groups()) if named else (1, 0)
+    show_examples(str(run), Dataset("train", phase - 1), pass_number, 5, as_json=False)
     assert " ".join(first_block("text", section).split()) in " ".join(capsys.readouterr().out.split())
 
 
