@@ -234,7 +234,8 @@ def test_texts_on_both_sides_are_found_across_shards(tmp_path, monkeypatch, caps
     (tmp_path / "train.jsonl").write_bytes(jsonl(texts[:120], "train"))
     (tmp_path / "valid.jsonl").write_bytes(jsonl([texts[3], *texts[120:], texts[60], texts[119]], "valid"))
     paths = {"corpus": tmp_path / "train.jsonl", "data__valid": tmp_path / "valid.jsonl"}
-    with mock.patch.object(held_out, "_tasks", return_value=([], [])):  # As in shards that kept their copies.
+    no_removals = held_out._Plan(listed=[], checked=np.zeros(0, int), markers=[], held_out=None)
+    with mock.patch.object(held_out, "_plan", return_value=no_removals):  # As in shards that kept their copies.
         root = prepare_here("gpt2", output=tmp_path / "run", data__valid_fraction=None, **paths)
     with pytest.raises(Failure, match="the text of 3 of the validation documents"):
         show_verification(root, as_json=True)

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from launch import cli
+from launch.cli.runs import inspect
 from pipeline.config.load import load_config, open_run
 from pipeline.errors import InputError
 from pipeline.sampling.build import build_sampler
@@ -185,7 +185,7 @@ def test_inspect_finds_the_words_that_would_have_been_marked(alone, small, tmp_p
     with mock.patch("pipeline.methods.causal.settings.CausalObjective.needs_marks", True):
         marked = prepare_here("llama", output=tmp_path / "run", **small)
         capsys.readouterr()
-        cli.inspect(str(marked), as_json=True, rows=30)
+        inspect(str(marked), as_json=True, rows=30)
     expected = capsys.readouterr().out
-    cli.inspect(str(alone["llama"]), as_json=True, rows=30)
+    inspect(str(alone["llama"]), as_json=True, rows=30)
     assert stores_of(marked)[0].has_marks and capsys.readouterr().out == expected

@@ -49,6 +49,13 @@ def may_see(recipe, batch, position):
     return inside
 
 
+def has_every_case(recipe, batch):
+    """Whether a batch has all of UniLM's masks, or a row in which ModernBERT must keep documents apart."""
+    if recipe == "unilm":
+        return set(batch.labels["mode_label"].tolist()) == {0, 1, 2, 3}
+    return recipe != "modernbert" or len(batch.sequence_offsets) > len(batch.row_offsets)
+
+
 @torch.no_grad()
 def test_no_prediction_sees_what_its_method_hides(prepared, recipe):
     """Every input of several rows is changed in turn."""
@@ -58,9 +65,9 @@ def test_no_prediction_sees_what_its_method_hides(prepared, recipe):
         pytest.skip("They predict from vectors, which test_sentences.py holds to the same")
     changes = {"modernbert": {"model__local_window": "null"}, "t-dmca": {"model__block_size": "null"}}.get(recipe, {})
     model = oracle.randomised(prepared(recipe), **changes).model
-    batch = oracle.whole_batch(prepared(recipe), step=1, batch_size=12 if recipe == "unilm" else 4)
-    assert recipe != "unilm" or set(batch.labels["mode_label"].tolist()) == {0, 1, 2, 3}
-    assert recipe != "modernbert" or len(batch.sequence_offsets) > len(batch.row_offsets)
+    size = 12 if recipe == "unilm" else 4
+    batches = (oracle.whole_batch(prepared(recipe), step=step, batch_size=size) for step in range(1, 20))
+    batch = next(batch for batch in batches if has_every_case(recipe, batch))
     if recipe in RECURRENT:  # Else a word fades from the state, or its spelling outweighs its id.
         batch = replace(batch, extras={})
         for name, bias in model.named_parameters():
