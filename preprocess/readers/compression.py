@@ -5,7 +5,7 @@ import lzma
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import zstandard
@@ -17,6 +17,7 @@ _COMPRESSION = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
     rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))|(?P<xz>\xfd7zXZ\x00)"
 )
+_ISAL_ERROR = cast(type[Exception], igzip_lib.IsalError)  # Its stub declares the class as an instance.
 _STEP = 2**18
 _LONGEST_ZSTD_WINDOW = 2**31
 _ZSTD_STEP = 2**12  # The decoder has no bound on its output, and so many bytes hold at most 128 MB.
@@ -59,7 +60,7 @@ def _unpacked(raw: io.BufferedReader, kind: str, location: str) -> Iterator[byte
         else:
             stream = igzip.GzipFile(fileobj=raw) if kind == "gzip" else pa.CompressedInputStream(raw, "bz2")
             yield from iter(partial(stream.read, _STEP), b"")
-    except (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, pa.ArrowException, zstandard.ZstdError) as error:
+    except (EOFError, OSError, _ISAL_ERROR, lzma.LZMAError, pa.ArrowException, zstandard.ZstdError) as error:
         raise InputError(f"{location} is a truncated or damaged {kind} file ({error}). Copy it again.") from None
 
 
