@@ -4,7 +4,8 @@
 
   llama    against `tokenizers` only encoding, and against reading the files and calling gigatoken
   bert     with 5 passes of pairs and masks, against `datasets` only tokenising and grouping
-  workers  two against one
+
+Both modes also compare their workers with one worker.
 
 The corpus is gzipped JSONL, and is copied ten times. Every side but `tokenizers` is a fresh command with an empty
 output, timed by the wall clock from start to exit. All get the same cores, and they take turns.
@@ -20,7 +21,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +30,7 @@ import psutil
 
 from benchmarks.preprocess_peers import SEQ_LEN, public_tokenizers
 
-MODES = ("llama", "bert", "workers")
+MODES = ("llama", "bert")
 PASSES = 5
 REFUSED_BY_GIGATOKEN = "SmolLM2"  # A byte has no token.
 
@@ -96,36 +96,32 @@ class Bench:
         return json.loads(subprocess.check_output(self.peer("tokenizers", tokenizer, "*.gz")))
 
     def llama(self, name: str, tokenizer: Path) -> None:
-        whole, once, gigatoken, by_copy = [], [], [], []
+        whole, once, alone, gigatoken, by_copy = [], [], [], [], []
         for turn in range(self.repeats):
             whole.append(self.ours("llama", tokenizer, "*.gz"))
             once.append(self.ours("llama", tokenizer, "0-*.gz"))
             if name != REFUSED_BY_GIGATOKEN:
                 gigatoken.append(measure(self.peer("gigatoken", tokenizer, "*.gz"))[0])
+            if name == "GPT-2":
+                alone.append(self.ours("llama", tokenizer, "*.gz", workers=1)[0])
             if turn < self.slow_repeats:
                 by_copy.append(self.tokenizers_seconds(tokenizer))
         report(f"llama, {name}", whole, "tokenizers", list(map(sum, by_copy)))
         report(f"llama, {name}, the corpus once", once, "tokenizers", [one for run in by_copy for one in run])
-        if gigatoken:
-            report(f"llama, {name}", whole, "gigatoken", gigatoken)
+        for peer, seconds in (("gigatoken", gigatoken), ("one worker", alone)):
+            if seconds:
+                report(f"llama, {name}", whole, peer, seconds)
 
-    def bert(self, tokenizer: Path) -> Callable[..., tuple[float, float]]:
-        return partial(self.ours, "bert", tokenizer, "*.gz", f"data.seq_len={SEQ_LEN}", f"data.passes={PASSES}")
-
-    def against_datasets(self, tokenizer: Path) -> None:
-        ours, theirs = [], []
+    def bert(self, tokenizer: Path) -> None:
+        run = partial(self.ours, "bert", tokenizer, "*.gz", f"data.seq_len={SEQ_LEN}", f"data.passes={PASSES}")
+        ours, alone, theirs = [], [], []
         for turn in range(self.repeats):
-            ours.append(self.bert(tokenizer)())
+            ours.append(run())
+            alone.append(run(workers=1)[0])
             if turn < self.slow_repeats:
                 theirs.append(measure(self.peer("datasets", tokenizer, "*.gz"))[0])
         report("bert", ours, "datasets", theirs)
-
-    def two_against_one(self, title: str, run: Callable[..., tuple[float, float]]) -> None:
-        two, one = [], []
-        for _ in range(self.repeats):
-            two.append(run(workers=2))
-            one.append(run(workers=1)[0])
-        report(f"{title}, two workers", two, "one worker", one)
+        report("bert", ours, "one worker", alone)
 
 
 def main() -> None:
@@ -160,10 +156,7 @@ def main() -> None:
             for name, tokenizer in tokenizers.items():
                 bench.llama(name, tokenizer)
         if "bert" in arguments.modes:
-            bench.against_datasets(bert)
-        if "workers" in arguments.modes:
-            bench.two_against_one("llama, GPT-2", partial(bench.ours, "llama", tokenizers["GPT-2"], "*.gz"))
-            bench.two_against_one("bert", bench.bert(bert))
+            bench.bert(bert)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import hashlib
 import sys
 import sysconfig
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -37,14 +38,20 @@ def stored_ids(root: Path) -> dict[int, np.ndarray]:
     return {text_hash: one.tokens[row] for one in stores for row, text_hash in enumerate(one.text_hash.tolist())}
 
 
-def count_differing(texts: list[str], oracle: tokenizers.Tokenizer, stored: dict[int, np.ndarray]) -> int:
-    differing = 0
+def compare(texts: list[str], oracle: tokenizers.Tokenizer, stored: dict[int, np.ndarray]) -> Counter[str]:
+    """A unigram model in `tokenizers` reads the text `</s>` as that special token, which Maskwright never does."""
+    specials = {token: added.content for token, added in oracle.get_added_tokens_decoder().items() if added.special}
+    counts = Counter({"equal": 0, "differ": 0})
     for first in range(0, len(texts), 100):
         batch = texts[first : first + 100]
         for text, theirs in zip(batch, oracle.encode_batch_fast(batch, add_special_tokens=False), strict=True):
             ours = stored.get(int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little"), [])
-            differing += not np.array_equal(ours, theirs.ids)
-    return differing
+            if np.array_equal(ours, theirs.ids):
+                counts["equal"] += 1
+            else:
+                is_spelled = any(specials[token] in text for token in specials.keys() & theirs.ids)
+                counts["spell a special token" if is_spelled else "differ"] += 1
+    return counts
 
 
 def main() -> None:
@@ -67,9 +74,9 @@ def main() -> None:
             oracle, stored = tokenizers.Tokenizer.from_file(file), stored_ids(work / str(number))
             oracle.encode_special_tokens = True  # A text that spells a special token is text.
             for title, texts in corpora.items():
-                differing = count_differing(texts, oracle, stored)
-                print(f"{name}, {title}: {differing} of {len(texts):,} documents differ", flush=True)
-                failed |= differing > 0
+                counts = compare(texts, oracle, stored)
+                print(f"{name}, {title}:", ", ".join(f"{count:,} {kind}" for kind, count in counts.items()), flush=True)
+                failed |= counts["differ"] > 0
     sys.exit(failed)
 
 

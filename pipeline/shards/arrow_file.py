@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -9,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import DamagedError
-from pipeline.io.storage import StoredFile, check_format_version, staged
+from pipeline.io.storage import StoredFile, check_format_version, flush, staged
 from pipeline.ragged import Columns, Ragged
 
 FORMAT_VERSION = 1
@@ -27,12 +28,14 @@ class ArrowFile(StoredFile):
         # From lists: given a dict, Arrow would import pandas to see whether it is a data frame.
         tables = [pa.RecordBatch.from_arrays(list(map(_to_arrow, batch.values())), list(batch)) for batch in batches]
         schema = tables[0].schema.with_metadata({"format_version": str(FORMAT_VERSION)})
-        with staged(root / path) as temporary:
+        with staged(root / path) as temporary, ThreadPoolExecutor(1) as disk:
             with pa.ipc.new_file(str(temporary), schema) as writer:
                 for table in tables:
                     writer.write_batch(table)
-            file = StoredFile.describe(temporary, path)
-        return cls(**file.model_dump(), rows=list(map(len, tables)), content=content_hash(batches))
+            flushing = disk.submit(flush, temporary)  # The disk works while the hashes are computed.
+            file, content = StoredFile.describe(temporary, path), content_hash(batches)
+            flushing.result()
+        return cls(**file.model_dump(), rows=list(map(len, tables)), content=content)
 
     def read(self, root: Path) -> list[Columns]:
         """Returns the columns of each record batch, and raises DamagedError if the file is not as recorded."""

@@ -11,12 +11,14 @@ import numpy as np
 import orjson
 import psutil
 import tokenizers
+from numba import njit
 from tokenizers import pre_tokenizers
 
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
 from pipeline.tokenizer.word_cuts import HAN_CHARACTER, HAN_SPLIT, steps_of
+from preprocess.tokenize.segment import character_at
 from preprocess.tokenize.tokens import Tokens
 
 # gigatoken remembers every word that it has seen. So it is loaded anew whenever the process is found too large.
@@ -66,7 +68,7 @@ class ByteLevelEncoder:
         splitter = splitters[0] if len(splitters) == 1 else {"type": "Sequence", "pretokenizers": splitters}
         model = spec["model"] | {"vocab": self._pieces, "type": "BPE"}
         self._json = orjson.dumps({"model": model, "pre_tokenizer": splitter, "added_tokens": added})
-        self._bytes_since_look = 0
+        self._id_type, self._bytes_since_look = np.min_scalar_type(max(self._cut, 256)), 0
         self._load()
 
     @classmethod
@@ -111,7 +113,7 @@ class ByteLevelEncoder:
                 _return_free_memory()
                 self._load()
         rows = list(map(self._gigatoken.encode, texts))
-        return np.concatenate(rows), offsets_of(list(map(len, rows)))
+        return np.concatenate(rows, dtype=self._id_type, casting="unsafe"), offsets_of(list(map(len, rows)))
 
     def _encode_cut(self, texts: list[bytes], rows: Ragged, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """As `_encode`, where no token reaches across one of `cuts`."""
@@ -181,15 +183,19 @@ def _keeps_matches(split: dict[str, Any]) -> bool:
     )
 
 
+@njit(cache=True)
 def _wide_characters(text: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The position, size in bytes and code point of each character that is not ASCII."""
-    positions = np.flatnonzero(text >= 0xC0)
-    leads = text[positions].astype(np.int32)
-    sizes = 2 + (leads >= 0xE0) + (leads >= 0xF0)
-    codes = leads & 0xFF >> sizes + 1
-    for byte in (1, 2, 3):
-        codes = np.where(sizes > byte, codes << 6 | text.take(positions + byte, mode="clip") & 0x3F, codes)
-    return positions, sizes, codes
+    found, count = np.empty((3, len(text) // 2), np.int32), 0
+    eights = text[: len(text) // 8 * 8].view(np.uint64)
+    for eight in range(len(eights) + 1):
+        if eight == len(eights) or eights[eight] & np.uint64(0x8080808080808080):
+            for position in range(8 * eight, min(8 * eight + 8, len(text))):
+                if text[position] >= 0xC0:
+                    found[0, count] = position
+                    found[2, count], found[1, count] = character_at(text, position)
+                    count += 1
+    return found[0, :count], found[1, :count], found[2, :count]
 
 
 def _rows_at(offsets: np.ndarray, positions: np.ndarray) -> list[int]:

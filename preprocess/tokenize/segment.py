@@ -96,7 +96,7 @@ def han_runs(text: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 @njit(cache=True, inline="always")
-def _character_at(text: np.ndarray, position: int) -> tuple[int, int]:
+def character_at(text: np.ndarray, position: int) -> tuple[int, int]:
     """Its code point, and its size in bytes."""
     code, size = int(np.int64(text[position])), 1
     if code >= 0x80:
@@ -119,7 +119,7 @@ def _find_han_runs(
     codes, positions = np.empty(len(text), np.uint32), np.empty(len(text), np.int32)
     count = position = document = 0
     for lead in leads:
-        if lead < position or classes[min(_character_at(text, lead)[0], _LAST_CLASSIFIED)] != _IDEOGRAPH:
+        if lead < position or classes[min(character_at(text, lead)[0], _LAST_CLASSIFIED)] != _IDEOGRAPH:
             continue
         while offsets[document + 1] <= lead:
             document += 1
@@ -127,7 +127,7 @@ def _find_han_runs(
         while position > offsets[document] and _is_alphanumeric(text[position - 1], classes):
             position -= 1
         while position < offsets[document + 1]:
-            code, size = _character_at(text, position)
+            code, size = character_at(text, position)
             if not (classes[min(code, _LAST_CLASSIFIED)] == _IDEOGRAPH or _is_alphanumeric(code, classes)):
                 break
             codes[count], positions[count] = code, position
@@ -165,7 +165,7 @@ def _mark_document(
     has_capital = False
     position = word_start = 0
     while position < len(text):
-        code, size = _character_at(text, position)
+        code, size = character_at(text, position)
         kind = classes[min(code, _LAST_CLASSIFIED)]
         if kind <= _NEWLINE:
             for k in range(size):
