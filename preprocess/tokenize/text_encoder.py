@@ -67,10 +67,10 @@ class TextEncoder:
         if not any(texts):
             none = np.zeros(0, np.int64)
             return Tokens(none, none if with_starts else None, np.zeros(len(texts) + 1, np.int64))
-        self._check(max(texts, key=len))
         # The libraries return a tuple for each token, and the collector would walk them again and again.
         gc.disable()
         try:
+            self._check(max(texts, key=len))
             return self._encode(texts, with_starts)
         finally:
             gc.enable()
