@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,13 +21,12 @@ from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.errors import InputError
 from pipeline.tasks.records import Record
-from training.inference.embedding import Embedder
+from training.inference.embedding import Embedder, check_prompt
 from training.inference.fill_mask import fill_masks
 from training.inference.generation.text import generate_texts
 from training.inference.load_model import load_trained
 
 Location = str | PathLike[str]
-_TEXTS_AT_ONCE = 256
 
 
 def _arguments(settings: Mapping[str, Any] | None, more: Mapping[str, Any]) -> list[str]:
@@ -81,15 +79,23 @@ class Model:
         """The torch module, with its task heads if it is fine-tuned."""
         return self._trained.whole
 
-    def embed(self, texts: Iterable[str], layers: int | Sequence[int] | None = None, pool: str | None = None) -> Any:
-        """Returns the texts' embeddings.
+    def embed(
+        self,
+        texts: Iterable[str],
+        layers: int | Sequence[int] | None = None,
+        pool: str | None = None,
+        *,
+        prompt: str | None = None,
+        prefix: str | None = None,
+    ) -> Any:
+        """Returns the texts' embeddings, each read after the model's prompt of that name or after the text `prefix`.
 
-        They are a float32 array [texts, width × layers], or with pool="none" a list of [tokens, width × layers].
+        They are a float32 array [texts, dimensions], or with pool="none" a list of [tokens, dimensions].
         """
-        embedder = Embedder(self._trained, [layers] if isinstance(layers, int) else layers, pool)
-        left, vectors = enumerate(_several(texts), 1), list[np.ndarray]()
-        while chunk := [_encoded(*numbered) for numbered in islice(left, _TEXTS_AT_ONCE)]:
-            vectors += [result.vectors for result in embedder.embed(chunk)]
+        check_prompt(self._trained, prompt, prefix)
+        embedder = Embedder(self._trained, [layers] if isinstance(layers, int) else layers, pool, prompt, prefix)
+        encoded = (_encoded(*numbered) for numbered in enumerate(_several(texts), 1))
+        vectors = [result.vectors for chunk in embedder.stream(encoded) for result in chunk]
         return vectors if pool == "none" else np.array(vectors, np.float32).reshape(-1, embedder.width)
 
     def predict(self, inputs: Iterable[Any], /, **settings: Any) -> list[dict[str, Any]]:

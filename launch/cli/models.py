@@ -199,8 +199,12 @@ def embed(
     ] = None,
     pool: Annotated[
         Literal["mean", "max", "cls", "none"] | None,
-        typer.Option(help="How to pool the tokens; `none` keeps a vector for each. Default: mean."),
+        typer.Option(help="How to pool the tokens; `none` keeps a vector for each. Default: the model's way, or mean."),
     ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(help="The name of the model's prompt to put before each text: query, passage…")
+    ] = None,
+    prefix: Annotated[str | None, typer.Option(help="A text to put before each text, in place of a prompt.")] = None,
     step: Step = None,
 ) -> None:
     """Write an embedding for each document, or for each token."""
@@ -210,7 +214,7 @@ def embed(
 
     from launch.commands.embed import embed_corpus
 
-    print(embed_corpus(model, settings, numbers, pool, step))
+    print(embed_corpus(model, settings, numbers, pool, step, prompt, prefix))
 
 
 @app.command(epilog=example("compare bert gpt2 corpus=wiki output=runs/which budget.tokens=2M"))

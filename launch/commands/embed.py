@@ -26,7 +26,7 @@ from preprocess.readers.cursor import Cursor, Piece
 from preprocess.readers.files import InputFile
 from preprocess.readers.records import BAD_RECORD, BLANK_ROW
 from preprocess.readers.rows import without_padding_rows
-from training.inference.embedding import Embedded, Embedder
+from training.inference.embedding import Embedded, Embedder, check_prompt
 from training.inference.load_model import load_trained
 
 _BYTES_AT_ONCE = 200_000
@@ -36,7 +36,13 @@ Write = Callable[[list[Document], list[Embedded]], None]
 
 
 def embed_corpus(
-    location: str, arguments: Sequence[str], layers: list[int] | None, pool: str | None, step: int | None
+    location: str,
+    arguments: Sequence[str],
+    layers: list[int] | None,
+    pool: str | None,
+    step: int | None,
+    prompt: str | None = None,
+    prefix: str | None = None,
 ) -> Path:
     """Writes the embeddings of a corpus's documents to a Parquet or NumPy file, and returns its path."""
     own, settings = split_settings(arguments, "embed", "corpus", own=("output",), prefixes=("corpus",))
@@ -54,7 +60,8 @@ def embed_corpus(
         raise InputError(f"output={output} is among the corpus's files. Choose another.")
     for source in sources:
         probe_source(source, [file for file in files if file.source == source])
-    embedder = Embedder(load_trained(location, step).on_best_device(), layers, pool)
+    check_prompt(trained := load_trained(location, step).on_best_device(), prompt, prefix)
+    embedder = Embedder(trained, layers, pool, prompt, prefix)
     for file in files[:1]:
         say(f"Reading {file.label} as {detect_form(file)}.")
     documents = (document for file in files for document in _documents(file))

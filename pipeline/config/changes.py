@@ -9,8 +9,8 @@ from pipeline.config.schema import Config
 from pipeline.config.tree import Settings, flatten, settings_of
 from pipeline.errors import InputError
 
-_SHAPE_THE_DATA = ("corpus", "seed", "curate.", "tokenizer.", "data.", "objective.", "phases")
-_SHAPE_THE_TRAINING = ("model.", "train.", "finetune.")
+_SHAPE_THE_DATA = ("corpus", "seed", "curate.", "tokenizer.", "data.", "objective.", "embedding.", "phases")
+_SHAPE_THE_TRAINING = ("model.", "embedding.", "train.", "finetune.")
 
 # These say where and how the work is done, or how it is watched. A new key is fixed until it is listed here.
 _FREE = {
@@ -109,6 +109,8 @@ def training_identity(config: Config) -> Settings:
 
 def _fixed(config: Config, prefixes: tuple[str, ...]) -> Settings:
     settings = settings_of(config)
+    if not config.embedding.pooling:  # The section then says nothing.
+        settings = {key: value for key, value in settings.items() if not key.startswith("embedding.")}
     settings["phases"] = list(map(_without_free, settings["phases"]))
     return {key: value for key, value in _without_free(settings).items() if key.startswith(prefixes)}
 

@@ -35,6 +35,8 @@ def check_compatibility(config: Config) -> None:
         raise InputError(problem)
     for problem in (*_pooling_problems(config), *_export_problems(config), *_new_token_problems(config)):
         raise InputError(problem)
+    for problem in _embedding_problems(config):
+        raise InputError(problem)
     for problem in chain(evals_problems(config), *map(_splitting_problems, config.in_phases)):
         raise InputError(problem)
     if config.tasks:  # The objective then only says what kind of model it is.
@@ -133,6 +135,23 @@ def _pooling_problems(config: Config) -> Iterator[str]:
     ):
         if is_set and not (config.objective.IS_MASKED and model.norm == norm):
             yield f"model.{key} has no effect without a masked method and model.norm={norm}. {model.how_to_unset(key)}"
+
+
+def _embedding_problems(config: Config) -> Iterator[str]:
+    if not (settings := config.embedding).pooling:
+        if config.objective.TRAINS_EMBEDDINGS and not config.tasks:
+            yield f"objective.kind={config.objective.kind} trains a text's vector. Set embedding.pooling."
+        return
+    if not config.model.IS_TRANSFORMER:
+        yield f"The keys under `embedding` need a Transformer, which `{config.recipe}` does not train. Remove them."
+    if config.model.has_context_limit and (settings.max_length or 0) > config.context:
+        yield f"embedding.max_length is beyond the {config.context:,} tokens that the model is made for. Lower it."
+    if (settings.dimensions or 0) > (width := settings.vector_width(config.model.width)):
+        yield f"embedding.dimensions is beyond the {width:,} that the pooling gives. Lower it."
+    if settings.lowercase and not config.model.init_from:
+        yield "embedding.lowercase is for the tokenizer of model.init_from. Set tokenizer.lowercase in its place."
+    if settings.end_token and not config.objective.IS_CAUSAL:
+        yield "embedding.end_token has no effect, as this model's texts end in a separator anyway. Remove it."
 
 
 def _export_problems(config: Config) -> Iterator[str]:

@@ -57,6 +57,16 @@ def inherited(origin: Config, name: str, chosen: Settings) -> Settings:
     return settings
 
 
+def with_embedding_of(origin: Config, defaults: Settings, chosen: Settings) -> Settings:
+    """Returns `defaults` with the origin's `embedding` section in place of their own, if the origin has a pooling.
+
+    If the user has `chosen` to unset the pooling, they have neither.
+    """
+    if not chosen.get("embedding.pooling", True):
+        return {key: value for key, value in defaults.items() if not key.startswith("embedding.")}
+    return defaults | flatten(origin.embedding.model_dump(), "embedding.") if origin.embedding.pooling else defaults
+
+
 def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: Settings) -> Settings:
     """Returns a recipe's `defaults`, at the origin's size, adjusted for continued pretraining."""
     kind = str(chosen.get("objective.kind", defaults["objective.kind"]))

@@ -49,7 +49,8 @@ class Eval(TaskFiles):
     layers: list[int] | None = None
     """The layers whose states make a frozen vector: 0 is the embeddings, and -1 the last, which is the default."""
     pool: Literal["mean", "max", "cls"] | None = None
-    """How the tokens' states become a frozen vector; `mean` if unset."""
+    """How the tokens' states become a frozen vector. If unset, it is `mean`, or without `layers` an embedding model's
+    own way."""
     every: Count | None = None
     """Steps between scorings; `train.eval_every` if unset. The last step of each phase is always scored."""
 

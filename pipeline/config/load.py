@@ -6,7 +6,7 @@ from pathlib import Path
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.compatibility import check_compatibility
-from pipeline.config.continuing import INITIAL_MARKER, InitialMarker, continuing_defaults, inherited
+from pipeline.config.continuing import INITIAL_MARKER, InitialMarker, continuing_defaults, inherited, with_embedding_of
 from pipeline.config.finetuning import finetuning_defaults, gather_tasks
 from pipeline.config.kinds import model_kinds, objective_kinds
 from pipeline.config.layers import override, with_profile, with_withheld
@@ -96,7 +96,7 @@ def _from_origin(chosen: Settings) -> tuple[Settings, Settings]:
         defaults = continuing_defaults(_for_objective(recipe.settings_at(size), chosen), origin, name, chosen)
     if chosen["tasks"]:
         defaults = finetuning_defaults(defaults, preset or "finetune", origin, chosen)
-    return defaults, chosen
+    return with_embedding_of(origin, defaults, chosen), chosen
 
 
 def _for_objective(settings: Settings, chosen: Settings) -> Settings:
@@ -124,7 +124,7 @@ def open_run(root: str | Path) -> tuple[Config, RunFolder]:
 def config_of(name: str) -> Config:
     """Returns the config of a MODEL as it was trained: a run folder, an export, or a transformers checkpoint."""
     if is_transformers_checkpoint(name):
-        return as_ours(read_their_config(ModelFiles(name)), name)
+        return as_ours(read_their_config(files := ModelFiles(name)), files)
     if (place(name) / EXPORT_MARKER).is_file():
         return exported_config(place(name))
     if is_run_folder(name):

@@ -25,6 +25,7 @@ from pipeline.io.storage import check_format_version
 FORMAT_VERSION = 2
 _KEYS_OF_TEXT = (
     r"launch\.(?!.*(pod_patch|tolerations))|(tasks\.|evals\.)?(labels|label_words|name|columns)|tokenizer\.add_"
+    r"|embedding\.(default_)?prompt"
 )
 
 

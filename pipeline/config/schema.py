@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from pipeline.config.curation import CurateConfig
 from pipeline.config.data import DataConfig, TokenizerConfig
+from pipeline.config.embedding import EmbeddingConfig
 from pipeline.config.evals import Eval
 from pipeline.config.export import ExportConfig
 from pipeline.config.kinds import by_kind, model_kinds, objective_kinds
@@ -63,6 +64,9 @@ class Objective(Section):
     """Whether its model can be fine-tuned with task=seq2seq."""
     TRANSLATES: ClassVar[bool] = False
     """Whether its model does task=seq2seq with no fine-tuning."""
+    TRAINS_EMBEDDINGS: ClassVar[bool] = False
+    """Whether it trains the text vectors that `Config.embedding` describes. That section then needs a `pooling`, which
+    its recipe gives for a model that brings none, and is part of the examples' key."""
     HOLDS_OUT_TEXT: ClassVar[bool] = True
     """Whether it validates on held-out documents. Otherwise its sampler applies `data.valid_fraction` itself."""
     ONE_TASK_PER_STEP: ClassVar[bool] = False
@@ -204,6 +208,7 @@ class Config(Section):
     model: Annotated[
         TransformerConfig | OtherModelConfig, by_kind("model", model_kinds, "transformer"), SerializeAsAny()
     ]
+    embedding: EmbeddingConfig = EmbeddingConfig()
     train: TrainConfig
     phases: Annotated[list[dict[str, Any]], BeforeValidator(lambda value: value or [])] = Field(default_factory=list)
     """Parts of the run, each with a `share` of the steps, or of `train.tokens`, and the settings that differ in it,

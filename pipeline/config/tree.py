@@ -20,7 +20,7 @@ _FILTER_KEYS = tuple(f"{key}.curate" for key in SOURCE_KEYS)
 # Their names are the user's own. A later layer adds to them, and does not replace them.
 MAPPING_KEYS: tuple[str, ...] = ("launch.env", "launch.volumes", "launch.pod_patch", "launch.node_selector")
 MAPPING_KEYS += ("launch.preprocess.pod_patch", "launch.preprocess.node_selector", "launch.withheld")
-MAPPING_KEYS += ("train.deepspeed", "evals.label_words")
+MAPPING_KEYS += ("train.deepspeed", "evals.label_words", "embedding.prompts")
 _WEIGHTS = FieldInfo(
     default=None,
     description="The data mixture, as weights by the sources' names, such as `{web: 0.3, code: 0.7}`. It replaces "

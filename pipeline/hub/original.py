@@ -8,6 +8,7 @@ from pydantic import Field
 
 from pipeline.config.schema import Config
 from pipeline.hub.architecture import Architecture, architectures
+from pipeline.hub.embedding_files import embedding_file_names
 from pipeline.hub.model_files import ModelFiles, read_object
 from pipeline.hub.transformers_config import CONFIG_FILE
 from pipeline.io.ownership import remove_marked
@@ -93,7 +94,7 @@ def load_original(folder: Path) -> Original | None:
 
 def read_side_files(files: ModelFiles) -> dict[str, bytes]:
     """Returns the files that go with a model into its export, by name. No code or other weights are among them."""
-    names = (CONFIG_FILE, GENERATION_FILE, *TOKENIZER_FILES, TEMPLATE_FILE, *_LICENCES)
+    names = (CONFIG_FILE, GENERATION_FILE, *TOKENIZER_FILES, TEMPLATE_FILE, *_LICENCES, *embedding_file_names(files))
     found = {name: path.read_bytes() for name in names if (path := files.fetch(name))}
     for name in found.keys() & {CONFIG_FILE, GENERATION_FILE, TOKENIZER_SETTINGS_FILE}:
         read_object(found[name], files.title(name))  # Damage shows now, and not after the training.

@@ -5,10 +5,12 @@ import math
 from pydantic import ValidationError
 
 from pipeline import recipes
+from pipeline.config.embedding import EmbeddingConfig
 from pipeline.config.schema import Config
 from pipeline.config.tree import nest
 from pipeline.errors import InputError
 from pipeline.hub.architecture import Architecture, architectures
+from pipeline.hub.embedding_files import read_embedding
 from pipeline.hub.model_files import ModelFiles
 from pipeline.hub.their_config import TheirConfig
 
@@ -35,18 +37,19 @@ def architecture_in(theirs: TheirConfig) -> Architecture:
     raise InputError(f"{theirs.title} has no model_type. Add one of {', '.join(sorted(known))}.")
 
 
-def as_ours(theirs: TheirConfig, name: str) -> Config:
-    """Returns the config of a checkpoint: its recipe at the nearest size, with the settings that config.json states."""
+def as_ours(theirs: TheirConfig, files: ModelFiles) -> Config:
+    """Returns the config of a checkpoint: its recipe at the nearest size, with the settings that its files state."""
     found = architecture_in(theirs).read(theirs)
     if found.get("model.ffn_width") == 4 * found["model.width"]:
         found["model.ffn_width"] = None
     recipe = recipes.load(found["recipe"])
     size = _nearest_size(recipe, found["model.layers"], found["model.width"])
     settings = {key: value for key, value in recipe.settings_at(size).items() if not key.startswith("tokenizer.")}
-    settings |= found | {"model.size": size, "tokenizer.pretrained": name, "phases": []}
+    settings |= found | {"model.size": size, "tokenizer.pretrained": files.name, "phases": []}
     settings["data.seq_len"] = min(settings["data.seq_len"], settings.get("model.max_positions") or _LONGEST)
     try:
-        return Config.model_validate(nest(settings))
+        config = Config.model_validate(nest(settings))
+        return config.model_copy(update={"embedding": EmbeddingConfig(**read_embedding(files, config))})
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ').rstrip('.')}"

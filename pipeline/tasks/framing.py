@@ -140,10 +140,10 @@ class CausalFraming(Framing):
         return replace(example, tokens=tokens, input_ids=tokens)
 
     def templates(self, names: dict[str, str]) -> tuple[list[str], list[str]]:
-        if not self.config.tasks and self.config.objective.READS_BOS and "bos" in names:
-            return [names["bos"], "$A"], [names["bos"], "$A", names["bos"], "$B:0"]
         if not self.config.tasks:
-            return ["$A"], ["$A", "$B:0"]
+            before = [names["bos"]] if self.config.objective.READS_BOS and "bos" in names else []
+            after = [names.get("eod", names["sep"])] if self.config.embedding.end_token else []
+            return [*before, "$A", *after], [*before, "$A", *after, *before, "$B:0", *after]
         single, pair = super().templates(names)
         if self.config.writes_translations:  # A prompt is the source, and then what there is of the target.
             return single, pair[:-1]
@@ -158,6 +158,10 @@ class CausalFraming(Framing):
     def around_text(self, specials: Specials, is_empty: bool) -> tuple[list[int], list[int]]:
         if self.has_task_heads:
             return [specials.cls], [specials.mask]
+        if self.config.embedding.pooling and self.config.writes_translations:  # As its exported tokenizer does.
+            return super().around_text(specials, is_empty)
+        if self.config.embedding.end_token:
+            return self.before_prompt(specials, is_empty=False), [specials.separator]
         return self.before_prompt(specials, is_empty), []
 
     def before_prompt(self, specials: Specials, is_empty: bool) -> list[int]:

@@ -1,6 +1,5 @@
 """The tokenizer files in the export of an imported model: the original's, with only what the run has changed."""
 
-import json
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -11,6 +10,7 @@ from pipeline.tasks.framing import framing_of
 from pipeline.tokenizer.base import Tokenizer
 from pipeline.tokenizer.framing import framing_tokenizer, input_settings, plain_settings, special_names
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.post_processor import framer_of, placeholder
 
 _FILE = HuggingFaceTokenizer.FILE_NAME
 
@@ -30,7 +30,7 @@ def carried_tokenizer(original: Original, config: Config, tokenizer: Tokenizer, 
         framing_of(config).templates(names) == framing_of(original.config).templates(names)
     )
     is_untrained = config == original.config
-    ours, theirs = framing_tokenizer(config, tokenizer), _framer(original)
+    ours, theirs = framing_tokenizer(config, tokenizer), framer_of(original.read(_FILE))
     if config.tasks and not is_untrained:
         is_framed_alike = is_framed_alike and _frames(theirs, config) == _frames(ours, config)
     if is_framed_alike and tokenizer.fingerprint == original.tokenizer:
@@ -57,14 +57,14 @@ def carried_tokenizer(original: Original, config: Config, tokenizer: Tokenizer, 
 
 
 def _revised(settings: dict[str, Any], original: Original, config: Config, names: dict[str, str]) -> dict[str, Any]:
-    """A tokenizer_config.json with the run's context length, and with what a fine-tuned model's batches need."""
+    """A tokenizer_config.json with the run's context length, and with what the batches of a task or of texts need."""
     settings, before, longest = dict(settings), original.config.context, settings.get("model_max_length")
     if config.context != before and isinstance(longest, int) and longest <= max(before, config.context):
         settings["model_max_length"] = config.context
     if config.tasks:
         settings |= input_settings(config)
-        if not original.tokenizer_settings.get("pad_token"):
-            settings["pad_token"] = names["pad"]
+    if (config.tasks or config.embedding.pooling) and not original.tokenizer_settings.get("pad_token"):
+        settings["pad_token"] = names["pad"]
     return settings
 
 
@@ -73,17 +73,8 @@ def _new_roles(original: Original, tokenizer: Tokenizer) -> list[str]:
     return [role for role in original.specials.stand_ins if role not in tokenizer.specials.stand_ins]
 
 
-def _framer(original: Original) -> tokenizers.Tokenizer:
-    """A tokenizer with no vocabulary, and the post-processor of the original's tokenizer.json if it has one."""
-    empty = json.loads(tokenizers.Tokenizer(tokenizers.models.BPE()).to_str())
-    return tokenizers.Tokenizer.from_str(
-        json.dumps(empty | {"post_processor": original.read(_FILE).get("post_processor")})
-    )
-
-
 def _frames(tokenizer: tokenizers.Tokenizer, config: Config) -> list[list[int]]:
     """What the model reads of one text and of a pair, if each text is a token that no vocabulary has."""
-    text = tokenizers.Encoding()
-    text.pad(1, pad_id=2**31)
+    text = placeholder()
     framed = [tokenizer.post_process(text), tokenizer.post_process(text, text)]
     return [one.ids + (one.type_ids if config.has_token_types else []) for one in framed]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from typing import Any
 
 from pipeline.tokenizer.base import SPECIAL_NAMES, Tokenizer
 from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
@@ -19,6 +20,14 @@ def with_real_specials(tokenizer: Tokenizer) -> Tokenizer:
     return HuggingFaceTokenizer(theirs.to_str().encode(), specials, tokenizer.chat_template)
 
 
+def with_lowercasing(tokenizer: Tokenizer) -> Tokenizer:
+    """Returns a tokenizer that lower-cases each text first, unless this one already ignores case."""
+    if tokenizer.normalise("AÉ") == tokenizer.normalise("aé"):
+        return tokenizer
+    spec = json.loads(tokenizer.with_control_tokens().to_huggingface().to_str())
+    return _normalising(tokenizer, spec, [{"type": "Lowercase"}, spec["normalizer"]])
+
+
 def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
     """Returns a tokenizer that puts a space before each text, if that changes its ids.
 
@@ -28,8 +37,11 @@ def with_leading_space(tokenizer: Tokenizer) -> Tokenizer:
     if bare == spaced or tokenizer.decode(bare) != "a" or not isinstance(tokenizer, HuggingFaceTokenizer):
         return tokenizer
     spec = json.loads(tokenizer.serialized)
-    steps = [*filter(None, [spec["normalizer"]]), {"type": "Prepend", "prepend": " "}]
-    spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
+    return _normalising(tokenizer, spec, [spec["normalizer"], {"type": "Prepend", "prepend": " "}])
+
+
+def _normalising(tokenizer: Tokenizer, spec: dict[str, Any], steps: list[dict[str, Any] | None]) -> Tokenizer:
+    spec["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
     return HuggingFaceTokenizer(
         json.dumps(spec, ensure_ascii=False).encode(), tokenizer.specials, tokenizer.chat_template
     )

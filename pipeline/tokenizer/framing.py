@@ -56,6 +56,7 @@ def framing_tokenizer(config: Config, tokenizer: Tokenizer) -> tokenizers.Tokeni
     if "mask" not in tokenizer.specials.stand_ins:
         theirs.add_special_tokens([AddedToken(names["mask"], lstrip=True, normalized=False, special=True)])
     single, pair = framing_of(config).templates(names)
-    ids = [(names[role], getattr(tokenizer.specials, role)) for role in ("cls", "sep", "mask", "bos") if role in names]
+    roles = ["cls", "sep", "mask", "bos", *(["eod"] if config.embedding.end_token else [])]
+    ids = [(names[role], getattr(tokenizer.specials, role)) for role in roles if role in names]
     theirs.post_processor = processors.TemplateProcessing(single=single, pair=pair, special_tokens=ids)
     return theirs

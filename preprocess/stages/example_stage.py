@@ -98,6 +98,8 @@ def all_tasks(job: Job) -> Sequence[ExampleTask]:
     settings = [FORMAT_VERSION, config.seed, phases, passes, tokenizer_digest(job.run.tokenizer)]
     if not config.objective.HOLDS_OUT_TEXT:
         settings.append(config.data.valid_fraction)
+    if config.objective.TRAINS_EMBEDDINGS:
+        settings.append(config.embedding.model_dump())
     if shares_cuts and phases[1:]:
         settings.append("shared cuts")
     unit_marks, side_files = unit_files(job), preprocessing_of(config).side_files(job, shards)

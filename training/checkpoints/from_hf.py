@@ -7,12 +7,16 @@ import torch
 
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
+from pipeline.hub.embedding_files import MODULES_FILE
 from pipeline.hub.given_model import is_transformers_checkpoint, no_model_at
 from pipeline.hub.model_files import ModelFiles
 from pipeline.hub.original import Original
 from pipeline.hub.transformers_config import architecture_in, as_ours, read_their_config
 from pipeline.run import events
+from pipeline.tasks.framing import framing_of
 from pipeline.tokenizer.base import Tokenizer
+from pipeline.tokenizer.huggingface_json import HuggingFaceTokenizer
+from pipeline.tokenizer.post_processor import frame_of
 from pipeline.tokenizer.pretrained import load_pretrained
 from training.checkpoints.hf_weights import open_weights
 from training.checkpoints.lazy_tensors import LazyTensor, LazyTensors
@@ -39,7 +43,7 @@ def open_transformers(name: str) -> Imported:
         raise no_model_at(name)
     files = ModelFiles(name)
     theirs = read_their_config(files)
-    config = as_ours(theirs, name)
+    config = as_ours(theirs, files)
     architecture = architecture_in(theirs)
     layout = WeightLayout(architecture, architecture.WEIGHTS, config, theirs.written)
     stored = open_weights(files)
@@ -49,7 +53,24 @@ def open_transformers(name: str) -> Imported:
     weights = _restored(model, layout.by_current_names(stored), layout, name)
     settings = architecture.settings(config, tokenizer)
     original = original_of(files, stored, layout, weights, tokenizer, settings, is_adopted=True)
+    if config.embedding.pooling:
+        _check_frame(original, tokenizer, name)
     return Imported(config, model.eval(), tokenizer, weights, original)
+
+
+def _check_frame(original: Original, tokenizer: Tokenizer, name: str) -> None:
+    """A text's vector depends on the special tokens around it, so an embedding model must have those that we add."""
+    theirs = frame_of(original.read(HuggingFaceTokenizer.FILE_NAME))
+    ours = framing_of(original.config).around_text(tokenizer.specials, is_empty=False)
+    if any(theirs) and theirs != ours:  # With none stated, the tokenizer's class decides.
+        stated, needed = (
+            " ".join([*map(tokenizer.piece, before), "TEXT", *map(tokenizer.piece, after)])
+            for before, after in (theirs, ours)
+        )
+        raise InputError(
+            f"The tokenizer of {name} frames a text as `{stated}`, and Maskwright embeds one with such a model as "
+            f"`{needed}`. To use it with other vectors, give a copy of the model without {MODULES_FILE}."
+        )
 
 
 def _embeddings(stored: LazyTensors, layout: WeightLayout, name: str) -> LazyTensor:

@@ -20,7 +20,7 @@ from pipeline.io.storage import StoredFile, staged
 from pipeline.rng import derive_key
 from pipeline.run import events
 from pipeline.run.folder import RunFolder
-from pipeline.tokenizer.checkpoint import with_leading_space, with_real_specials
+from pipeline.tokenizer.checkpoint import with_leading_space, with_lowercasing, with_real_specials
 from pipeline.tokenizer.folder import load_tokenizer, save_tokenizer
 from pipeline.tokenizer.growth import Grown
 from pipeline.tokenizer.words import with_new_words
@@ -69,6 +69,8 @@ def bring_initial(
         raise InputError(f"{name} lies where the run keeps its own copy of it. Move it away, or choose another output.")
     origin = open_trained(name)
     tokenizer = with_real_specials(origin.tokenizer) if _needs_specials(config, origin) else origin.tokenizer
+    if config.embedding.lowercase:
+        tokenizer = with_lowercasing(tokenizer)
     if config.tasks and all(task.task == "tag" for task in config.tasks):
         tokenizer = with_leading_space(tokenizer)
     if config.finetune.new_words:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import load
 
+from pipeline.hub.embedding_files import among_embedding_files, embedding_files
 from pipeline.hub.original import GENERATION_FILE, TOKENIZER_FILES, Original, as_json, rewritten
 from pipeline.hub.transformers_config import CONFIG_FILE
 from pipeline.tokenizer.carried import carried_tokenizer
@@ -41,7 +42,7 @@ def contents_of(trained: Trained, layout: WeightLayout, weights: LazyTensors) ->
     dtype, tensors = _DTYPES.get(layout.config.export.dtype, torch.float32), layout.convert(weights)
     settings = layout.settings | {"dtype": name_of(dtype)}
     files = {name: text.encode() for name, text in tokenizer_files(layout.config, trained.tokenizer).items()}
-    files[CONFIG_FILE] = as_json(settings)
+    files |= {CONFIG_FILE: as_json(settings)} | embedding_files(layout.config)
     if layout.config.objective.IS_CAUSAL and len(trained.stop_tokens) > 1:  # A chat's turn has an end of its own.
         files[GENERATION_FILE] = as_json(_token_ids(settings) | {"eos_token_id": trained.stop_tokens})
     return Contents(settings, files, tensors, dict.fromkeys(tensors, dtype))
@@ -71,12 +72,20 @@ class _Revision:
             settings |= dict.fromkeys(settings.keys() & _DTYPE_KEYS or _DTYPE_KEYS[:1], dtype)
         config = original.config if self.is_untrained else self.config
         tokenizer = carried_tokenizer(original, config, self.trained.tokenizer, self.architecture.MODEL_TYPE)
-        files = {name: content for name, content in original.files.items() if name not in TOKENIZER_FILES}
-        files |= tokenizer.files | {CONFIG_FILE: rewritten(original, CONFIG_FILE, settings)}
+        files = self._side_files() | tokenizer.files | {CONFIG_FILE: rewritten(original, CONFIG_FILE, settings)}
         if generation := self._generation(settings):
             files[GENERATION_FILE] = rewritten(original, GENERATION_FILE, generation)
         dtypes = {name: self._dtype(original.dtypes.get(name, original.dtype)) for name in tensors}
         return Contents(settings, files, tensors, dtypes, original.adopted_rows if tokenizer.is_original else None)
+
+    def _side_files(self) -> dict[str, bytes]:
+        """The original's files but its tokenizer's. Those for sentence-transformers may rely on the context length."""
+        before, now = self.original.config, self.config
+        files = {name: content for name, content in self.original.files.items() if name not in TOKENIZER_FILES}
+        if (before.embedding, before.context) == (now.embedding, now.context):
+            return files
+        outdated = among_embedding_files(files)
+        return {name: content for name, content in files.items() if name not in outdated} | embedding_files(now)
 
     def _settings(self) -> dict[str, Any]:
         before, now = self.original.settings, self.layout.settings

@@ -1,6 +1,6 @@
 """Text embeddings. D = the chosen layers' widths, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -12,14 +12,17 @@ from torch import Tensor
 from pipeline.errors import InputError
 from pipeline.ragged import Ragged, offsets_of
 from pipeline.sampling.example import Example
+from pipeline.tasks.embedded_texts import TextFramer
 from pipeline.tasks.framing import framing_of
 from pipeline.tokenizer.spelling import spell_unknown, unknown_words
 from training.data.batch import Batch
 from training.inference.batching import outputs_by_example
 from training.inference.load_model import Trained
+from training.layers.pooling import text_embeddings
 from training.models.text_encoder import TextEncoder
 
 POOLS = ("mean", "max", "cls", "none")
+_TEXTS_AT_ONCE = 256
 
 
 class Embedded(NamedTuple):
@@ -32,14 +35,31 @@ class Embedded(NamedTuple):
 class Embedder:
     """Turns texts into embeddings with a trained model.
 
-    A `TextEncoder` gives its own vector. Any other model's `layers` are pooled: by default, the last one's mean.
+    A model with an `embedding.pooling` follows that section, unless `layers` or `pool` is given. A `TextEncoder` gives
+    its own vector. Any other model's `layers` are pooled: by default, the last one's mean.
+
+    `prompt` names the prompt that is put before each text. Any model takes `query` and `passage`, whether or not it has
+    a prompt for them. `prefix` is a text to put there in its place.
     """
 
-    def __init__(self, trained: Trained, layers: Sequence[int] | None = None, pool: str | None = None) -> None:
-        self.trained = trained
+    def __init__(
+        self,
+        trained: Trained,
+        layers: Sequence[int] | None = None,
+        pool: str | None = None,
+        prompt: str | None = None,
+        prefix: str | None = None,
+    ) -> None:
+        self.trained, settings = trained, trained.config.embedding
         self.layers = (-1,) if layers is None else layers  # 0 is the embeddings
         self.pool = "mean" if pool is None else pool
-        self._encoder = trained.model if isinstance(trained.model, TextEncoder) else None
+        self._framer = None
+        if settings.pooling and layers is None and pool is None:
+            self._framer = TextFramer(trained.config.as_trained(trained.phase), trained.tokenizer)
+        if prefix is None:
+            prefix = settings.prefix(prompt) if prompt or self._framer else ""
+        self.prefix = prefix.encode(errors="replace").decode()
+        self._encoder = trained.model if isinstance(trained.model, TextEncoder) and not settings.pooling else None
         if self._encoder is not None:
             if layers is not None or pool is not None:
                 raise InputError(
@@ -60,6 +80,8 @@ class Embedder:
         """D, the number of dimensions of an embedding."""
         if self._encoder is not None:
             return self._encoder.vector_width
+        if self._framer is not None:
+            return self.trained.config.embedding.vector_width(self.trained.config.model.width)
         return sum(self.trained.config.model.layer_widths[layer] for layer in self.layers)
 
     @property
@@ -70,16 +92,21 @@ class Embedder:
         """Returns whether the model can tell `word` from other words."""
         if self._encoder is not None:
             return self._encoder.knows(word, self.trained.tokenizer)
+        if self._framer is not None and self.trained.config.embedding.lowercase:
+            word = word.decode().lower().encode()
         ids = self.trained.tokenizer.encode([word]).ids.tolist()
         return bool(ids) and (self._reads_characters or self.trained.tokenizer.specials.unk not in ids)
 
     def embed(self, texts: list[bytes]) -> list[Embedded]:
         """Returns each text's embedding.
 
-        A text too long for the model is read in windows, and pooled over all of them.
+        An embedding model truncates a long text. Any other reads it in windows, and pools over all of them.
         """
         if not texts:
             return []
+        if self._framer is not None:
+            return self._by_own_pooling(self._framer, texts)
+        texts = [self.prefix.encode() + text for text in texts]
         if self._encoder is not None:
             with torch.no_grad():
                 vectors = self._encoder.text_vectors(texts, self.trained.tokenizer)
@@ -95,6 +122,21 @@ class Embedder:
             Embedded(self._pooled(np.concatenate([next(states) for _ in own])), tokens)
             for own, tokens in zip(windows, ids, strict=True)
         ]
+
+    def stream(self, texts: Iterable[bytes]) -> Iterator[list[Embedded]]:
+        """Yields the texts' embeddings in order, a few hundred at a time, and holds no more texts than that."""
+        left = iter(texts)
+        while chunk := list(islice(left, _TEXTS_AT_ONCE)):
+            yield self.embed(chunk)
+
+    def _by_own_pooling(self, framer: TextFramer, texts: list[bytes]) -> list[Embedded]:
+        trained, skipped = self.trained, framer.skipped(self.prefix)
+        rows = outputs_by_example(
+            framer.examples(texts, self.prefix),
+            trained.device,
+            lambda batch: text_embeddings(trained.model.states(batch), batch, trained.config.embedding, skipped),
+        )
+        return [Embedded(row[0], np.empty(0, np.int32)) for row in rows]
 
     def _windows(self, text: bytes, ids: np.ndarray, starts: np.ndarray) -> list[Example]:
         """`starts` are the tokens' places in `text`."""
@@ -122,3 +164,13 @@ class Embedder:
 
     def _pooled(self, states: np.ndarray) -> np.ndarray:
         return states if self.pool == "none" else states.max(0) if self.pool == "max" else states.mean(0)
+
+
+def check_prompt(trained: Trained, prompt: str | None, prefix: str | None) -> None:
+    """Refuses a user's choice of a prompt that could have no effect."""
+    if prompt is not None and prefix is not None:
+        raise InputError("`prompt` and `prefix` each say what comes before a text. Remove one.")
+    if prompt is not None and not any(trained.config.embedding.prompts.values()):
+        raise InputError(
+            "This model has no prompts, so `prompt` has no effect. Remove it, or give the text itself as `prefix`."
+        )

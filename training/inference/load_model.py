@@ -156,7 +156,7 @@ class Trained:
 
     @cached_property
     def _prompt_reader(self) -> tokenizers.Tokenizer:
-        return framing_tokenizer(self.config, self.tokenizer)
+        return framing_tokenizer(self.config.updated("embedding", end_token=False), self.tokenizer)
 
 
 def load_trained(location: str, step: int | None = None) -> Trained:
