@@ -173,7 +173,9 @@ def _tokenising(files: ModelFiles, config: Config) -> Settings:
     longest = theirs.optional("max_seq_length", least=3)
     if longest is None and isinstance(stated := tokenizer.written.get("model_max_length"), int):
         longest = stated if stated < config.context else None
-    if longest and config.model.has_context_limit:
+    if not config.model.has_context_limit:  # Its context would otherwise follow the sequences of each later run.
+        longest = longest or config.context
+    elif longest:
         longest = min(longest, config.context)
     return {
         "max_length": longest,
