@@ -30,7 +30,7 @@ _POOLINGS = {
     "last": ("lasttoken", "pooling_mode_lasttoken"),
 }
 # The Transformer module's keys that must be absent or have this value. Any that we do not know must be empty.
-_PLAIN_TRANSFORMER = {
+_PLAIN_TRANSFORMER: dict[str, Any] = {
     "transformer_task": "feature-extraction",
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",

@@ -180,6 +180,7 @@ def test_a_new_model_loads_in_sentence_transformers(tmp_path):
     assert_same_vectors(export, export)
 
 
+@pytest.mark.long
 def test_the_user_may_change_or_unset_the_settings(prompted, tmp_path):
     run = continued(prompted, tmp_path / "run", "embedding.pooling=max", "embedding.dimensions=null")
     assert_same_vectors(run, export := exported(run, tmp_path / "export"), ("topic",))
