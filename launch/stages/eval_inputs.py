@@ -1,6 +1,7 @@
 """Reading and checking the files of the tasks that are scored without fine-tuning, and storing them for a run."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,15 +16,22 @@ from pipeline.tasks.classes import describe_classes
 from pipeline.tasks.eval_sets import EvalSet, StoredEvals
 from pipeline.tasks.held_out import all_questions, without_held_out
 from pipeline.tasks.records import Record
+from pipeline.tasks.retrieval_corpus import Part, RetrievalCorpus, remove_other_corpora
 from preprocess.corpus.groups import Corpus
 from preprocess.readers.files import real_name
+from preprocess.task_files.beir_folder import find_beir_files
 from preprocess.task_files.reading import read_task
+from preprocess.task_files.retrieval import RetrievalFiles
 from training.evaluation.linear_probe import held_out_rows
 
 
 def read_eval(settings: Eval) -> EvalSet:
     """Reads a task's files, and refuses records that no model could be scored on."""
-    task, train = settings.as_task(), []
+    task, train = settings.as_task(), list[Record]()
+    if settings.task == "retrieval":
+        queries, corpus = (files := RetrievalFiles(settings)).read()
+        say("\n".join(files.notes))
+        return EvalSet(settings, task, train, queries, corpus)
     if settings.train_file:
         train = _read(settings, settings.train_file, task)
         task = _settled(task, train)
@@ -39,6 +47,11 @@ def read_eval(settings: Eval) -> EvalSet:
     elif train:
         held_out_rows(train)
     return found
+
+
+def read_corpus(settings: Eval, corpus: RetrievalCorpus) -> Iterator[Part]:
+    """Yields the documents of a retrieval task from the user's files, a few at a time."""
+    return RetrievalFiles(settings).parts(corpus)
 
 
 def _read(settings: Eval, files: list[str], task: Task) -> list[Record]:
@@ -82,6 +95,15 @@ def _unseen(task: Task, train: list[Record], valid: list[Record]) -> list[Record
     return kept
 
 
+def held_out_files(settings: Eval) -> list[str]:
+    """Returns the files of a task that may not be trained on. The documents that retrieval searches may be."""
+    if settings.task == "retrieval":
+        with suppress(InputError):  # Reading them says what is wrong, unless the run has a copy.
+            files = find_beir_files(settings.valid_file[0])
+            return [*files.queries, *files.qrels]
+    return settings.valid_file
+
+
 def refuse_pretraining_on(valid_files: list[str], pretraining: Config) -> None:
     """Refuses a task's file that is also among the training files of the corpus."""
     trained = set[str]()
@@ -96,11 +118,11 @@ def read_evals(config: Config) -> list[EvalSet]:
     """Returns the tasks under `evals`. Where a task's files are out of reach, the run's own copy of it serves."""
     if not config.evals:
         return []
-    refuse_pretraining_on([file for one in config.evals for file in one.valid_file], config)
-    stored, sets = _stored(config), []
+    refuse_pretraining_on([file for one in config.evals for file in held_out_files(one)], config)
+    stored, sets = _stored(_keeper(config)), []
     for settings in config.evals:
         copy = next((one for one in stored if _reading(one.settings) == _reading(settings)), None)
-        if copy and not all(place(file).is_file() for file in (*settings.train_file, *settings.valid_file)):
+        if copy and not all(place(file).exists() for file in (*settings.train_file, *settings.valid_file)):
             sets.append(replace(copy, settings=settings))
             continue
         try:
@@ -114,20 +136,40 @@ def read_evals(config: Config) -> list[EvalSet]:
 
 def store_evals(config: Config, sets: list[EvalSet]) -> None:
     """Writes the run's own copy of the tasks under `evals`, or removes it if there are none."""
-    path = RunFolder.of(config).evals
+    run = RunFolder.of(config)
+    sets = [replace(one, corpus=_stored_corpus(config, one.settings, one.corpus)) if one.corpus else one for one in sets]
     if sets:
-        StoredEvals(sets=sets).save(path)
+        StoredEvals(sets=sets).save(run.evals)
     else:
-        remove(path)
+        remove(run.evals)
+    remove_other_corpora(run.eval_corpora, [one.corpus for one in sets if one.corpus])
 
 
-def _stored(config: Config) -> list[EvalSet]:
-    """The run's own copies, or until a fork has any, its parent's."""
-    path = RunFolder.of(config).evals
-    if config.fork_from and not path.is_file():
-        path = place(config.fork_from).parent.parent / path.name
+def _stored_corpus(config: Config, settings: Eval, corpus: RetrievalCorpus) -> RetrievalCorpus:
+    """The documents are written only if neither the run nor its parent has them."""
+    run, keeper = RunFolder.of(config), _keeper(config)
+    for copy in (one.corpus for one in _stored(keeper)):
+        if copy and copy.digest == corpus.digest and copy.is_in(keeper.eval_corpora):
+            if keeper.root != run.root:
+                copy.copy(keeper.eval_corpora, run.eval_corpora)
+            return copy
+    try:
+        return corpus.stored(run.eval_corpora, read_corpus(settings, corpus))
+    except InputError as error:
+        raise InputError(f"evals, {settings.title}: {error}") from None
+
+
+def _keeper(config: Config) -> RunFolder:
+    """The folder with the run's copies: its own, or until a fork has any, its parent's."""
+    run = RunFolder.of(config)
+    if config.fork_from and not run.evals.is_file():
+        return replace(run, root=place(config.fork_from).parent.parent)
+    return run
+
+
+def _stored(run: RunFolder) -> list[EvalSet]:
     with suppress(DamagedError):
-        return StoredEvals.load(path).sets
+        return StoredEvals.load(run.evals).sets
     return []
 
 
@@ -136,7 +178,8 @@ def _reading(settings: Eval) -> Eval:
     return settings.model_copy(update=dict.fromkeys(("name", "every", "layers", "pool")))
 
 
-def _content(found: EvalSet) -> list[tuple[object, ...]]:
+def _content(found: EvalSet) -> list[object]:
     """A ranking's relevances come back from JSON as a list."""
-    records = (*found.train, *found.valid)
-    return [(one.texts, one.options, tuple(one.label) if found.task.task == "rank" else one.label) for one in records]
+    records, is_ranking = (*found.train, *found.valid), found.task.task == "rank"
+    asked = [(one.texts, one.options, tuple(one.label) if is_ranking else one.label) for one in records]
+    return [asked, found.corpus and found.corpus.digest]

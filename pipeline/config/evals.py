@@ -1,19 +1,24 @@
 """The `evals` section, whose keys are also those with which `evaluate` scores a model that is not fine-tuned."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from pipeline.config.section import Count, Text
+from pipeline.config.section import Auto, Count, Text
 from pipeline.config.tasks import Names, Task, TaskFiles
 
 _BY_LIKELIHOOD = ("choice", "classify", "rank", "cloze")
 _BY_SIMILARITY = ("similarity", "word_similarity")
+BY_VECTORS_ALONE = (*_BY_SIMILARITY, "retrieval")
+# How the name of a file in a retrieval task's folder ends.
+DATA_FILE = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|tab|txt|parquet|arrow|feather)(\.(gz|gzip|zstd?|bz2|xz))?$")
 # How the files of a task that fine-tuning lacks are read, unless the user says otherwise.
 _READ_AS: dict[str, dict[str, Any]] = {
     "cloze": {"task": "seq2seq"},
     "similarity": {"task": "regress", "pairs": True},
     "word_similarity": {"task": "regress", "pairs": True},
+    "retrieval": {"task": "rank"},
 }
 # The keys that only some tasks have.
 _TASKS_OF = {
@@ -24,22 +29,37 @@ _TASKS_OF = {
     "label_words": ("classify",),
     "first_option": ("choice", "rank"),
     "decimal": ("rank", *_BY_SIMILARITY),
+    "columns": (*_BY_LIKELIHOOD, *_BY_SIMILARITY),
+    "format": (*_BY_LIKELIHOOD, *_BY_SIMILARITY),
+    "ignore_identical_ids": ("retrieval",),
 }
+
+
+def folder_name(task: str, valid_file: str) -> str:
+    """Returns the name of the folder that holds a task's files. A retrieval task's is that above its `qrels`."""
+    *above, last = valid_file.rstrip("/").split("/")
+    if task == "retrieval":
+        if not DATA_FILE.search(last) and last != "qrels":
+            return last
+        if above[-1:] in (["qrels"], ["data"]) and last != "qrels":
+            above.pop()
+    return "".join(above[-1:])
 
 
 class Eval(TaskFiles):
     """A task on which a model is scored without fine-tuning: by likelihood, or by its frozen vectors."""
 
-    task: Literal["choice", "classify", "rank", "cloze", "similarity", "word_similarity"]
+    task: Literal["choice", "classify", "rank", "cloze", "similarity", "word_similarity", "retrieval"]
     """The kind of task. A causal model does `choice`, `classify`, `rank` and `cloze` (a passage's last word) by
-    likelihood. Any model's frozen vectors do `similarity`, `word_similarity`, and `classify` by a linear probe, which a
-    `train_file` without `shots` asks for."""
+    likelihood. Any model's frozen vectors do `similarity`, `word_similarity`, `retrieval`, and `classify` by a linear
+    probe, which a `train_file` without `shots` asks for."""
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")] | None = None
     """The task's name in the metrics. If unset, it is the name of `valid_file`'s folder."""
     train_file: Annotated[Names, Field(max_length=2)] = Field(default_factory=list)
     """The file from which the `shots` are drawn, or to which a linear probe is fitted."""
     valid_file: Annotated[Names, Field(max_length=2)] = Field(default_factory=list)
-    """The file to score on."""
+    """The file to score on. For `retrieval`, the judgements in a folder with BEIR's layout, such as
+    `scifact/qrels/test.tsv`, or the folder itself if it has one split."""
     shots: Annotated[int, Field(ge=0)] = 0
     """Few-shot scoring: the number of answered records of `train_file` that come before each prompt."""
     template: Text | None = None
@@ -50,6 +70,9 @@ class Eval(TaskFiles):
     """The layers whose states make a frozen vector: 0 is the embeddings, and -1 the last, which is the default."""
     pool: Literal["mean", "max", "cls"] | None = None
     """How the tokens' states become a frozen vector; `mean` if unset."""
+    ignore_identical_ids: bool | Auto = "auto"
+    """`retrieval`: whether a query never retrieves the document that has its own id, as in BEIR. `auto` is true, but
+    refuses a task in which such a document is relevant."""
     every: Count | None = None
     """Steps between scorings; `train.eval_every` if unset. The last step of each phase is always scored."""
 
@@ -57,6 +80,8 @@ class Eval(TaskFiles):
     def _refuse_what_would_be_ignored(self) -> Self:
         if not self.valid_file:
             raise ValueError(f"task={self.task} needs valid_file=PATH. Add it.")
+        if self.task == "retrieval" and self.valid_file[1:]:
+            raise ValueError("task=retrieval takes one valid_file, such as scifact/qrels/test.tsv. Remove the other.")
         for key, kinds in _TASKS_OF.items():
             if self.task not in kinds and self._is_set(key):
                 raise ValueError(f"`{key}` has no effect with task={self.task}. Remove it.")
@@ -85,7 +110,7 @@ class Eval(TaskFiles):
     @property
     def title(self) -> str:
         """The task's name in the metrics."""
-        return self.name or self.name_of_folder(self.valid_file) or self.task
+        return self.name or re.sub(r"[^\w-]", "", folder_name(self.task, self.valid_file[0])) or self.task
 
     def as_task(self) -> Task:
         """Returns the fine-tuning task whose files are read in the same way."""

@@ -47,7 +47,7 @@ _FILES = {
         r"invitation-[\w,-]+\.json": rb'\{"addresses": ',
     },
 }
-_FOLDERS = ("tokenizer", "initial", "checkpoints", "export", "logs/wandb")
+_FOLDERS = ("tokenizer", "initial", "checkpoints", "export", "eval-corpora", "logs/wandb")
 # A project often has such folders already, and may keep them.
 _SHARED_FOLDERS = ("data", f"data/{MANIFEST_PARTS}", "logs", ".scratch")
 _SCRATCH_ENTRY, _SCRATCH_FOLDERS = re.compile(rf"[a-z-]+-{KEY}"), ("chunks", "samples", "counts", "word-counts")

@@ -96,6 +96,11 @@ class RunFolder:
         return self.root / "evals.json"
 
     @property
+    def eval_corpora(self) -> Path:
+        """The run's own copy of the documents that the retrieval tasks under `evals` search."""
+        return self.root / "eval-corpora"
+
+    @property
     def export(self) -> Path:
         return self.root / "export"
 

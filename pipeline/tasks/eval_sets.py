@@ -7,19 +7,22 @@ from pipeline.config.tasks import Task
 from pipeline.io.storage import Marker
 from pipeline.tasks.prompts import Prompt, Prompter
 from pipeline.tasks.records import Record
+from pipeline.tasks.retrieval_corpus import RetrievalCorpus
 
 
 @dataclass(frozen=True)
 class EvalSet:
     """A task to score, with the records of its files.
 
-    A `cloze` record has the passage's beginning as its text, and the last word as its one option.
+    A `cloze` record has the passage's beginning as its text, and the last word as its one option. A `retrieval` record
+    is a query, with the ids of its judged documents as its options and their relevances as its label.
     """
 
     settings: Eval
     task: Task  # as its files were read, with the classes that they have
     train: list[Record]  # without those that are in `valid`
     valid: list[Record]
+    corpus: RetrievalCorpus | None = None  # what a `retrieval` task searches
 
     def prompts(self) -> list[Prompt]:
         """Returns the prompt of each record of `valid`, for scoring by likelihood."""

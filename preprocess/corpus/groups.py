@@ -89,6 +89,7 @@ class Corpus:
         shards = [run.shards / name for name in _SHARD_FOLDERS]
         reserved = [*shards, run.tokenizer, run.manifest, run.checkpoints, run.logs, run.export, run.scratch]
         reserved += [run.config, run.metrics, run.root / "export-data", run.root / "report.html"]
+        reserved += [run.evals, run.eval_corpora]
         reserved += [run.initial, run.scores, *map(run.manifest.with_name, (MANIFEST_PARTS, *vectors.FILE_NAMES))]
         # Until the run has started, what lies there is the user's, unless other runs share the shards.
         locks = run.logs / "lock", run.logs / "lease"

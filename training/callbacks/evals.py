@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -26,8 +26,12 @@ from training.loop import Row, is_due
 from training.models.build import build_model
 from training.monitoring.heartbeat import count_pass
 
-_COUNTS = ("records", "unknown_pairs")  # These are the same at every step.
+_COUNTS = ("records", "unknown_pairs", "documents")  # These are the same at every step.
 _SECONDS_BETWEEN_LOOKS = 0.2
+
+
+class _MustStop(Exception):
+    """Ends a process's share of the scoring, as the run is about to stop."""
 
 
 class Evals:
@@ -41,11 +45,12 @@ class Evals:
         self._engine, self._config, self._tokenizer, self._control = engine, config, tokenizer, control
         self._group = side_group("evals")
         self._scorers: dict[str, tuple[int, Scorer]] = {}
+        run = RunFolder.of(config)
         with self._replica() as trained:
-            for found in StoredEvals.load(RunFolder.of(config).evals).sets:
+            for found in StoredEvals.load(run.evals).sets:
                 title, every = found.settings.title, found.settings.every or int(engine.config.train.eval_every)
                 try:
-                    self._scorers[title] = every, scorer_of(trained, found)
+                    self._scorers[title] = every, scorer_of(trained, found, lambda one: one.read(run.eval_corpora))
                 except InputError as error:
                     raise InputError(f"evals, {title}: {error}") from None
 
@@ -53,10 +58,10 @@ class Evals:
         due = {title: scorer for title, (every, scorer) in self._scorers.items() if is_due(self._engine, every)}
         if not due:
             return
-        for title, results in self._run(due).items():
+        for title, shares in self._run(due).items():
             heading = f"Step {self._engine.progress.step:,}, {title}"
             try:
-                scores = self._scores(due[title], results)
+                scores = None if shares is None else self._scores(due[title], shares)
             except NotFinite:  # Whether to roll back is for the guard against divergence to say.
                 events.notice(f"{heading}: not scored, as the model's outputs are not finite.")
                 continue
@@ -77,32 +82,32 @@ class Evals:
         with Replica(model, engine.model, engine.state.final_weight).filled():
             yield Trained(self._config, engine.progress.step, model, tokenizer, phase=engine.phase.index)
 
-    def _run(self, due: dict[str, Scorer]) -> dict[str, dict[int, Any]]:
-        """Deals out the parts of all tasks. Returns to the first process each task's results, by the part's number."""
+    def _run(self, due: dict[str, Scorer]) -> dict[str, list[Any] | None]:
+        """Deals out the parts of all tasks. Returns to the first process each task's shares, or None if cut short."""
         rank, processes = dist.get_rank(), dist.get_world_size()
-        parts = [(title, number) for title, scorer in due.items() for number in range(len(scorer.parts))]
-        own = []
-        with self._replica() as trained:
-            for title, number in parts[rank::processes]:
-                if self._control.cannot_wait():
-                    break
-                own.append((title, number, due[title].run(trained, due[title].parts[number])))
-                count_pass()
-        shares: list[Any] | None = [None] * processes if rank == 0 else None
-        dist.gather_object(own, shares, 0, self._group)
-        if shares is None:
+        own: dict[str, list[Any]] = {}
+        with self._replica() as trained, suppress(_MustStop):
+            dealt = 0
+            for title, scorer in due.items():
+                numbers = range((rank - dealt) % processes, scorer.num_parts, processes)
+                own[title] = [scorer.run_share(trained, numbers, self._go_on)] if numbers else []
+                dealt += scorer.num_parts
+        gathered: list[Any] | None = [None] * processes if rank == 0 else None
+        dist.gather_object(own, gathered, 0, self._group)
+        if gathered is None:
             return {}
-        results: dict[str, dict[int, Any]] = {title: {} for title in due}
-        for title, number, result in (one for share in shares for one in share):
-            results[title][number] = result
-        return results
+        whole = set(due).intersection(*gathered)
+        return {title: [share for one in gathered for share in one[title]] if title in whole else None for title in due}
 
-    def _scores(self, scorer: Scorer, results: dict[int, Any]) -> Scores | None:
+    def _go_on(self, _done: float) -> None:
+        count_pass()
+        if self._control.cannot_wait():
+            raise _MustStop
+
+    def _scores(self, scorer: Scorer, shares: list[Any]) -> Scores | None:
         """None if the run must stop first. A probe can take minutes to fit, which is not to be taken for a hang."""
-        if len(results) < len(scorer.parts):
-            return None
         pool = ThreadPoolExecutor(1)
-        scores = pool.submit(scorer.scores, [results[number] for number in sorted(results)])
+        scores = pool.submit(scorer.combine, shares)
         pool.shutdown(wait=False)
         while not wait([scores], _SECONDS_BETWEEN_LOOKS).done:
             if self._control.cannot_wait():

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import Generic, TypeVar
 
@@ -11,7 +12,8 @@ import numpy as np
 from pipeline.errors import Failure, InputError
 from pipeline.tasks.eval_sets import EvalSet
 from pipeline.tasks.prompts import Prompt
-from training.evaluation import linear_probe, task_metrics
+from pipeline.tasks.retrieval_corpus import Part, RetrievalCorpus
+from training.evaluation import linear_probe, retrieval, task_metrics
 from training.evaluation.task_metrics import Scores
 from training.inference.embedding import Embedder
 from training.inference.load_model import Trained
@@ -21,6 +23,10 @@ _TEXTS_AT_ONCE = 256
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_Share = TypeVar("_Share")
+
+Progress = Callable[[float], None]  # It is told what fraction is done, and may raise an exception to end the work.
+ReadCorpus = Callable[[RetrievalCorpus], Iterable[Part]]
 
 
 class NotFinite(Failure):
@@ -30,15 +36,41 @@ class NotFinite(Failure):
         super().__init__("The model's outputs are not finite, so its training diverged. Try an earlier --step.")
 
 
-class Scorer(ABC, Generic[_Item, _Result]):
+class Scorer(ABC, Generic[_Share]):
     """A task's work, in parts that any process may run.
 
     The parts depend on the task alone, so the scores do not depend on who runs which. Making a scorer refuses a task
     that the model cannot do.
     """
 
+    num_parts: int
+
+    @abstractmethod
+    def run_share(self, trained: Trained, numbers: range, progress: Progress) -> _Share:
+        """Runs the model, at any of its steps, on the parts with these numbers. It calls `progress` before each."""
+
+    @abstractmethod
+    def combine(self, shares: Sequence[_Share]) -> Scores:
+        """Returns the task's metrics from shares that have each part once. It needs no model."""
+
+
+class ItemScorer(Scorer[dict[int, _Result]], Generic[_Item, _Result]):
+    """The base of the scorers that hold all of a task's items, and keep a result for each."""
+
     def __init__(self, items: Sequence[_Item], size: int) -> None:
         self.parts = [items[start : start + size] for start in range(0, len(items), size)]
+        self.num_parts = len(self.parts)
+
+    def run_share(self, trained: Trained, numbers: range, progress: Progress) -> dict[int, _Result]:
+        results = {}
+        for number in numbers:
+            progress(number / self.num_parts)
+            results[number] = self.run(trained, self.parts[number])
+        return results
+
+    def combine(self, shares: Sequence[dict[int, _Result]]) -> Scores:
+        results = {number: result for share in shares for number, result in share.items()}
+        return self.scores([results[number] for number in range(self.num_parts)])
 
     @abstractmethod
     def run(self, trained: Trained, part: Sequence[_Item]) -> _Result:
@@ -49,7 +81,7 @@ class Scorer(ABC, Generic[_Item, _Result]):
         """Returns the task's metrics from the results of all `parts`, in order. It needs no model."""
 
 
-class LikelihoodScorer(Scorer[Prompt, list[list[Likelihood]]]):
+class LikelihoodScorer(ItemScorer[Prompt, list[list[Likelihood]]]):
     """The scorer of zero-shot and few-shot prompts."""
 
     def __init__(self, trained: Trained, found: EvalSet) -> None:
@@ -86,7 +118,7 @@ class LikelihoodScorer(Scorer[Prompt, list[list[Likelihood]]]):
         return scores
 
 
-class VectorScorer(Scorer[str, np.ndarray]):
+class VectorScorer(ItemScorer[str, np.ndarray]):
     """The scorer of frozen vectors, by a linear probe or by similarity. A text is embedded once."""
 
     def __init__(self, trained: Trained, found: EvalSet) -> None:
@@ -123,6 +155,44 @@ class VectorScorer(Scorer[str, np.ndarray]):
         return Embedder(trained, self._found.settings.layers, self._found.settings.pool)
 
 
-def scorer_of(trained: Trained, found: EvalSet) -> Scorer:
-    """Returns the scorer that a task's settings ask for."""
+class RetrievalScorer(Scorer[np.ndarray | None]):
+    """The scorer of exact search. A share is each query's best documents, or None if a vector was not finite.
+
+    Every process embeds all the queries, and its own parts of the corpus.
+    """
+
+    def __init__(self, trained: Trained, found: EvalSet, corpus: RetrievalCorpus, read_corpus: ReadCorpus) -> None:
+        self._settings, self._corpus, self._read_corpus = found.settings, corpus, read_corpus
+        self._queries = sorted(found.valid, key=lambda query: len(query.texts[0]))
+        self._judgements = retrieval.Judgements(self._queries, bool(found.settings.ignore_identical_ids))
+        self.num_parts = corpus.parts
+
+    def run_share(self, trained: Trained, numbers: range, progress: Progress) -> np.ndarray | None:
+        embedder, chunks = Embedder(trained, self._settings.layers, self._settings.pool), []
+        for start in range(0, len(self._queries), _TEXTS_AT_ONCE):
+            progress(0)
+            texts = [query.texts[0].encode() for query in self._queries[start : start + _TEXTS_AT_ONCE]]
+            chunks.append(_vectors(embedder, texts))
+        search = retrieval.Search(self._judgements, np.concatenate(chunks), trained.device)
+        for number, part in islice(enumerate(self._read_corpus(self._corpus)), numbers.start, None, numbers.step):
+            progress(number / self.num_parts)
+            ids, texts = ([column[row].tobytes() for row in range(len(column))] for column in part.values())
+            if not search.add(ids, _vectors(embedder, texts)):
+                return None
+        return search.best
+
+    def combine(self, shares: Sequence[np.ndarray | None]) -> Scores:
+        if len(finite := [share for share in shares if share is not None]) < len(shares):
+            raise NotFinite
+        return self._judgements.metrics(finite) | {"records": len(self._queries), "documents": self._corpus.documents}
+
+
+def _vectors(embedder: Embedder, texts: list[bytes]) -> np.ndarray:
+    return np.array([one.vectors for one in embedder.embed(texts)], np.float32)
+
+
+def scorer_of(trained: Trained, found: EvalSet, read_corpus: ReadCorpus) -> Scorer:
+    """Returns the scorer that a task's settings ask for. `read_corpus` streams a retrieval task's documents."""
+    if found.corpus:
+        return RetrievalScorer(trained, found, found.corpus, read_corpus)
     return (LikelihoodScorer if found.settings.is_by_likelihood else VectorScorer)(trained, found)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launch.commands.compare.request import Comparison, Downstream
 from launch.commands.scoring import parse_eval, score_eval
-from launch.stages.eval_inputs import read_eval, refuse_pretraining_on
+from launch.stages.eval_inputs import held_out_files, read_eval, refuse_pretraining_on
 from launch.stages.order import check_inputs
 from pipeline.config.load import load_config
 from pipeline.config.render import as_yaml
@@ -69,7 +69,7 @@ def check_tasks(comparison: Comparison) -> None:
             try:
                 if task.is_probe:
                     _asked(*task.arguments)
-                    refuse_pretraining_on(parse_eval(task.arguments).valid_file, member.config())
+                    refuse_pretraining_on(held_out_files(parse_eval(task.arguments)), member.config())
                     continue
                 with tempfile.TemporaryDirectory(prefix="maskwright-") as folder:
                     model = member.config(f"output={folder}")

@@ -11,6 +11,7 @@ from pydantic import ValidationError, model_validator
 
 from launch.commands.arguments import as_typed, seed_numbers
 from pipeline import recipes
+from pipeline.config.evals import BY_VECTORS_ALONE, folder_name
 from pipeline.config.load import load_config
 from pipeline.config.parsing import parse_overrides, read_yaml_file
 from pipeline.config.schema import Config
@@ -24,7 +25,7 @@ from pipeline.io.paths import place
 _SETTING = r"[\w.]+="
 _NAME = r"\w[\w.-]{0,79}"
 _OWN_KEYS = ("budget", "seeds", "baseline", "parallel")
-_TASK_KEYS = ("tasks", "metric", "probe", *Task.model_fields)
+_TASK_KEYS = ("tasks", "metric", "probe", "ignore_identical_ids", *Task.model_fields)
 _SAME_FOR_ALL = ("output", "seed", "data.dir", *_OWN_KEYS, *_TASK_KEYS)
 _SEEDS = "3"
 
@@ -226,7 +227,7 @@ def _tasks(settings: Settings) -> list[Downstream]:
 def _is_probe(settings: Settings) -> bool:
     if (probe := str(settings.get("probe", False)).lower()) not in ("true", "false"):
         raise InputError(f"probe={probe} is not valid. Give true or false.")
-    return probe == "true" or settings.get("task") in ("similarity", "word_similarity")
+    return probe == "true" or settings.get("task") in BY_VECTORS_ALONE
 
 
 def _task(settings: Settings) -> Downstream:
@@ -234,7 +235,7 @@ def _task(settings: Settings) -> Downstream:
         raise InputError("Each task needs `task`, such as classify, and a `valid_file` to be scored on. Add them.")
     for key in settings.keys() & {"output", "seed", "seeds", "config", "model.init_from"}:
         raise InputError(f"A task cannot set {key}, which the comparison decides. Remove it.")
-    folder = re.sub(r"[^\w-]", "", Path(str(files[0])).parent.name, flags=re.ASCII).strip("-")
+    folder = re.sub(r"[^\w-]", "", folder_name(settings["task"], str(Path(str(files[0])))), flags=re.ASCII).strip("-")
     name = _checked_name(settings.pop("name", None) or folder or settings["task"])
     metric, is_probe = settings.pop("metric", None), _is_probe(settings)
     settings.pop("probe", None)

@@ -22,7 +22,7 @@ from pipeline.shards.manifest import Manifest
 LOSS = "valid_loss"
 # For each kind of task. Only tags that mark entities have an F1.
 _USUAL_METRICS = {"classify": ["accuracy"], "choice": ["accuracy"], "rank": ["mrr"], "tag": ["f1", "accuracy"]}
-_USUAL_METRICS |= {"span": ["f1"], "seq2seq": ["bleu"]}
+_USUAL_METRICS |= {"span": ["f1"], "seq2seq": ["bleu"], "retrieval": ["ndcg@10"]}
 _NOTABLE_MISS, _NOTABLE_RATIO = 0.1, 2
 
 
