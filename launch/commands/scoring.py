@@ -11,14 +11,14 @@ from launch.commands.arguments import layer_numbers, split_settings
 from launch.commands.questions import READING, label_words, score_tasks, task_settings
 from launch.display import say
 from launch.stages.eval_inputs import read_corpus, read_eval
-from pipeline.config.evals import BY_VECTORS_ALONE, Eval
+from pipeline.config.evals import BY_VECTORS_ALONE, RETRIEVAL_KEYS, Eval
 from pipeline.config.scoring import eval_problems
 from pipeline.config.tree import nest
 from pipeline.errors import InputError
 from training.evaluation.scorers import Progress, scorer_of
 from training.inference.load_model import Trained
 
-_OWN = ("task", "shots", "template", "label_words", "layers", "pool", "ignore_identical_ids")
+_OWN = ("task", "shots", "template", "label_words", "layers", "pool", *RETRIEVAL_KEYS)
 _SECONDS_BETWEEN_LINES = 15
 
 

@@ -175,7 +175,8 @@ def _stored(run: RunFolder) -> list[EvalSet]:
 
 def _reading(settings: Eval) -> Eval:
     """Without the settings that have no bearing on the records."""
-    return settings.model_copy(update=dict.fromkeys(("name", "every", "layers", "pool")))
+    idle = ("name", "every", "layers", "pool", "query_prefix", "passage_prefix")
+    return settings.model_copy(update=dict.fromkeys(idle))
 
 
 def _content(found: EvalSet) -> list[object]:

@@ -11,6 +11,7 @@ from pipeline.config.tasks import Names, Task, TaskFiles
 _BY_LIKELIHOOD = ("choice", "classify", "rank", "cloze")
 _BY_SIMILARITY = ("similarity", "word_similarity")
 BY_VECTORS_ALONE = (*_BY_SIMILARITY, "retrieval")
+RETRIEVAL_KEYS = ("query_prefix", "passage_prefix", "ignore_identical_ids")
 # How the name of a file in a retrieval task's folder ends.
 DATA_FILE = re.compile(r"(?i)\.(jsonl?|ndjson|[ct]sv|tab|txt|parquet|arrow|feather)(\.(gz|gzip|zstd?|bz2|xz))?$")
 # How the files of a task that fine-tuning lacks are read, unless the user says otherwise.
@@ -31,7 +32,7 @@ _TASKS_OF = {
     "decimal": ("rank", *_BY_SIMILARITY),
     "columns": (*_BY_LIKELIHOOD, *_BY_SIMILARITY),
     "format": (*_BY_LIKELIHOOD, *_BY_SIMILARITY),
-    "ignore_identical_ids": ("retrieval",),
+    **dict.fromkeys(RETRIEVAL_KEYS, ("retrieval",)),
 }
 
 
@@ -69,7 +70,12 @@ class Eval(TaskFiles):
     layers: list[int] | None = None
     """The layers whose states make a frozen vector: 0 is the embeddings, and -1 the last, which is the default."""
     pool: Literal["mean", "max", "cls"] | None = None
-    """How the tokens' states become a frozen vector; `mean` if unset."""
+    """How the tokens' states become a frozen vector. If unset, it is `mean`, or without `layers` an embedding model's
+    own way."""
+    query_prefix: str | None = None
+    """`retrieval`: the text that is put before each query. If unset, it is the model's own prompt for queries."""
+    passage_prefix: str | None = None
+    """`retrieval`: the text that is put before each document. If unset, it is the model's own prompt for passages."""
     ignore_identical_ids: bool | Auto = "auto"
     """`retrieval`: whether a query never retrieves the document that has its own id, as in BEIR. `auto` is true, but
     refuses a task in which such a document is relevant."""

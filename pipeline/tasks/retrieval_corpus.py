@@ -19,6 +19,11 @@ _PARTS_IN_A_FILE = 256
 _FILE_NAME = re.compile(rf"{KEY}-\d{{5,}}\.arrow")
 
 
+def strings_of(part: Part, name: str) -> list[bytes]:
+    """Returns the `id` or the `text` of each of a part's documents."""
+    return [part[name][row].tobytes() for row in range(len(part[name]))]
+
+
 @dataclass(frozen=True)
 class RetrievalCorpus:
     """The record of a retrieval task's documents: how many there are, and where a run keeps them."""

@@ -15,7 +15,7 @@ from pipeline.errors import InputError
 from pipeline.io.storage import digest
 from pipeline.shards.arrow_file import Strings, content_hash
 from pipeline.tasks.records import Record
-from pipeline.tasks.retrieval_corpus import Part, RetrievalCorpus
+from pipeline.tasks.retrieval_corpus import Part, RetrievalCorpus, strings_of
 from preprocess.readers.columnar import schema_of
 from preprocess.readers.cursor import Cursor, Piece
 from preprocess.readers.files import file_at
@@ -119,7 +119,7 @@ class RetrievalFiles:
         queries = {query.encode() for query in judgements}
         missing, hashes, found, num_parts, num_identical = set(relevant), array("q"), "", 0, 0
         for part in self._parts():
-            ids = [part["id"][row].tobytes() for row in range(len(part["id"]))]
+            ids = strings_of(part, "id")
             hashes.extend(map(hash, ids))
             missing.difference_update(ids)
             num_identical += len(queries.intersection(ids))

@@ -7,12 +7,13 @@ need be kept, and the result does not depend on the order in which the documents
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from pipeline.tasks.records import Record
 from training.evaluation.task_metrics import Scores
@@ -21,6 +22,12 @@ _CUTOFF, _RECALL_CUTOFFS = 10, (1, 10, 100)
 _KEPT = max(_RECALL_CUTOFFS)
 _QUERIES_AT_ONCE = 4096
 _NO_HIT = -(2**63)  # It is below any score, and its place is that of no relevant document.
+_SIMILARITIES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cosine": lambda queries_QD, documents_ND: normalize(queries_QD) @ normalize(documents_ND).T,
+    "dot": lambda queries_QD, documents_ND: queries_QD @ documents_ND.T,
+    "euclidean": lambda queries_QD, documents_ND: -torch.cdist(queries_QD, documents_ND),
+    "manhattan": lambda queries_QD, documents_ND: -torch.cdist(queries_QD, documents_ND, p=1),
+}
 
 
 class Judgements:
@@ -66,8 +73,10 @@ class Judgements:
 class Search:
     """Each query's best hits among the documents so far."""
 
-    def __init__(self, judgements: Judgements, queries_QD: np.ndarray, device: torch.device) -> None:
-        self._judgements, self._queries_QD = judgements, torch.from_numpy(queries_QD).to(device)
+    def __init__(self, judgements: Judgements, queries_QD: np.ndarray, similarity: str, device: torch.device) -> None:
+        """`similarity` is as in `embedding.similarity`."""
+        self._judgements, self._similarity = judgements, _SIMILARITIES[similarity]
+        self._queries_QD = torch.from_numpy(queries_QD).to(device)
         self._best_QK = torch.full((len(queries_QD), _KEPT), _NO_HIT, device=device)
 
     @property
@@ -81,9 +90,9 @@ class Search:
         places_N = torch.tensor(list(map(self._judgements.place, ids)), device=device)
         barred_N = torch.tensor([barred.get(document, -1) for document in ids], device=device)
         # In fp64, so that equal vectors tie wherever they lie in a matrix.
-        vectors_ND = torch.nn.functional.normalize(torch.from_numpy(documents_ND).to(device, torch.float64))
+        vectors_ND = torch.from_numpy(documents_ND).to(device, torch.float64)
         for rows in torch.arange(len(self._best_QK), device=device).split(_QUERIES_AT_ONCE):
-            scores_QN = (torch.nn.functional.normalize(self._queries_QD[rows].double()) @ vectors_ND.T).float()
+            scores_QN = self._similarity(self._queries_QD[rows].double(), vectors_ND).float()
             if not scores_QN.isfinite().all():
                 return False
             hits_QN = (_ordered(scores_QN) * 2**32 + places_N).masked_fill(rows[:, None] == barred_N, _NO_HIT)

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.errors import Failure, InputError
 from pipeline.tasks.eval_sets import EvalSet
 from pipeline.tasks.prompts import Prompt
-from pipeline.tasks.retrieval_corpus import Part, RetrievalCorpus
+from pipeline.tasks.retrieval_corpus import Part, RetrievalCorpus, strings_of
 from training.evaluation import linear_probe, retrieval, task_metrics
 from training.evaluation.task_metrics import Scores
 from training.inference.embedding import Embedder
@@ -135,8 +135,7 @@ class VectorScorer(ItemScorer[str, np.ndarray]):
         super().__init__(sorted(texts, key=len), _TEXTS_AT_ONCE)
 
     def run(self, trained: Trained, part: Sequence[str]) -> np.ndarray:
-        embedded = self._embedder(trained).embed([text.encode(errors="replace") for text in part])
-        return np.array([one.vectors for one in embedded], np.float32)
+        return _vectors(self._embedder(trained), [text.encode(errors="replace") for text in part])
 
     def scores(self, results: Sequence[np.ndarray]) -> Scores:
         if not all(np.isfinite(result).all() for result in results):
@@ -161,23 +160,26 @@ class RetrievalScorer(Scorer[np.ndarray | None]):
     Every process embeds all the queries, and its own parts of the corpus.
     """
 
-    def __init__(self, trained: Trained, found: EvalSet, corpus: RetrievalCorpus, read_corpus: ReadCorpus) -> None:
+    def __init__(self, found: EvalSet, corpus: RetrievalCorpus, read_corpus: ReadCorpus) -> None:
         self._settings, self._corpus, self._read_corpus = found.settings, corpus, read_corpus
         self._queries = sorted(found.valid, key=lambda query: len(query.texts[0]))
         self._judgements = retrieval.Judgements(self._queries, bool(found.settings.ignore_identical_ids))
         self.num_parts = corpus.parts
 
     def run_share(self, trained: Trained, numbers: range, progress: Progress) -> np.ndarray | None:
-        embedder, chunks = Embedder(trained, self._settings.layers, self._settings.pool), []
+        settings, chunks = self._settings, []
+        of_queries = Embedder(trained, settings.layers, settings.pool, "query", settings.query_prefix)
+        of_passages = Embedder(trained, settings.layers, settings.pool, "passage", settings.passage_prefix)
+        is_own_vector = settings.layers is None and settings.pool is None
+        similarity = trained.config.embedding.similarity if is_own_vector else "cosine"
         for start in range(0, len(self._queries), _TEXTS_AT_ONCE):
             progress(0)
             texts = [query.texts[0].encode() for query in self._queries[start : start + _TEXTS_AT_ONCE]]
-            chunks.append(_vectors(embedder, texts))
-        search = retrieval.Search(self._judgements, np.concatenate(chunks), trained.device)
+            chunks.append(_vectors(of_queries, texts))
+        search = retrieval.Search(self._judgements, np.concatenate(chunks), similarity, trained.device)
         for number, part in islice(enumerate(self._read_corpus(self._corpus)), numbers.start, None, numbers.step):
             progress(number / self.num_parts)
-            ids, texts = ([column[row].tobytes() for row in range(len(column))] for column in part.values())
-            if not search.add(ids, _vectors(embedder, texts)):
+            if not search.add(strings_of(part, "id"), _vectors(of_passages, strings_of(part, "text"))):
                 return None
         return search.best
 
@@ -194,5 +196,5 @@ def _vectors(embedder: Embedder, texts: list[bytes]) -> np.ndarray:
 def scorer_of(trained: Trained, found: EvalSet, read_corpus: ReadCorpus) -> Scorer:
     """Returns the scorer that a task's settings ask for. `read_corpus` streams a retrieval task's documents."""
     if found.corpus:
-        return RetrievalScorer(trained, found, found.corpus, read_corpus)
+        return RetrievalScorer(found, found.corpus, read_corpus)
     return (LikelihoodScorer if found.settings.is_by_likelihood else VectorScorer)(trained, found)

@@ -11,7 +11,7 @@ from pydantic import ValidationError, model_validator
 
 from launch.commands.arguments import as_typed, seed_numbers
 from pipeline import recipes
-from pipeline.config.evals import BY_VECTORS_ALONE, folder_name
+from pipeline.config.evals import BY_VECTORS_ALONE, RETRIEVAL_KEYS, folder_name
 from pipeline.config.load import load_config
 from pipeline.config.parsing import parse_overrides, read_yaml_file
 from pipeline.config.schema import Config
@@ -25,7 +25,7 @@ from pipeline.io.paths import place
 _SETTING = r"[\w.]+="
 _NAME = r"\w[\w.-]{0,79}"
 _OWN_KEYS = ("budget", "seeds", "baseline", "parallel")
-_TASK_KEYS = ("tasks", "metric", "probe", "ignore_identical_ids", *Task.model_fields)
+_TASK_KEYS = ("tasks", "metric", "probe", *RETRIEVAL_KEYS, *Task.model_fields)
 _SAME_FOR_ALL = ("output", "seed", "data.dir", *_OWN_KEYS, *_TASK_KEYS)
 _SEEDS = "3"
 
