@@ -5,6 +5,7 @@ import json
 import random
 import string
 
+from tests.beir import made_up, write_beir
 from tests.support import PER_RECIPE, jsonl, make_texts
 from tests.tasks import WORDS, rows_of
 
@@ -61,6 +62,7 @@ def write_files(folder):
     if graph := PER_RECIPE.get("ernie-thu"):
         contents["triples.tsv fb15k-237/train.tsv.gz"] = graph["objective.triples"].read_text()
         contents["names.tsv fb15k-237/entity2text.txt"] = graph["objective.entity_names"].read_text()
+    write_beir(folder / "scifact", *made_up(20))
     for names, content in contents.items():
         for path in (folder / name for name in names.split()):
             path.parent.mkdir(exist_ok=True)

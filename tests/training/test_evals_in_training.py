@@ -13,6 +13,7 @@ from launch.stages.order import run_stages
 from pipeline.config.load import load_config
 from pipeline.run.metrics import read_metrics
 from pipeline.sampling.example import Example
+from tests.beir import made_up, write_beir
 from tests.support import dropouts, entries_of, make_texts, settings, steady
 from tests.tasks import task_of
 from tests.training.group import final_state, run_in_group
@@ -26,8 +27,8 @@ BF16 = {"train__precision": "bf16", "train__zero": 3}
 # By name: the recipe, its tasks, and its settings.
 CASES = {
     "unscored": ("llama", [], BF16),
-    "decoder": ("llama", ["choice", "cloze"], BF16),
-    "stopped": ("llama", ["choice", "cloze"], BF16),
+    "decoder": ("llama", ["choice", "cloze", "search"], BF16),
+    "stopped": ("llama", ["choice", "cloze", "search"], BF16),
     "encoder": ("bert", ["probe"], BF16 | {"train__zero": 2, "train__sequence_parallel": 2}),
     "averaged": (
         "ulmfit",
@@ -47,6 +48,7 @@ def tasks(tmp_path_factory):
         "choice": task_of("choice", folder, count=40) | {"shots": 1},
         "cloze": {"task": "cloze", "name": "cloze", "valid_file": str(folder / "passages.txt")},
         "probe": task_of("classify", folder, count=300) | {"name": "probe", "layers": [0, -1]},
+        "search": {"task": "retrieval", "valid_file": str(write_beir(folder / "search", *made_up(600)))},
     }
 
 
@@ -77,7 +79,8 @@ def test_scores_are_those_of_evaluate_on_the_checkpoint(runs, tasks, name):
     for row in rows:
         model = api.load(runs / name, row["step"])
         scores = {task: model.evaluate(tasks[task]) for task in CASES[name][1]}
-        expected = {f"eval/{task}/{key}": own[key] for task, own in scores.items() for key in own.keys() - {"records"}}
+        counts = {"records", "documents"}
+        expected = {f"eval/{task}/{key}": own[key] for task, own in scores.items() for key in own.keys() - counts}
         assert scores_of(row) == expected
 
 
