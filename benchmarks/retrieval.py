@@ -1,7 +1,7 @@
 """`evaluate task=retrieval` against sentence-transformers and trec_eval, and its memory as the corpus grows.
 
-    python benchmarks/retrieval_checks.py parity SQUAD.json [--model NAME]
-    python benchmarks/retrieval_checks.py memory [--documents N ...]
+    python -m benchmarks.retrieval parity SQUAD.json [--model NAME]
+    python -m benchmarks.retrieval memory [--documents N ...]
 
 `memory` has 1,000 queries, and documents of 600 bytes. Its encoder only hashes each text, so the figure is that of
 reading and searching: the most resident memory beyond what a new process had after its imports.
@@ -17,8 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.streaming_memory import report_peak
 from launch.commands.scoring import score_eval
