@@ -183,7 +183,9 @@ def test_the_hubs_shards_read_alike_and_must_all_be_there(folder, tmp_path, qrel
     def lines(name):
         return list(map(json.loads, (folder / name).read_text().splitlines()))
 
-    judged = [{"query-id": int(one), "corpus-id": key, "score": 1.0 * QRELS[one][key]} for one in QRELS for key in QRELS[one]]
+    judged = [
+        {"query-id": int(one), "corpus-id": key, "score": 1.0 * QRELS[one][key]} for one in QRELS for key in QRELS[one]
+    ]
     root, corpus = tmp_path / "hub", lines("corpus.jsonl")
     for name, rows in {
         "corpus/corpus-00000-of-00002": corpus[:1],
@@ -213,14 +215,30 @@ def test_the_hubs_shards_read_alike_and_must_all_be_there(folder, tmp_path, qrel
         ("qrels/test.tsv", "", "is empty"),
         ("qrels/test.tsv", HEADER + "7\t1\t0\n", "no judgement with a score above 0"),
         ("qrels/test.tsv", HEADER + "7\t1\t0.5\n", "line 2: the score is"),
-        ("qrels/test.tsv", HEADER + "7\t1\t1\n7\t1\t2\n", "line 3: the query `7` gives the document `1` 2, and earlier 1"),
+        (
+            "qrels/test.tsv",
+            HEADER + "7\t1\t1\n7\t1\t2\n",
+            "line 3: the query `7` gives the document `1` 2, and earlier 1",
+        ),
         ("qrels/test.tsv", HEADER + "07\t1\t1\n", "lacks, such as `07`"),
         ("qrels/test.tsv", HEADER + "7\t01\t1\n", "has none of the documents"),
-        ("qrels/test.tsv", HEADER + "7\t1\t1\n7\t7\t1\n", "line 3: the document `7` is relevant to the query with the same"),
+        (
+            "qrels/test.tsv",
+            HEADER + "7\t1\t1\n7\t7\t1\n",
+            "line 3: the document `7` is relevant to the query with the same",
+        ),
         ("qrels/test.tsv", "query-id\tcorpus-id\tgrade\n7\t1\t0\n", "it has no `score`"),
         ("qrels/test.tsv", "7\t0\t1\t1\n", "columns number 4 and not 3"),
-        ("queries.jsonl", '{"_id": 7, "text": "a"}\n{"_id": "7", "text": "b"}\n', "line 2: an earlier query has the id"),
-        ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": "1", "text": "b"}\n', "line 2: an earlier document has the id"),
+        (
+            "queries.jsonl",
+            '{"_id": 7, "text": "a"}\n{"_id": "7", "text": "b"}\n',
+            "line 2: an earlier query has the id",
+        ),
+        (
+            "corpus.jsonl",
+            '{"_id": 1, "text": "a"}\n{"_id": "1", "text": "b"}\n',
+            "line 2: an earlier document has the id",
+        ),
         ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": 2, "body": "b"}\n', "line 2: it has no `text`"),
         ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": 2, "text"\n{}\n', "line 2: not valid JSON"),
         ("corpus.jsonl", '{"id": 1, "doc_id": 2, "text": "a"}\n', "`id`, `doc_id` may each be `_id`"),
