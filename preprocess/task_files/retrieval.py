@@ -30,7 +30,7 @@ from preprocess.task_files.sheet import Fault, quoted, within_limits
 
 _DOCUMENTS_IN_A_PART, _BYTES_IN_A_PART = 256, 200_000
 _FOR_TABLES = ("delimiter", "quoted", "header")
-_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,9})(\.0*|,00?)?")
+_SCORE = re.compile(r"[-+]?\d{1,9}(\.\d*|,\d\d?)?([eE][-+]?0*\d)?")  # Not `1,000`, which has two readings.
 
 
 class _Fields(NamedTuple):
@@ -95,6 +95,8 @@ class RetrievalFiles:
         if (irrelevant := sum(max(judged.values()) <= 0 for judged in judgements.values())) == len(judgements):
             raise InputError(f"{file} has no judgement with a score above 0. Check the path.")
         self._note(self._files.qrels, f"{sum(map(len, judgements.values())):,} judgements")
+        if False in are_graded:
+            self.notes.append("They have no `score`, so each counts as relevant.")
         if irrelevant:
             self.notes.append(f"{irrelevant:,} judged queries have no relevant document, and score 0.")
         return judgements
@@ -111,6 +113,8 @@ class RetrievalFiles:
                 f"`{missing[0]}`. Add them or remove their judgements, and check that the ids are written alike."
             )
         self._note(self._files.queries, f"{count:,} queries, of which the {len(queries):,} with judgements are scored")
+        if empty := [query for query, text in queries.items() if not text]:
+            self.notes.append(f"{len(empty):,} of those have no text, such as `{empty[0]}`.")
         return queries
 
     def _survey(self, judgements: dict[str, dict[str, int]]) -> RetrievalCorpus:
@@ -242,9 +246,10 @@ def _keys_of(fields: _Fields, keys: tuple[str, ...]) -> dict[str, str]:
 
 def _converted(name: str, value: Any) -> Any:
     if name == "score":
-        if not (whole := _WHOLE_NUMBER.fullmatch(as_class(value, "score"))):
+        written = as_class(value, "score")
+        if not (_SCORE.fullmatch(written) and (score := float(written.replace(",", "."))).is_integer()):
             raise Fault(f"the score is {show(value)}. Give relevance as a whole number, such as 0, 1 or 2.")
-        return int(whole[1])
+        return int(score)
     if name in ("title", "text"):
         is_absent = value is None or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
         return "" if is_absent else as_text(value, name, strip=False)

@@ -163,7 +163,7 @@ def test_beirs_layout_is_read_by_its_folder_or_its_judgements(folder):
     ("name", "text"),
     [
         ("qrels/test.tsv", "7\t1\t2\n7\t2\t0\n8\t2\t1\n8\t30\t-1\n"),
-        ("qrels/test.tsv", "\ufeffScore;QID;doc_id\r\n2,0;7;1\r\n\r\n0;7;2\r\n1.0; 8 ;2\r\n-1;8;30\r\n-1;8;30\r\n"),
+        ("qrels/test.tsv", "\ufeffScore;QID;doc_id\r\n2,0;7;1\r\n\r\n0;7;2\r\n1.0E+00; 8 ;2\r\n-1;8;30\r\n-1;8;30\r\n"),
         ("queries.jsonl", '{"id": 7, "text": "wet "}\n{"id": "x", "_id": 8.0, "text": "cold", "metadata": {}}'),
         (
             "corpus.jsonl",
@@ -258,6 +258,9 @@ def test_what_bears_on_the_scores_is_reported(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "3 queries, of which the 2 with judgements" in said and "1 judged queries have no relevant" in said
     assert "lacks 1 of the 2 relevant documents, such as `gone`" in said and "1 documents have a query's id" in said
+    (write_beir(tmp_path, CORPUS, {"7": " "}, {}) / "qrels/test.tsv").write_text("query-id\tcorpus-id\n7\t2\n")
+    assert content(tmp_path)[0] == [("7", "", ("2",), (1,))]
+    assert re.search("(?s)each counts as relevant.*1 of those have no text", capsys.readouterr().err)
 
 
 def test_a_corpus_that_changes_between_the_passes_is_refused(folder):
