@@ -38,11 +38,29 @@ _PLAIN_TRANSFORMER: dict[str, Any] = {
 _OTHER_TRANSFORMER_KEYS = {"max_seq_length", "do_lower_case", "unpad_inputs", "backend"}
 
 
+class CannotEmbed(InputError):
+    """The reason why we cannot give a sentence-transformers model's vectors. Its Transformer may still be trained."""
+
+    @property
+    def cause(self) -> str:
+        """The message without its last sentence, which is the remedy."""
+        return str(self).rpartition(". ")[0]
+
+
 def read_embedding(files: ModelFiles, config: Config) -> Settings:
     """Returns the `embedding` section of a checkpoint that has this config otherwise. It is empty if nothing pools.
 
-    Raises InputError for a module or a setting that we cannot run.
+    Raises CannotEmbed for a module or a setting that we cannot run.
     """
+    for name in embedding_file_names(files):
+        files.fetch(name)  # A download that fails says nothing about the model.
+    try:
+        return _embedding(files, config)
+    except InputError as error:
+        raise CannotEmbed(str(error)) from None
+
+
+def _embedding(files: ModelFiles, config: Config) -> Settings:
     modules = _modules(files)
     for place, (name, _) in enumerate(modules):
         if _MODULES[place : place + 1] != (name,):

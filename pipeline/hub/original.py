@@ -92,9 +92,10 @@ def load_original(folder: Path) -> Original | None:
     return original
 
 
-def read_side_files(files: ModelFiles) -> dict[str, bytes]:
+def read_side_files(files: ModelFiles, config: Config) -> dict[str, bytes]:
     """Returns the files that go with a model into its export, by name. No code or other weights are among them."""
-    names = (CONFIG_FILE, GENERATION_FILE, *TOKENIZER_FILES, TEMPLATE_FILE, *_LICENCES, *embedding_file_names(files))
+    for_embedding = embedding_file_names(files) if config.embedding.pooling else []
+    names = (CONFIG_FILE, GENERATION_FILE, *TOKENIZER_FILES, TEMPLATE_FILE, *_LICENCES, *for_embedding)
     found = {name: path.read_bytes() for name in names if (path := files.fetch(name))}
     for name in found.keys() & {CONFIG_FILE, GENERATION_FILE, TOKENIZER_SETTINGS_FILE}:
         read_object(found[name], files.title(name))  # Damage shows now, and not after the training.

@@ -1,6 +1,7 @@
 """A transformers checkpoint's config.json, in our terms. A key that it lacks has transformers' default."""
 
 import math
+from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -10,7 +11,7 @@ from pipeline.config.schema import Config
 from pipeline.config.tree import nest
 from pipeline.errors import InputError
 from pipeline.hub.architecture import Architecture, architectures
-from pipeline.hub.embedding_files import read_embedding
+from pipeline.hub.embedding_files import CannotEmbed, read_embedding
 from pipeline.hub.model_files import ModelFiles
 from pipeline.hub.their_config import TheirConfig
 
@@ -49,7 +50,9 @@ def as_ours(theirs: TheirConfig, files: ModelFiles) -> Config:
     settings["data.seq_len"] = min(settings["data.seq_len"], settings.get("model.max_positions") or _LONGEST)
     try:
         config = Config.model_validate(nest(settings))
-        return config.model_copy(update={"embedding": EmbeddingConfig(**read_embedding(files, config))})
+        with suppress(CannotEmbed):  # Opening the model reports it.
+            config = config.model_copy(update={"embedding": EmbeddingConfig(**read_embedding(files, config))})
+        return config
     except ValidationError as error:
         first = error.errors()[0]
         problem = f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ').rstrip('.')}"

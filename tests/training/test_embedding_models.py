@@ -1,6 +1,7 @@
 """Text embedding models give sentence-transformers' vectors, when they are imported and when they are exported."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -223,11 +224,34 @@ def test_layers_and_pool_still_give_the_bare_states(tmp_path):
             model.embed(TEXTS, **choice)
 
 
+def test_a_model_with_a_dense_module_is_trained_without_it_and_gives_no_vectors(tmp_path, capsys):
+    given = saved(tmp_path / "given", pooling=("cls",), after=[modules.Dense(16, 8), modules.Normalize()])
+    tuned = prepare_finetuning(given, tmp_path / "tuned", [task_of("classify", tmp_path)])
+    trained = replace(before_first_step(tuned), original=load_original(tuned / "initial/original"))
+    export_model(trained, tuned / "export")
+    capsys.readouterr()
+    further = exported(continued(given, tmp_path / "run"), tmp_path / "further")
+    assert re.search("has the module Dense.* modules are left out", capsys.readouterr().err)
+    for export in (tuned / "export", further, exported(given, tmp_path / "copy")):
+        assert not [name for name in small_files(export) if re.search("modules|sentence|/config", name)]
+
+    model, pairs = api.load(given), task_of("regress", tmp_path, 12)["valid_file"]
+    for ask in (
+        lambda: model.embed(TEXTS),
+        lambda: model.evaluate(task="similarity", valid_file=pairs),
+        lambda: continued(given, tmp_path / "pooled", "embedding.pooling=cls"),
+    ):
+        with pytest.raises(InputError, match="has the module Dense"):
+            ask()
+
+
 def test_what_we_cannot_run_is_refused_by_name(tmp_path):
-    with pytest.raises(InputError, match="has the module Dense"):
-        api.load(saved(tmp_path / "dense", after=[modules.Dense(16, 8)]))
+    framed = saved(tmp_path / "framed", "llama", frame="<s> $A <unk>")
     with pytest.raises(InputError, match="frames a text as `<s> TEXT <unk>`"):
-        api.load(saved(tmp_path / "framed", "llama", frame="<s> $A <unk>"))
+        api.load(framed).embed(TEXTS)
+    with pytest.raises(InputError, match=r"frames a text as .* set embedding\.pooling=null"):
+        continued(framed, tmp_path / "run")
+    assert not (exported(framed, tmp_path / "export") / "modules.json").exists()
     given = saved(tmp_path / "given", after=[modules.Normalize()])
     for file, change in (
         ("1_Pooling/config.json", {"pooling_mode": "median"}),
@@ -242,7 +266,7 @@ def test_what_we_cannot_run_is_refused_by_name(tmp_path):
         before = (given / file).read_bytes()
         edit(given / file, **change)
         with pytest.raises(InputError, match=f"{file} has {next(iter(change))}="):
-            config_of(str(given))
+            api.load(given).embed(TEXTS)
         (given / file).write_bytes(before)
     listed = json.loads((given / "modules.json").read_text())
     for content, message in (
@@ -253,7 +277,7 @@ def test_what_we_cannot_run_is_refused_by_name(tmp_path):
     ):
         (given / "modules.json").write_text(json.dumps(content))
         with pytest.raises(InputError, match=message):
-            config_of(str(given))
+            api.load(given).embed(TEXTS)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
 """A transformers checkpoint as one of our models. V = vocabulary, H = width."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from pipeline.config.embedding import EmbeddingConfig
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
-from pipeline.hub.embedding_files import MODULES_FILE
+from pipeline.hub.embedding_files import MODULES_FILE, CannotEmbed, read_embedding
 from pipeline.hub.given_model import is_transformers_checkpoint, no_model_at
 from pipeline.hub.model_files import ModelFiles
 from pipeline.hub.original import Original
@@ -35,6 +37,7 @@ class Imported(NamedTuple):
     tokenizer: Tokenizer
     weights: LazyTensors  # The parameters that are not among them start afresh.
     original: Original
+    cannot_embed: CannotEmbed | None  # The config then has no `embedding` settings.
 
 
 def open_transformers(name: str) -> Imported:
@@ -48,27 +51,37 @@ def open_transformers(name: str) -> Imported:
     layout = WeightLayout(architecture, architecture.WEIGHTS, config, theirs.written)
     stored = open_weights(files)
     tokenizer = load_pretrained(name, rows=_embeddings(stored, layout, name).shape[0])
+    if cannot_embed := _obstacle_to_vectors(files, config, tokenizer):
+        config = config.model_copy(update={"embedding": EmbeddingConfig()})
+        layout = replace(layout, config=config)
     with without_values():
         model = build_model(config, tokenizer.vocab_size)
     weights = _restored(model, layout.by_current_names(stored), layout, name)
     settings = architecture.settings(config, tokenizer)
     original = original_of(files, stored, layout, weights, tokenizer, settings, is_adopted=True)
-    if config.embedding.pooling:
-        _check_frame(original, tokenizer, name)
-    return Imported(config, model.eval(), tokenizer, weights, original)
+    return Imported(config, model.eval(), tokenizer, weights, original, cannot_embed)
 
 
-def _check_frame(original: Original, tokenizer: Tokenizer, name: str) -> None:
+def _obstacle_to_vectors(files: ModelFiles, config: Config, tokenizer: Tokenizer) -> CannotEmbed | None:
+    try:
+        if read_embedding(files, config):
+            _check_frame(files, config, tokenizer)
+    except CannotEmbed as obstacle:
+        return obstacle
+    return None
+
+
+def _check_frame(files: ModelFiles, config: Config, tokenizer: Tokenizer) -> None:
     """A text's vector depends on the special tokens around it, so an embedding model must have those that we add."""
-    theirs = frame_of(original.read(HuggingFaceTokenizer.FILE_NAME))
-    ours = framing_of(original.config).around_text(tokenizer.specials, is_empty=False)
+    theirs = frame_of(files.read(HuggingFaceTokenizer.FILE_NAME) or {})
+    ours = framing_of(config).around_text(tokenizer.specials, is_empty=False)
     if any(theirs) and theirs != ours:  # With none stated, the tokenizer's class decides.
         stated, needed = (
             " ".join([*map(tokenizer.piece, before), "TEXT", *map(tokenizer.piece, after)])
             for before, after in (theirs, ours)
         )
-        raise InputError(
-            f"The tokenizer of {name} frames a text as `{stated}`, and Maskwright embeds one with such a model as "
+        raise CannotEmbed(
+            f"The tokenizer of {files.name} frames a text as `{stated}`, and Maskwright embeds one with such a model as "
             f"`{needed}`. To use it with other vectors, give a copy of the model without {MODULES_FILE}."
         )
 

@@ -45,7 +45,7 @@ def original_of(
         adopted_rows=tokenizer.vocab_size if is_adopted else None,
         dtype=name_of(weights[layout.names_for(TOKENS)[0]].dtype),
         dtypes={name: name_of(weight.dtype) for name, weight in stored.items()},
-        files=read_side_files(files),
+        files=read_side_files(files, layout.config),
         spare=save({name: weight.read().contiguous().clone() for name, weight in spare.items()}),
     )
 

@@ -34,6 +34,7 @@ def export_model(trained: Trained, folder: Path) -> None:
     title, layout = class_of(config, trained.tokenizer, architecture_of(config, trained.original, trained.tokenizer))
     weights = {name: weight for name, weight in trained.weights().items() if name not in trained.missing}
     contents = contents_of(trained, layout, weights)
+    trained.report_left_out_modules()
     writers = weight_writers(contents.tensors, contents.dtypes, config.export.shard_size)
     if heads := {name: weight for name, weight in weights.items() if not layout.names_for(name)}:
         writers[EXPORT_HEADS] = lambda path: write_safetensors(heads, path, {"format": "pt"})

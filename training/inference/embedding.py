@@ -50,6 +50,8 @@ class Embedder:
         prompt: str | None = None,
         prefix: str | None = None,
     ) -> None:
+        if trained.cannot_embed:
+            raise trained.cannot_embed
         self.trained, settings = trained, trained.config.embedding
         self.layers = (-1,) if layers is None else layers  # 0 is the embeddings
         self.pool = "mean" if pool is None else pool

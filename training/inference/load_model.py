@@ -15,12 +15,14 @@ from pipeline.config.load import open_run
 from pipeline.config.schema import Config
 from pipeline.errors import InputError
 from pipeline.hub.architecture import architectures
+from pipeline.hub.embedding_files import CannotEmbed
 from pipeline.hub.given_model import EXPORT_MARKER
 from pipeline.hub.model_files import ModelFiles
 from pipeline.hub.original import VOCABULARY_FILES, Original, as_json, load_original
 from pipeline.hub.transformers_config import CONFIG_FILE
 from pipeline.io.paths import is_remote, place
 from pipeline.io.storage import Marker, StoredFile
+from pipeline.run import events
 from pipeline.run.folder import is_run_folder
 from pipeline.shards.manifest import Manifest, TaskFile
 from pipeline.tokenizer.base import Specials, Tokenizer
@@ -92,6 +94,7 @@ class Trained:
         None  # of the training that gave these weights, unless they are from a file for transformers
     )
     stored: LazyTensors | None = None  # Its weights, named as in `flat_state`, for as long as the model has no values.
+    cannot_embed: CannotEmbed | None = None  # if it is only the Transformer of a sentence-transformers model
 
     @property
     def whole(self) -> Model:
@@ -145,6 +148,14 @@ class Trained:
         """Refuses a checkpoint that came without its language modelling head."""
         if self.missing & {"head_dense.weight", "first_query", "output_embeddings.weight"}:
             raise InputError("This checkpoint has no head that predicts tokens. Use the model that it was made from.")
+
+    def report_left_out_modules(self) -> None:
+        """Tells the user if what is made of this model lacks its sentence-transformers modules."""
+        if self.cannot_embed:
+            events.notice(
+                f"{self.cannot_embed.cause}. Its sentence-transformers modules are left out, so the result is a plain "
+                "transformers model, which gives other vectors."
+            )
 
     def read_prompt(self, text: str) -> tokenizers.Encoding:
         """Tokenises a prompt with the method's special tokens. `[MASK]` stands for the tokenizer's mask token."""
@@ -258,8 +269,8 @@ def _exported_tokenizer(marker: ExportMarker, folder: Path) -> Tokenizer:
 
 
 def _from_transformers(location: str, step: int | None) -> Trained:
-    config, model, tokenizer, weights, original = open_transformers(location)
+    config, model, tokenizer, weights, original, cannot_embed = open_transformers(location)
     if step is not None:
         raise InputError(f"{location} is a transformers checkpoint, which has no steps. Remove --step.")
     missing = model.state_dict().keys() - weights.keys()
-    return Trained(config, 0, model, tokenizer, missing=missing, original=original, stored=weights)
+    return Trained(config, 0, model, tokenizer, missing=missing, original=original, stored=weights, cannot_embed=cannot_embed)
