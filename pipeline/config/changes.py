@@ -79,6 +79,7 @@ def refuse_fork_changes(parent: Config, fork: Config) -> None:
         settings |= _fixed(config, ("train.optimizer.kind", "finetune.features", "finetune.answer_steps"))
         settings |= _fixed(config, ("finetune.head", "finetune.layers", "finetune.new_words"))
         settings |= config.objective.fixed_in_a_fork(config)
+        settings["embedding.lowercase"] = config.embedding.lowercase  # It is built into the run's tokenizer.
         settings["finetune.lm_weight above 0"] = bool(config.finetune.lm_weight)
         settings |= {key: value for key, value in _of_tasks(config).items() if key.endswith(_SHAPE_A_HEAD)}
     remedy = "A fork keeps the model, its heads, the tokenizer and the kind of optimizer. Restore them."

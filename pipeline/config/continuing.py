@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from pipeline import recipes
 from pipeline.config import phases
 from pipeline.config.data import TokenizerConfig
+from pipeline.config.embedding import PASSAGE_NAMES
 from pipeline.config.kinds import model_keys, objective_kinds
 from pipeline.config.model import ModelConfig, TransformerConfig
 from pipeline.config.schema import Config, Objective
@@ -60,11 +61,17 @@ def inherited(origin: Config, name: str, chosen: Settings) -> Settings:
 def with_embedding_of(origin: Config, defaults: Settings, chosen: Settings) -> Settings:
     """Returns `defaults` with the origin's `embedding` section in place of their own, if the origin has a pooling.
 
-    If the user has `chosen` to unset the pooling, they have neither.
+    If the user has `chosen` to unset the pooling, they have neither. Their prompt for passages replaces the origin's,
+    under whichever name that has it.
     """
     if not chosen.get("embedding.pooling", True):
         return {key: value for key, value in defaults.items() if not key.startswith("embedding.")}
-    return defaults | flatten(origin.embedding.model_dump(), "embedding.") if origin.embedding.pooling else defaults
+    if not origin.embedding.pooling:
+        return defaults
+    settings, own = flatten(origin.embedding.model_dump(), "embedding."), chosen.get("embedding.prompts")
+    if isinstance(own, dict) and (texts := [own[name] for name in PASSAGE_NAMES if name in own]):
+        settings["embedding.prompts"] |= {name: texts[0] for name in PASSAGE_NAMES if name in origin.embedding.prompts}
+    return defaults | settings
 
 
 def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: Settings) -> Settings:

@@ -13,10 +13,11 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from launch import api
-from pipeline.config.changes import refuse_data_changes, refuse_training_changes
+from pipeline.config.changes import refuse_data_changes, refuse_fork_changes, refuse_training_changes
 from pipeline.config.embedding import EmbeddingConfig
 from pipeline.config.load import config_of, load_config
 from pipeline.errors import InputError
+from pipeline.hub.embedding_files import embedding_files
 from pipeline.hub.original import load_original
 from pipeline.sampling.example import Example
 from pipeline.tokenizer.folder import load_tokenizer
@@ -194,6 +195,21 @@ def test_the_user_may_change_or_unset_the_settings(prompted, tmp_path):
     for refuse in (refuse_data_changes, refuse_training_changes):
         with pytest.raises(InputError, match=r"embedding\.prompts: was"):
             refuse(before, now)
+
+
+@pytest.mark.parametrize("name", ["passage", "corpus"])
+def test_a_new_prompt_for_passages_replaces_the_old_under_any_name(name, prompted):
+    config = load_config(None, [f"model.init_from={prompted}", f"embedding.prompts.{name}=P: "])
+    written = json.loads(embedding_files(config)["config_sentence_transformers.json"])["prompts"]
+    assert config.embedding.prefix("passage") == written["document"] == "P: "
+    assert written["query"] == PROMPTS["query"]
+
+
+def test_a_fork_cannot_change_the_lower_casing_of_its_tokenizer(prompted):
+    parent = load_config(None, [f"model.init_from={prompted}"])
+    refuse_fork_changes(parent, parent.updated("embedding", normalize=False))
+    with pytest.raises(InputError, match=r"embedding\.lowercase: was true"):
+        refuse_fork_changes(parent, parent.updated("embedding", lowercase=False))
 
 
 def test_the_commands_follow_the_settings(prompted, tmp_path):

@@ -81,8 +81,8 @@ def _check_frame(files: ModelFiles, config: Config, tokenizer: Tokenizer) -> Non
             for before, after in (theirs, ours)
         )
         raise CannotEmbed(
-            f"The tokenizer of {files.name} frames a text as `{stated}`, and Maskwright embeds one with such a model as "
-            f"`{needed}`. To use it with other vectors, give a copy of the model without {MODULES_FILE}."
+            f"The tokenizer of {files.name} frames a text as `{stated}`, and Maskwright embeds one with such a "
+            f"model as `{needed}`. To use it with other vectors, give a copy of the model without {MODULES_FILE}."
         )
 
 

@@ -69,7 +69,9 @@ def bring_initial(
         raise InputError(f"{name} lies where the run keeps its own copy of it. Move it away, or choose another output.")
     origin = open_trained(name)
     if origin.cannot_embed and config.embedding.pooling:
-        remedy = "" if config.objective.TRAINS_EMBEDDINGS else " To train it with no pooling, set embedding.pooling=null."
+        remedy = (
+            "" if config.objective.TRAINS_EMBEDDINGS else " To train it with no pooling, set embedding.pooling=null."
+        )
         raise InputError(f"{origin.cannot_embed}{remedy}")
     origin.report_left_out_modules()
     tokenizer = with_real_specials(origin.tokenizer) if _needs_specials(config, origin) else origin.tokenizer

@@ -273,4 +273,6 @@ def _from_transformers(location: str, step: int | None) -> Trained:
     if step is not None:
         raise InputError(f"{location} is a transformers checkpoint, which has no steps. Remove --step.")
     missing = model.state_dict().keys() - weights.keys()
-    return Trained(config, 0, model, tokenizer, missing=missing, original=original, stored=weights, cannot_embed=cannot_embed)
+    return Trained(
+        config, 0, model, tokenizer, missing=missing, original=original, stored=weights, cannot_embed=cannot_embed
+    )
