@@ -30,6 +30,8 @@ class Example:
     target_values: np.ndarray | None = None  # [targets] float32: a task's answers
     task: int = 0  # an index into `Config.tasks`
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # a method's own whole numbers, by token or by link
+    # If this is many examples end to end: their boundaries in each extra, [examples + 1].
+    extra_offsets: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, ids: np.ndarray, targets: np.ndarray, mask_id: int | None = None) -> Self:

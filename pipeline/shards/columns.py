@@ -36,11 +36,13 @@ def columns_of(examples: Sequence[Example]) -> Columns:
 
 def divide(whole: Example, offsets: np.ndarray) -> Columns:
     """Returns the columns of examples that were filled in as one. `offsets` [examples + 1] index its tokens."""
-    assert not (whole.extras or whole.task), "a `fill` with extras or a task must take one row at a time"
+    assert not whole.task, "a `fill` with a task must take one row at a time"
+    assert whole.extras.keys() == whole.extra_offsets.keys(), "a `fill` for many rows must give its `extra_offsets`"
     bounds = dict.fromkeys(_BY_TOKEN, offsets) | dict.fromkeys(_BY_TARGET, whole.target_positions.searchsorted(offsets))
     if whole.boundaries is not None:
         bounds["boundaries"] = whole.boundaries[:, 0].searchsorted(offsets)
     columns = {name: Ragged(values, bounds[name]) for name in bounds if (values := getattr(whole, name)) is not None}
+    columns |= {EXTRA + name: Ragged(values, whole.extra_offsets[name]) for name, values in whole.extras.items()}
     return {name: shift(column, -offsets) if name in POSITIONS else column for name, column in columns.items()}
 
 
