@@ -53,7 +53,7 @@ def test_batches_are_those_of_reading_row_by_row(recipe, prepared):
     assert passes >= {0, 1, 2, 3}  # Two are stored.
 
 
-@pytest.mark.parametrize("recipe_name", ["bert", "spanbert", "unilm", "gpt2", "llama", "xlnet"])
+@pytest.mark.parametrize("recipe_name", ["bert", "spanbert", "unilm", "gpt2", "llama", "xlnet", "word2vec", "doc2vec"])
 def test_rows_in_any_order_twice_or_past_the_end(recipe_name, prepared):
     _, run = open_run(prepared(recipe_name))
     reader = ExampleReader(Manifest.of(run), run, TRAIN)

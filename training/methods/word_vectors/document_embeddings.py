@@ -136,7 +136,7 @@ class Doc2Vec(SampledModel):
         owners = np.arange(len(drawn)).repeat([len(one["word_target"]) for one in drawn])
         columns = [np.concatenate([one[name] for one in drawn]) for name in ("input_words", "word_target", "negatives")]
         columns[0], gradient = columns[0].reshape(len(owners), self.words_read), torch.zeros_like(vectors)
-        parts = (torch.tensor(column, device=vectors.device).split(_WORDS_AT_ONCE) for column in (owners, *columns))
+        parts = (torch.tensor(one, device=vectors.device).long().split(_WORDS_AT_ONCE) for one in (owners, *columns))
         for own, inputs, targets, negatives in zip(*parts, strict=True):
             heads = self._heads(vectors.flatten(1)[own], inputs.flatten())
             pulls = [contrast(*head, targets, negatives)[1][:, : self.width] for head in heads]
