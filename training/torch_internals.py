@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 
@@ -101,6 +101,11 @@ class UncompiledDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def is_in_dispatch_mode() -> bool:
+    """Returns whether a dispatch mode sees the operators that run now. Nothing public tells."""
+    return _get_current_dispatch_mode() is not None
 
 
 def fake_tensor_mode() -> AbstractContextManager[object]:
