@@ -14,7 +14,7 @@ from training.data.batch import Batch
 from training.layers.cross_entropy import Score
 from training.layers.dropout import dropout
 from training.layers.state import Cache, RecurrentState
-from training.methods.word_vectors.sparse_lookup import bag_sums, rows_of, sampling_loss
+from training.methods.word_vectors.sparse_lookup import bag_means, bag_sums, rows_of, sampling_loss
 from training.models.language_model import LanguageModel
 from training.models.text_encoder import TextEncoder
 
@@ -113,8 +113,7 @@ class Word2Vec(SampledModel):
 
     def target_states(self, batch: Batch, carried: RecurrentState | None = None, cache: Cache | None = None) -> Tensor:
         """Returns the mean of each prediction's input embeddings, [P, D]."""
-        sizes = batch.extras["input_counts"]
-        return bag_sums(self.words, batch.extras["input_words"], sizes) / sizes[:, None]
+        return bag_means(self.words, batch.extras["input_words"], batch.extras["input_counts"])
 
     def loss(self, batch: Batch) -> Tensor:
         return self.score(self.target_states(batch), self.outputs, batch)
