@@ -12,7 +12,7 @@ sizes:
   mini:
     tokenizer: {vocab_size: 50000}
     model: {width: 64}
-    train: {epochs: 5}
+    train: {epochs: 5, batch_size: 64, lr: 0.03, optimizer: {betas: [0.9, 0.999]}}
   small:
     train: {epochs: 10}
   base:

@@ -10,7 +10,7 @@ sizes:
   tiny:
     train: {epochs: 3, batch_size: 16}
   mini:
-    train: {epochs: 5, batch_size: 32}
+    train: {epochs: 5, batch_size: 32, lr: 0.03, optimizer: {betas: [0.9, 0.999]}}
   small:
     train: {epochs: 15, batch_size: 32}
   base:

@@ -22,7 +22,8 @@ sizes:
     train: {epochs: 1, batch_size: 32}
   mini:
     model: {width: 100}
-    train: {epochs: 1, batch_size: 64}
+    # Adam goes over both whole tables in every step, so the batch is large. So few steps need little momentum.
+    train: {epochs: 1, batch_size: 256, lr: 0.08, optimizer: {betas: [0.5, 0.999]}}
   small:
     model: {width: 100}
   base:
