@@ -4,9 +4,9 @@
 
 TASKS is a folder with `trec` and `ud-ewt`. The same command continues where it stopped.
 
-`ulmfit` and `siatl` classify TREC's questions from a few labels. Beside each stands the same network with random
-weights, which trains all its layers from the first step, at each of several rates. The pretrained one is also trained
-in that plain way, which tells the weights' part from the method's.
+`ulmfit` and `siatl` classify TREC's questions from a few labels. Beside the default stand the paper's stages, and
+plain fine-tuning, which trains all layers from the first step on the paper's schedule, at each of several rates. The
+same network with random weights is also trained in that plain way, which tells the weights' part from the method's.
 `elmo` is frozen under a tagger, which reads either the mix of its layers or only its static word vectors.
 """
 
@@ -19,10 +19,22 @@ from pathlib import Path
 
 LABELS = (100, 1000)
 PLAIN_RATES = (1e-3, 1e-2)
-# Without the stages, which only make sense for a network that knows something.
-PLAINLY = {
-    "ulmfit": ["phases=[]", "finetune.unfreeze_epochs=null", "train.layer_decay=1"],
-    "siatl": ["finetune.lm_weight=0", "finetune.unfreeze_epochs=null", "finetune.sgd_rates=null"],
+PLAINLY: dict[str, list[str]] = {"ulmfit": [], "siatl": ["train.schedule=constant"]}
+# The papers' ways of fine-tuning, which are the defaults from `mini` up.
+STAGES = {
+    "ulmfit": [
+        "phases=[{share: 0.3333, finetune.lm_only: true}, {share: 0.6667}]",
+        "finetune.unfreeze_epochs=one_by_one",
+        "train.layer_decay=0.385",
+    ],
+    "siatl": [
+        "finetune.lm_weight=0.2019",
+        "finetune.lm_weight_decay=[0.4966, 15]",
+        "finetune.unfreeze_epochs=[2, 5]",
+        "finetune.sgd_rates=[0.01, 0.0001]",
+        "train.lr=0.0005",
+        "train.schedule=constant",
+    ],
 }
 FILES = {"train_file": "train", "valid_file": "dev"}
 SHARED = ["train.precision=fp32", "wandb.mode=disabled"]
@@ -55,7 +67,8 @@ def few_labels(recipe: str, trained: Path, untrained: Path, tasks: Path, seeds: 
     for count in LABELS:
         train = write_questions(tasks / "trec" / "train.txt", folder / f"train-{count}.jsonl", count)
         name, task = f"{recipe}, {count:,} labels", ["task=classify", f"train_file={train}", f"valid_file={valid}"]
-        report(f"{name}, pretrained", trained, folder / f"tuned-{count}", seeds, *task)
+        report(f"{name}, pretrained", trained, folder / f"default-{count}", seeds, *task)
+        report(f"{name}, pretrained, in stages", trained, folder / f"staged-{count}", seeds, *task, *STAGES[recipe])
         for rate in PLAIN_RATES:
             settings = [*task, *PLAINLY[recipe], f"train.lr={rate}"]
             report(f"{name}, from scratch at {rate}", untrained, folder / f"scratch-{count}-{rate}", seeds, *settings)
@@ -77,11 +90,12 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("recipes", nargs="*", default=["ulmfit", "siatl", "elmo"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2000, help="of pretraining")
     options = parser.parse_args()
     for recipe in options.recipes:
         trained, untrained = (options.output / recipe / name for name in ("trained", "untrained"))
         run = ["run", recipe, f"corpus={options.corpus}", f"data.dir={options.output / 'data'}", "model.size=tiny"]
-        maskwright(*run, f"output={trained}")
+        maskwright(*run, f"output={trained}", f"train.steps={options.steps}")
         if recipe == "elmo":
             tagging(trained, options.tasks, options.seeds)
         else:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+from benchmarks.recurrent_transfer import STAGES
 from launch.stages.forking import Origin, fork_config
 from launch.stages.order import run_stages
 from pipeline.config.load import open_run
@@ -43,6 +44,7 @@ RUNS = {
         ["classify"],
         # A bias before batch norm has a gradient of mere rounding, of which a tiny epsilon would make whole steps.
         [
+            *STAGES["ulmfit"],
             "train.micro_batch_size=2",
             "finetune.norm_group=2",
             "finetune.new_words=1",
@@ -50,7 +52,11 @@ RUNS = {
             "train.optimizer.eps=1e-4",
         ],
     ),
-    "siatl": ("siatl", ["classify"], [NO_DROPOUT, "train.steps=12", "finetune.lm_weight_decay=[0.5, 4]"]),
+    "siatl": (
+        "siatl",
+        ["classify"],
+        [*STAGES["siatl"], NO_DROPOUT, "train.lr=2e-3", "train.steps=12", "finetune.lm_weight_decay=[0.5, 4]"],
+    ),
     "patient": (
         "bert",
         ["classify"],

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.recurrent_transfer import STAGES
+from pipeline import recipes
 from pipeline.config.changes import refuse_fork_changes
+from pipeline.config.layers import override
 from pipeline.config.load import load_config, open_run
+from pipeline.config.parsing import parse_overrides
 from pipeline.errors import InputError
 from pipeline.sampling.example import Example
 from pipeline.shards.dataset import TRAIN
@@ -238,7 +243,8 @@ def finetuning(prepared, tmp_path_factory):
 
 
 def test_ulmfit_adds_the_tasks_words_and_has_a_triangle_for_each_phase(finetuning, prepared):
-    trained, origin = before_first_step(finetuning("ulmfit", "train.steps=1500")), oracle.untrained(prepared("ulmfit"))
+    trained = before_first_step(finetuning("ulmfit", *STAGES["ulmfit"], "train.steps=1500"))
+    origin = oracle.untrained(prepared("ulmfit"))
     known = origin.tokenizer.vocab_size
     assert trained.tokenizer.encode([b"Zebra gnu okapi"]).ids.tolist() == [known, known + 1, 1]
     assert_close(trained.model.embeddings[known:].data, origin.model.embeddings.data.mean(0).expand(2, -1))
@@ -256,7 +262,7 @@ def test_ulmfit_adds_the_tasks_words_and_has_a_triangle_for_each_phase(finetunin
 
 
 def test_no_layer_waits_while_the_language_model_is_tuned(finetuning):
-    config = open_run(finetuning("ulmfit", "phases=[{share: 0.3, finetune.lm_only: true}, {share: 0.7}]"))[0]
+    config = open_run(finetuning("ulmfit", *STAGES["ulmfit"]))[0]
     shares = [[staged_share(phase, 0, depth, 3) for depth in range(4)] for phase in config.in_phases]
     assert shares == [[1, 1, 1, 1], [1, 0, 0, 0]]
 
@@ -266,8 +272,25 @@ def test_another_recipe_brings_its_way_of_fine_tuning(finetuning):
     assert (config.finetune.head, config.phases) == ("attention", [])
 
 
+@pytest.mark.parametrize("recipe", ["ulmfit", "siatl"])
+def test_a_tiny_model_trains_all_its_layers_from_the_first_step(finetuning, recipe):
+    config = open_run(finetuning(recipe))[0]
+    assert [staged_share(config, 0, depth, 3) for depth in range(4)] == [1, 1, 1, 1]
+    assert (config.train.lr, config.train.layer_decay, config.finetune.lm_weight, config.phases) == (0.01, 1, 0, [])
+
+
+@pytest.mark.parametrize("recipe", ["ulmfit", "siatl"])
+def test_the_documented_stages_are_the_defaults_of_a_larger_model(recipe):
+    manual = (Path(__file__).parents[3] / "docs/reference/methods.md").read_text()
+    assert all(setting in manual for setting in STAGES[recipe])
+    defaults = recipes.load(recipe).finetuning
+    staged, wanted = override(defaults["tiny"], parse_overrides(STAGES[recipe])), dict(defaults["mini"])
+    assert staged.pop("phases", []) == [pytest.approx(phase, abs=1e-4) for phase in wanted.pop("phases", [])]
+    assert {key: str(value) for key, value in staged.items()} == {key: str(value) for key, value in wanted.items()}
+
+
 def test_siatls_own_loss_fades_by_the_epoch(finetuning):
-    settings = open_run(finetuning("siatl"))[0].finetune
+    settings = open_run(finetuning("siatl", *STAGES["siatl"]))[0].finetune
     assert [round(settings.lm_weight_in(epoch), 3) for epoch in (0, 7, 14, 30)] == [0.202, 0.142, 0.1, 0.1]
 
 

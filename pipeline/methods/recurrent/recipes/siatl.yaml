@@ -28,6 +28,10 @@ sizes:
     data: {seq_len: 40}
     model: {width: 128, cells: 192}
     train: {steps: 2000, batch_size: 48, lr: 6.0e-3, warmup: 0.05, eval_every: 500, eval_examples: 384, checkpoint_every: 500}
+    # Without the paper's stages and low rates, under which so small a model underfits.
+    finetuning:
+      finetune: {lm_weight: 0, lm_weight_decay: null, unfreeze_epochs: null, sgd_rates: null}
+      train: {lr: 0.01, schedule: linear}
   mini:
     tokenizer: {vocab_size: 30000}
     model: {width: 256, cells: 384}

@@ -36,6 +36,11 @@ sizes:
     objective: {strand_length: 16, window_spread: 2.5}
     model: {layers: 2, width: 128, cells: 256}
     train: {steps: 2000, batch_size: 32, lr: 1.0e-2, eval_every: 500, eval_examples: 256, checkpoint_every: 500}
+    # Without the paper's stages, under which so small a model scores lower.
+    finetuning:
+      finetune: {unfreeze_epochs: null}
+      train: {layer_decay: 1}
+      phases: []
   mini:
     tokenizer: {vocab_size: 30000}
     model: {layers: 2, width: 256, cells: 512}
