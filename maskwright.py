@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from training.inference.generation.decoders import CausalDecoder, Decoder
     from training.layers.cross_entropy import Score
     from training.models.causal_lm import CausalLM
+    from training.models.coupled_model import CoupledModel
     from training.models.language_model import LanguageModel
     from training.models.masked_lm import MaskedLM
     from training.models.transformer_lm import TransformerLM
@@ -79,6 +80,7 @@ _NAMES_BY_MODULE = {
     "training.layers.cross_entropy": ["Score"],
     "training.inference.generation.decoders": ["CausalDecoder", "Decoder"],
     "training.models.causal_lm": ["CausalLM"],
+    "training.models.coupled_model": ["CoupledModel"],
     "training.models.language_model": ["LanguageModel"],
     "training.models.masked_lm": ["MaskedLM"],
     "training.models.transformer_lm": ["TransformerLM"],

@@ -2,7 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +17,7 @@ from training.checkpoints.parts import PartReader
 from training.data.batch import Batch
 from training.distributed.deepspeed_config import deepspeed_config
 from training.distributed.deepspeed_internals import drop_secondary_copies, forget_zero_group, shape_of
+from training.distributed.gradient_cache import cached_losses, compare_across_processes
 from training.distributed.parallel_config import ParallelConfig
 from training.distributed.reduction import (
     Sums,
@@ -21,6 +25,7 @@ from training.distributed.reduction import (
     global_counts,
     mean_metrics,
     sum_over_processes,
+    weighted_loss,
     with_z_loss,
 )
 from training.distributed.sharded_state import ShardedState
@@ -31,6 +36,7 @@ from training.layers.dropout import FusedDropout
 from training.layers.regions import compiling
 from training.layers.state import RecurrentState
 from training.models.base import Model
+from training.models.coupled_model import CoupledModel
 from training.optim.optimizer import build_optimizer
 from training.optim.schedule import layer_share, mean_share, staged_share
 from training.phase import Phase
@@ -117,21 +123,13 @@ class Engine:
         scale = self.parallelism.processes * (progress.loss_scale if self.parallelism.precision == "fp16" else 1)
         self._sums, most_tokens = {}, self.parallelism.micro_batch_size * self.config.data.seq_len
         typical_rows = -(-most_tokens // self.parallelism.sequence_parallel)
-        step_key = derive_key(self.config.seed, "token keys", progress.step)
         self.model.train()
-        for done, (index, batch) in enumerate(batches.items(), 1):
-            # Whole masks are drawn for a process's own tokens, so the parts of a micro-batch must not draw alike.
-            apart = self._part if progress.dropout == "drawn" else 0
-            torch.manual_seed(derive_key(self.config.seed, "dropout", progress.step, index) ^ apart)
-            if self._needs_token_keys:
-                batch = batch.with_token_keys(step_key, first_row=index * self.parallelism.micro_batch_size)
-            with compiling(typical_rows) if self.parallelism.compiled else nullcontext():
-                scores = self._engine(batch.to(self.device), self.carried[index])
-                loss = sum(score.loss / max(1, counts[name]) for name, score in scores.items())
+        with compiling(typical_rows) if self.parallelism.compiled else nullcontext():
+            for done, (loss, scores) in enumerate(self._losses(batches, counts), 1):
                 self._engine.backward(loss * scale, scale_wrt_gas=False)
-            add_scores(self._sums, with_z_loss(scores, counts))
-            if done < len(batches):
-                self._engine.step()  # Only counts the micro-batch.
+                add_scores(self._sums, with_z_loss(scores, counts))
+                if done < len(batches):
+                    self._engine.step()  # Only counts the micro-batch.
         self._apply_gradients()
         self.model.after_step(lambda sums: sum_over_processes({"": sums}, self.device)[""])
         self._advance(tokens, self._norm)
@@ -155,8 +153,12 @@ class Engine:
         """Returns the mean losses and accuracies over all processes, of the batches that are paired with True."""
         sums: Sums = {}
         batches, carried = [(self.own_part(batch), counts_in) for batch, counts_in in batches], RecurrentState()
-        for batch, counts_in in batches:
-            add_scores(sums, self.score(batch, carried), counts_in)
+        if isinstance(self.model, CoupledModel):
+            for scores in self._score_together(self.model, batches):
+                add_scores(sums, scores)
+        else:
+            for batch, counts_in in batches:
+                add_scores(sums, self.score(batch, carried), counts_in)
         counts = global_counts(self.model, (batch for batch, counts_in in batches if counts_in), sums)
         return mean_metrics(sum_over_processes(sums, self.device), counts)
 
@@ -164,6 +166,35 @@ class Engine:
         """Releases DeepSpeed's hooks and buffers."""
         self._engine.destroy()
         forget_zero_group()
+
+    def _losses(self, batches: dict[int, Batch], counts: dict[str, int]) -> Iterator[tuple[Tensor, dict[str, Score]]]:
+        """For each micro-batch in turn, what its backward pass starts from, and its scores."""
+        forward = partial(self._forward, batches)
+        if isinstance(self.model, CoupledModel):
+            return cached_losses(self.model, batches, partial(forward, encodes_only=True), counts)
+        return ((weighted_loss(scores, counts), scores) for scores in map(forward, batches))
+
+    def _forward(self, batches: dict[int, Batch], index: int, **options: bool) -> Any:
+        """A micro-batch's forward pass in training. Its dropout is the same however often it runs in a step."""
+        batch, seed, step = batches[index], self.config.seed, self.progress.step
+        # Whole masks are drawn for a process's own tokens, so the parts of a micro-batch must not draw alike.
+        apart = self._part if self.progress.dropout == "drawn" else 0
+        torch.manual_seed(derive_key(seed, "dropout", step, index) ^ apart)
+        if self._needs_token_keys:
+            first_row = index * self.parallelism.micro_batch_size
+            batch = batch.with_token_keys(derive_key(seed, "token keys", step), first_row)
+        return self._engine(batch.to(self.device), self.carried[index], **options)
+
+    @torch.no_grad()
+    def _score_together(self, model: CoupledModel, batches: list[tuple[Batch, bool]]) -> list[dict[str, Score]]:
+        """The batches that do not count still run, for ZeRO 3, but nothing is compared with them."""
+        model.eval()
+        vectors, tags = [], []
+        for batch, counts_in in batches:
+            kept = slice(None if counts_in else 0)
+            vectors.append(self._engine(batch.to(self.device), RecurrentState(), encodes_only=True)[kept])
+            tags.append(model.tags(batch)[kept])
+        return compare_across_processes(model, vectors, tags)
 
     def _set_rates(self, lr: float, epoch: int) -> None:
         train, place = self.config.train, (self.progress.horizons, self.progress.step + 1)

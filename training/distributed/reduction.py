@@ -16,6 +16,12 @@ from training.models.base import Model
 Sums = dict[str, Tensor]  # For each loss term, [2]: the loss and the hits.
 
 
+def weighted_loss(scores: dict[str, Score], counts: dict[str, int]) -> Tensor:
+    """Returns one micro-batch's share of the step's loss, given each term's global count."""
+    first, *others = (score.loss / max(1, counts[name]) for name, score in scores.items())
+    return sum(others, first)
+
+
 def add_scores(sums: Sums, scores: dict[str, Score], weight: int = 1) -> None:
     """Adds one micro-batch's losses and hits to `sums`, in fp64."""
     for name, score in scores.items():

@@ -44,10 +44,10 @@ class _Units(nn.Module):
             if parameter not in in_units:
                 self.register_parameter(name.replace(".", "/"), parameter)
 
-    def forward(self, batch: Batch, carried: RecurrentState) -> dict[str, Score]:
+    def forward(self, batch: Batch, carried: RecurrentState, **options: bool) -> dict[str, Score] | Tensor:
         precision = self._parallelism.precision
         with torch.autocast(self._parallelism.device, DTYPES[precision], enabled=precision != "fp32"):
-            return self._model[0](batch, carried)
+            return self._model[0](batch, carried, **options)
 
 
 def place_without_values(model: Model, parallelism: ParallelConfig, device: torch.device) -> dict[str, Source]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +18,9 @@ from pipeline.shards.reader import ExampleReader
 from pipeline.strided_sample import spread_over
 from training.data.batch import Batch
 from training.distributed.parallel_config import MICRO_BATCH_TOKENS
+from training.layers.cross_entropy import Score
 from training.layers.state import RecurrentState
+from training.models.coupled_model import CoupledModel
 from training.models.language_model import LanguageModel
 
 
@@ -35,11 +37,15 @@ def evaluate(
     device = next(model.parameters()).device
     sums: dict[str, float] = {}
     counts: Counter[str] = Counter()
-    carried = RecurrentState()
-    for batch in _batches(manifest, run, dataset, limit, MICRO_BATCH_TOKENS[device.type]):
+    if isinstance(model, CoupledModel):
+        scored = _scored_together(model, manifest, run, dataset, limit, device)
+    else:
+        carried, batches = RecurrentState(), _batches(manifest, run, dataset, limit, MICRO_BATCH_TOKENS[device.type])
+        scored = ((batch, model(batch.to(device), carried)) for batch in batches)
+    for batch, scores in scored:
         text = int((batch.marks & SPECIAL == 0).sum())
         counts.update(model.counts(batch), examples=len(batch.row_offsets) - 1, tokens=text)
-        for name, score in model(batch.to(device), carried).items():
+        for name, score in scores.items():
             sums[name] = sums.get(name, 0.0) + float(score.loss)
     terms = {name: total / counts[name] for name, total in sums.items() if counts[name]}
     report: dict[str, Any] = {"loss": sum(terms.values()), **terms}
@@ -52,6 +58,26 @@ def evaluate(
         report["bits_per_byte"] = sums[model.TERM] / math.log(2) / (share_read * _count_bytes(manifest, run, dataset))
     predictions = counts[model.TERM] if model.TERM in sums else sum(counts[name] for name in sums)
     return report | {"examples": counts["examples"], "predictions": predictions}
+
+
+def _scored_together(
+    model: CoupledModel, manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None, device: torch.device
+) -> Iterator[tuple[Batch, dict[str, Score]]]:
+    """As many examples are compared at once as in a validation, whatever the device's batches hold."""
+    config, reader = manifest.config.in_phases[dataset.phase], ExampleReader(manifest, run, dataset)
+    places, size = _places(manifest, dataset, limit), max(1, MICRO_BATCH_TOKENS[device.type] // config.data.seq_len)
+    while examples := [reader.read(0, *place) for place in islice(places, config.train.eval_examples)]:
+        batches = [Batch.of(examples[start : start + size]) for start in range(0, len(examples), size)]
+        parts = [model.encode(batch.to(device)) for batch in batches]
+        vectors, tags = torch.cat(parts), torch.cat(list(map(model.tags, batches)))
+        for batch, bounds in zip(batches, pairwise(accumulate(map(len, parts), initial=0)), strict=True):
+            yield batch, model.compare(vectors, tags, slice(*bounds))
+
+
+def _places(manifest: Manifest, dataset: Dataset, limit: int | None) -> Iterator[tuple[int, int]]:
+    """The shard and the row of each example, in their stored order."""
+    sizes = manifest.dataset(dataset).rows[:, 0].tolist()
+    return islice(((shard, row) for shard, size in enumerate(sizes) for row in range(size)), limit)
 
 
 def _blocks_of_one_task(sizes: list[int], group: int, rows: int, limit: int | None) -> Iterator[list[tuple[int, int]]]:
@@ -71,8 +97,7 @@ def _blocks_of_one_task(sizes: list[int], group: int, rows: int, limit: int | No
 def _batches(manifest: Manifest, run: RunFolder, dataset: Dataset, limit: int | None, tokens: int) -> Iterator[Batch]:
     config = manifest.config.in_phases[dataset.phase]
     objective, reader = config.objective, ExampleReader(manifest, run, dataset)
-    sizes = manifest.dataset(dataset).rows[:, 0].tolist()
-    places = islice(((shard, row) for shard, size in enumerate(sizes) for row in range(size)), limit)
+    sizes, places = manifest.dataset(dataset).rows[:, 0].tolist(), _places(manifest, dataset, limit)
     if objective.ONE_TASK_PER_STEP:
         for block in _blocks_of_one_task(sizes, config.rows_together, max(1, tokens // config.data.seq_len), limit):
             yield Batch.of([reader.read(0, *place) for place in block])

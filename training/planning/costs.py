@@ -103,7 +103,8 @@ def step_seconds(
     for times, seconds, beside in _zero_collectives(weights, layout, cluster, passes):
         hidden = min(seconds, beside * each) if _overlaps(train, layout) else 0
         collectives += times * (seconds - (1 - _COST_OF_OVERLAP) * hidden)
-    return {"passes": passes * each, "optimizer": optimizer, "collectives": collectives}
+    repeated = (passes - 1) * (1 - _BACKWARD_SHARE) if one.caches_gradients else 0
+    return {"passes": (passes + repeated) * each, "optimizer": optimizer, "collectives": collectives}
 
 
 def _zero_collectives(

@@ -26,6 +26,7 @@ from training.layers.block import Block
 from training.layers.regions import standing_in_for_compiler
 from training.layers.state import RecurrentState
 from training.models.build import build_model, with_task_heads
+from training.models.coupled_model import CoupledModel
 from training.planning.gpu_path import as_on_a_gpu
 from training.planning.meter import Meter
 from training.planning.weights import empty_weights, weigh
@@ -46,6 +47,7 @@ class Pass:
     operations: float
     peak: int  # Most bytes alive at once, without the gradients that are complete.
     carried: int  # Bytes that are kept for the next step.
+    caches_gradients: bool = False  # All of a step's micro-batches but one then run forward twice.
 
     def times(self, factor: float) -> Self:
         """Returns the cost for `factor` times as many tokens."""
@@ -133,7 +135,7 @@ class Tracer:
         if self._repeats:  # Only the blocks that ran remember anything.
             held = held * len(self._repeats) // sum(map(bool, self._repeats.values()))
         counts = meter.flops, meter.attention_flops, meter.attention_bytes, meter.traffic, meter.operations
-        return Pass(len(batch.input_ids), *counts, meter.peak, held)
+        return Pass(len(batch.input_ids), *counts, meter.peak, held, isinstance(model, CoupledModel))
 
     def _counted_by(self, meter: Meter, recomputes: bool) -> ExitStack:
         context = ExitStack()
