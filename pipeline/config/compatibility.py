@@ -73,6 +73,8 @@ def _source_problems(config: Config) -> Iterator[str]:
     for source in config.sources:
         if source.query_field and "query_field" not in options:
             yield "`query_field` has no effect, as only `ernie2` learns from search pairs. Remove it."
+        if source.text_fields and "text_fields" not in options:
+            yield f"`text_fields` has no effect, as `{config.recipe}` reads one text from a record. Set `field` instead."
         if source.format in {"inference", "trees"} - options:
             yield f"format={source.format} is for the sentence encoders, such as `gensen`. Remove it."
 

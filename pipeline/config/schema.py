@@ -359,7 +359,7 @@ class Config(Section):
     def needs_marks(self) -> bool:
         """Whether the run's data has marks: some phase reads them, or the user gives words or spans to be marked."""
         spans = any(one.words_field or one.entities_field or one.phrases_field for one in self.sources)
-        given = bool(self.tasks or self.data.dictionary or spans)
+        given = bool(self.tasks or self.data.dictionary or spans or any(one.text_fields for one in self.sources))
         return given or any(config.objective.needs_marks for config in self.in_phases)
 
     def updated(self, section: str, **values: Any) -> Self:

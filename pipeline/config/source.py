@@ -81,6 +81,9 @@ class Source(Section):
     """A field that lists a dialogue's turns. A record that has it needs no text."""
     chat_template: bool = False
     """Write the turns of `turns_field` with the tokenizer's own chat template."""
+    text_fields: list[Text] | None = None
+    """For a method that learns from records of several texts: their fields or columns, such as
+    `[query, positive, negatives]`. Each holds a text or a list of texts, and all but the first two may be empty."""
     query_field: Text | None = None
     """For `ernie2`'s search relevance: the field or column with the query for which the text was shown."""
     clicked_field: Text | None = None
@@ -140,6 +143,21 @@ class Source(Section):
         if self.query_field and self.field in (self.query_field, self.clicked_field):
             raise ValueError("With `query_field`, `field` names the result that was shown. Give it a field of its own.")
         return self
+
+    @model_validator(mode="after")
+    def _several_texts(self) -> Self:
+        if self.text_fields is None:
+            return self
+        if not 2 <= len(set(self.text_fields)) == len(self.text_fields):
+            raise ValueError("`text_fields` lists two or more different fields. For a single text, set `field`.")
+        for key in sorted(key for key in self.reading if key.endswith("field")):
+            raise ValueError(f"`{key}` has no effect with `text_fields`. Remove one of them.")
+        return self
+
+    @property
+    def first_field(self) -> str | None:
+        """The field that is named as holding the text, or the first of several."""
+        return self.text_fields[0] if self.text_fields else self.field
 
     @property
     def has_control_tokens(self) -> bool:

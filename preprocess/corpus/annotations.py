@@ -28,10 +28,11 @@ class Annotations:
     turns: np.ndarray | None = None  # [turns, 2]: start, and 1 for a response
     links: np.ndarray | None = None  # [mentions, 2]: start, in order, and the key of the entity's id
     tokens: np.ndarray | None = None  # [tokens, 2]: id and first byte, if the record was already tokenised
+    texts: np.ndarray | None = None  # [texts, 2]: start and end in bytes, if it has several that are tokenised apart
 
 
 # Those that a source's `KIND_field` names.
-KINDS = tuple(kind.name for kind in fields(Annotations) if kind.name != "tokens")
+KINDS = tuple(kind.name for kind in fields(Annotations) if kind.name not in ("tokens", "texts"))
 
 
 def annotate(record: dict[str, Any], text: Any, names: dict[str, str]) -> tuple[str, Annotations | None]:

@@ -48,9 +48,10 @@ def detect_form(file: InputFile) -> CorpusForm:
             f"{file.location} is {form}, which has no fields for `where` to test. Give it as a source of its own "
             f"without that key, or if it is a table, set {file.key}.format."
         )
-    if source.query_field and not form.field and form.format != "empty":
+    if (source.query_field or source.text_fields) and not form.field and form.format != "empty":
+        lack = "`query_field` finds no search pairs" if source.query_field else "`text_fields` finds no fields"
         raise InputError(
-            f"{file.location} is {form}, so `query_field` finds no search pairs in it. Give it as a source of its own "
+            f"{file.location} is {form}, so {lack} in it. Give it as a source of its own "
             f"without that key, or if it is a table, set {file.key}.format."
         )
     return form
@@ -70,7 +71,8 @@ def _detect(head: Head) -> CorpusForm:
         )
     if name == "text" and source.parallel:
         return replace(_widened(head.form), format="parallel")
-    given = [plain(field) for field in (source.field, *named_fields(source).values()) if field and not field.isdigit()]
+    named = source.first_field, *named_fields(source).values()
+    given = [plain(field) for field in named if field and not field.isdigit()]
     may_hide_table = source.format == source.layout == "auto" and not is_markup
     form = _widened(head.form_as(name, given, may_hide_table))
     return with_layout(form, head) if form.format == "text" else form
@@ -84,13 +86,13 @@ def _with_fields(file: InputFile, form: CorpusForm) -> CorpusForm:
     source, others = file.source, named_fields(file.source)
     sample = _sample(file, form)
     field = choose_field(source, sample)
-    if ids := field_of_ids(file, form, field, sample):
+    if not source.text_fields and (ids := field_of_ids(file, form, field, sample)):
         return replace(form, field=ids, is_tokenised=True)
     if form.table and (names := _names(form)).count(field) != 1:
-        key = file.key
+        key, wanted = file.key, "text_fields to those" if source.text_fields else "field to the one"
         raise InputError(
             f"{file.location} is {form.name}, and has {'several columns' if field in names else 'no column'} `{field}` "
-            f"among {', '.join(names[:20])}. Set {key}.field to the one with the text. If that is not its form, set "
+            f"among {', '.join(names[:20])}. Set {key}.{wanted} with the text. If that is not its form, set "
             f"{key}.delimiter, {key}.header or {key}.format."
         )
     escaped = form.format == "jsonl" and not others and bool(sample) and sample[0].keys() == _WIKIEXTRACTOR_KEYS
@@ -103,7 +105,7 @@ def _names(form: Form) -> list[str]:
 
 def _sample(file: InputFile, form: CorpusForm) -> list[dict[str, Any]]:
     """The first records. Where a schema settles the field, none is read."""
-    if form.is_columnar and (file.source.field or "text") in (names := schema_of(file, form).names):
+    if form.is_columnar and (file.source.first_field or "text") in (names := schema_of(file, form).names):
         return [dict.fromkeys(names)]
     sample, size = [], 0
     for row in islice(read_rows(Cursor(Piece(file), form)), 20 * _SAMPLE_ROWS):

@@ -11,6 +11,7 @@ from preprocess.corpus.annotations import KINDS, annotate
 from preprocess.corpus.dialogues import render_chat, search_pair
 from preprocess.corpus.document import CorpusForm, Document, Record
 from preprocess.corpus.selection import left_out, selection_of
+from preprocess.corpus.text_records import join_texts
 from preprocess.readers.columnar import schema_of
 from preprocess.readers.cursor import Cursor
 from preprocess.readers.names import DOCUMENTS, count_words, match_name, plain
@@ -19,7 +20,9 @@ from preprocess.readers.rows import read_rows
 
 
 def named_fields(source: Source) -> dict[str, str]:
-    """The field that holds each kind of annotation, or part of a search pair, that `source` asks for."""
+    """The field that holds each kind of annotation, part of a search pair or further text that `source` asks for."""
+    if source.text_fields:
+        return {f"text {number}": name for number, name in enumerate(source.text_fields[1:], 2)}
     return {kind: name for kind in (*KINDS, "query", "clicked") if (name := getattr(source, f"{kind}_field"))}
 
 
@@ -37,8 +40,8 @@ def choose_field(source: Source, sample: list[dict[str, Any]]) -> str:
     """
     taken = [plain(name) for name in (source.query_field, source.clicked_field) if name]
     names = dict.fromkeys(name for record in sample for name in record if plain(name) not in taken)
-    wanted = source.field or "text"
-    if (found := match_name(wanted, names)) or source.field or source.turns_field:
+    wanted = source.first_field or "text"
+    if (found := match_name(wanted, names)) or source.first_field or source.turns_field:
         return found or wanted
     columns = {name: [record.get(name) for record in sample] for name in names}
     sizes = Counter({name: sum(len(str(value)) for value in values) for name, values in columns.items()})
@@ -104,10 +107,14 @@ def _document_of(record: Any, cursor: Cursor[CorpusForm], position: int | str) -
     if not isinstance(record, dict):
         raise MalformedRecord(f'not a JSON object. Each record must be like {{"{field}": "…"}}.')
     text: Any = record.get(field)
-    if not isinstance(text, str):
+    several = cursor.file.source.text_fields
+    if not (isinstance(text, str) or several):
         text = _find_text(record, field, cursor)
     try:
-        if form.other_fields:
+        if several:
+            key = f"{cursor.file.key}.text_fields"
+            text, annotations = join_texts({name: needed_field(record, name, key) for name in several})
+        elif form.other_fields:
             names = dict(form.other_fields)
             if "query" in names:
                 query, clicked = (needed_field(record, names[kind], f"`{kind}_field`") for kind in ("query", "clicked"))

@@ -53,7 +53,8 @@ class DocumentEncoder:
         has_links = any(given and given.links is not None for given in annotations)
         with_starts = with_marks or has_links or self.tokenizer.has_whole_words
         tokenised = {row: one.tokens for row, one in enumerate(annotations) if one and one.tokens is not None}
-        tokens = self._tokens(texts, tokenised, with_starts)
+        several = {row: one.texts for row, one in enumerate(annotations) if one and one.texts is not None}
+        tokens = self._tokens_apart(texts, several) if several else self._tokens(texts, tokenised, with_starts)
         ids = Ragged(tokens.ids.astype(self.tokenizer.id_type, copy=False), tokens.offsets)
         if tokens.starts is None:
             return {"tokens": ids, "supplied_links": Ragged(_NO_LINKS, np.zeros(len(texts) + 1, np.int64))}
@@ -73,6 +74,15 @@ class DocumentEncoder:
             given = [(rows[:, 0], rows[:, 1] if with_starts else None) for rows in tokenised.values()]
             tokens = tokens.replacing(list(tokenised), Tokens.of_rows(given))
         return tokens if (bos := self.tokenizer.specials.bos) is None else _without_first(bos, tokens)
+
+    def _tokens_apart(self, texts: list[bytes], several: dict[int, np.ndarray]) -> Tokens:
+        """Each row in `several` has the start and the end of its own texts, between which nothing is tokenised."""
+        spans = [several[row].tolist() if row in several else [[0, len(text)]] for row, text in enumerate(texts)]
+        parts = [text[start:end] for text, own in zip(texts, spans, strict=True) for start, end in own]
+        ids, starts, offsets = self._tokens(parts, {}, with_starts=True)
+        shifts = np.array([start for own in spans for start, _ in own]).repeat(np.diff(offsets))
+        assert starts is not None
+        return Tokens(ids, (starts.clip(0) + shifts).astype(starts.dtype), offsets[offsets_of(list(map(len, spans)))])
 
     def _mark(
         self, texts: list[bytes], annotations: Sequence[Annotations | None], starts: Ragged
