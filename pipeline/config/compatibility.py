@@ -135,7 +135,7 @@ def _pooling_problems(config: Config) -> Iterator[str]:
         ("mean_pooling", model.mean_pooling, "pre"),
         ("pooler_activation", model.pooler_activation != "tanh", "post"),
     ):
-        if is_set and not (config.objective.IS_MASKED and model.norm == norm):
+        if is_set and not (config.objective.is_encoder and model.norm == norm):
             yield f"model.{key} has no effect without a masked method and model.norm={norm}. {model.how_to_unset(key)}"
 
 
@@ -152,7 +152,7 @@ def _embedding_problems(config: Config) -> Iterator[str]:
         yield f"embedding.dimensions is beyond the {width:,} that the pooling gives. Lower it."
     if settings.lowercase and not config.model.init_from:
         yield "embedding.lowercase is for the tokenizer of model.init_from. Set tokenizer.lowercase in its place."
-    if settings.end_token and not config.objective.IS_CAUSAL:
+    if settings.end_token and not config.objective.is_decoder:
         yield "embedding.end_token has no effect, as this model's texts end in a separator anyway. Remove it."
 
 

@@ -72,6 +72,12 @@ def continuing_defaults(defaults: Settings, origin: Config, name: str, chosen: S
     kind = str(chosen.get("objective.kind", defaults["objective.kind"]))
     objective = objective_kinds().get(kind, type(origin.objective))  # The schema refuses an unknown kind.
     _check_method(origin, name, objective, f"`{chosen['recipe']}`" if "recipe" in chosen else "this recipe", kind)
+    return _shared_defaults(defaults, origin, name, chosen, objective) | objective.defaults_from(origin, defaults)
+
+
+def _shared_defaults(
+    defaults: Settings, origin: Config, name: str, chosen: Settings, objective: type[Objective]
+) -> Settings:
     settings = defaults | _with_fusion_as_needed(origin, name, chosen, objective)
     if origin.model.segments:
         settings["model.segments"] = max(origin.model.segments, objective.SEGMENTS)
@@ -115,8 +121,8 @@ def _batch_that_fits(length: int) -> int:
 
 
 def _check_method(origin: Config, name: str, objective: type[Objective], method: str, kind: str) -> None:
-    def obstacle(other: type[Objective]) -> str | None:
-        if origin.objective.LEARNS != other.LEARNS:
+    def obstacle(other: type[Objective], may_adopt: bool = False) -> str | None:
+        if origin.objective.LEARNS != other.LEARNS and not may_adopt:
             return f"{origin.objective.LEARNS}, and {method} ({kind}) trains a model that {other.LEARNS}"
         if origin.model.kind != other.MODEL:
             return f"has model.kind={origin.model.kind}, and {method} ({kind}) needs {other.MODEL}"
@@ -124,7 +130,7 @@ def _check_method(origin: Config, name: str, objective: type[Objective], method:
             return f"has {origin.model.positions} positions, and {method} ({kind}) needs relative ones for its memory"
         return None
 
-    if problem := obstacle(objective):
+    if problem := obstacle(objective, objective.adopts(origin.objective)):
         kinds = {one: recipes.load(one).settings["objective.kind"] for one in recipes.names()}
         suited = [one for one, its_kind in kinds.items() if not obstacle(objective_kinds()[its_kind])]
         raise InputError(f"model.init_from: {name} {problem}. Continue it with one of {', '.join(suited)}.")

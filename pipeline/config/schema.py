@@ -46,6 +46,8 @@ class Objective(Section):
     LEARNS: ClassVar[str]
     """What its model does, as in "predicts the next token". Weights carry over among methods that agree on this."""
 
+    HAS_VOCABULARY_HEAD: ClassVar[bool] = True
+    """Whether its Transformer predicts tokens. If not, it is exported as a bare body, such as `BertModel`."""
     IS_MASKED: ClassVar[bool] = False
     """Whether it trains a bidirectional encoder by masked language modelling."""
     IS_CAUSAL: ClassVar[bool] = False
@@ -98,6 +100,29 @@ class Objective(Section):
     """Its sections of task weights, where a phase's 0 means "not yet" and outlasts the user's own weight."""
     DISPLACES: ClassVar[dict[str, dict[str, Any]]] = {}
     """For a key that the user sets, the values that take the place of the recipe's."""
+
+    @classmethod
+    def adopts(cls, origin: "Objective") -> bool:
+        """Returns whether it can start from a model that was trained for `origin`, though that `LEARNS` otherwise."""
+        return False
+
+    @classmethod
+    def defaults_from(cls, origin: "Config", recipe: dict[str, Any]) -> dict[str, Any]:
+        """Returns its own defaults for going on from the model `origin`, which replace those that all methods share.
+
+        They and the `recipe`'s settings are by dotted key.
+        """
+        return {}
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether its body is framed, fine-tuned and exported as a masked model's is."""
+        return self.IS_MASKED
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether its body is framed, fine-tuned and exported as a causal model's is."""
+        return self.IS_CAUSAL
 
     @property
     def maskings(self) -> set[str]:
@@ -262,7 +287,7 @@ class Config(Section):
     @property
     def doubles_separator(self) -> bool:
         """Whether two separators divide a pair, as in RoBERTa, which has no second segment to tell them apart by."""
-        return self.model.segments == 1 and self.objective.IS_MASKED
+        return self.model.segments == 1 and self.objective.is_encoder
 
     @property
     def trains_blocks(self) -> bool:

@@ -115,6 +115,11 @@ class Architecture(ABC):
         """Returns the class as which a pretrained model is exported."""
         return self.LM_CLASS
 
+    @property
+    def body_class(self) -> str:
+        """The class of its body with no head."""
+        return f"{self.CLASS_PREFIX}Model"
+
     def lm_classes(self) -> set[str]:
         """Returns all of its classes that are language models."""
         return {self.LM_CLASS}
@@ -168,7 +173,8 @@ class Architecture(ABC):
         """Returns the config.json of a pretrained model's export."""
         values = {key: row.write(config, tokenizer) for key, row in (_COMMON_KEYS | self.KEYS).items()}
         stated = {key: value for key, value in values.items() if value is not None}
-        return stated | {"model_type": self.MODEL_TYPE, "architectures": [self.lm_class(config.objective)]}
+        name = self.lm_class(config.objective) if config.objective.HAS_VOCABULARY_HEAD else self.body_class
+        return stated | {"model_type": self.MODEL_TYPE, "architectures": [name]}
 
     def revised(self, written: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
         """Returns a checkpoint's config.json with only the changes that lead from the settings `before` to `now`."""

@@ -21,7 +21,7 @@ class Encoder(Architecture):
     }
 
     def serves(self, objective: Objective) -> bool:
-        return objective.IS_MASKED
+        return objective.is_encoder
 
 
 class PostNormEncoder(Encoder):

@@ -175,4 +175,4 @@ def framing_of(config: Config) -> Framing:
     """Returns the framing of a run's method."""
     if config.method.framing:
         return resolve_name(config.method.framing)(config)
-    return CausalFraming(config) if config.objective.IS_CAUSAL else Framing(config)
+    return CausalFraming(config) if config.objective.is_decoder else Framing(config)

@@ -45,7 +45,7 @@ def tokenizer_files(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
     if template := tokenizer.chat_template:
         files[TEMPLATE_FILE] = template.source
         settings |= dict(template.tokens)
-    elif not config.objective.IS_MASKED:
+    elif not config.objective.is_encoder:
         settings |= {"bos_token": names.get("bos", separator), "eos_token": separator}
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2, sort_keys=True) + "\n"}
 

@@ -60,7 +60,7 @@ def _settled(config: Config, task: Task) -> Task:
         if task.both_orders is True and not pairs:
             raise InputError(f"both_orders has no effect, as {task.train_file[0]} has no pairs. Remove it.")
         if task.both_orders == "auto":
-            found["both_orders"] = pairs and task.task == "regress" and config.objective.IS_CAUSAL
+            found["both_orders"] = pairs and task.task == "regress" and config.objective.is_decoder
     if task.task == "span" and task.unanswerable == "auto":
         found["unanswerable"] = not all(record.label for record in records)
     return task.model_copy(update=found)

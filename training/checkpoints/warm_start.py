@@ -158,7 +158,7 @@ def _is_needed(name: str) -> bool:
 
 def _needs_specials(config: Config, origin: Trained) -> bool:
     specials = origin.tokenizer.specials
-    if config.tasks or not config.objective.IS_CAUSAL:
+    if config.tasks or not config.objective.is_decoder:
         return True
     # Plain text needs only something between its documents, which GPT's unknown token cannot be.
     return config.objective.SEGMENTS > 1 or (specials.eod is None and "sep" in specials.stand_ins)

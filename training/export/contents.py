@@ -14,7 +14,7 @@ from pipeline.tokenizer.carried import carried_tokenizer
 from pipeline.tokenizer.framing import tokenizer_files
 from training.checkpoints.lazy_tensors import LazyTensor, LazyTensors
 from training.checkpoints.original import UNREAD_POSITIONS, name_of
-from training.export.weight_layout import POSITIONS, WeightLayout
+from training.export.weight_layout import POSITIONS, TOKENS, WeightLayout
 from training.inference.load_model import Trained
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -58,11 +58,14 @@ class _Revision:
         self.is_untrained = self.config == original.config.model_copy(update={"export": self.config.export})
         self.is_same_type = self.architecture is original.architecture
         self.is_language_model = layout.settings["architectures"][0] in self.architecture.lm_classes()
+        self.is_bare = layout.settings["architectures"] == [self.architecture.body_class]
         # For each of the original's tensors, by its name as stored, the name that it has today.
         self.current = layout.current_names(original.dtypes) if self.is_same_type else {}
         had_its_head = any(self.written.get("architectures") == [name] for name in self.architecture.lm_classes())
         has_new_heads = not layout.all_names_for(weights) <= set(self.current.values())
-        self.keeps_class = self.is_untrained or (self.is_language_model and had_its_head and not has_new_heads)
+        was_bare = self.written.get("architectures") == [self.architecture.body_class]
+        is_alike = (self.is_language_model and had_its_head) or (self.is_bare and was_bare)
+        self.keeps_class = self.is_untrained or (is_alike and not has_new_heads)
 
     def contents(self) -> Contents:
         original, settings = self.original, self._settings()
@@ -98,7 +101,7 @@ class _Revision:
         else:
             settings = {key: value for key, value in settings.items() if key not in _LABEL_KEYS}
             settings |= {key: now[key] for key in ("architectures", *_LABEL_KEYS) if key in now}
-        if self.config.tasks and self.config.objective.IS_CAUSAL:  # By it, the class finds a text's last token.
+        if self.config.tasks and self.config.objective.is_decoder:  # By it, the class finds a text's last token.
             settings["pad_token_id"] = now["pad_token_id"]
         return settings
 
@@ -126,7 +129,9 @@ class _Revision:
 
     def _gives_back(self, name: str) -> bool:
         """Whether a tensor that we do not train has a place in the export."""
-        if self.is_untrained or (self.is_language_model and self.architecture.is_spare(name)):
+        is_in_body = name.partition(".")[0] == self.layout.names_for(TOKENS)[0].partition(".")[0]
+        has_place = self.is_language_model or (self.is_bare and is_in_body)
+        if self.is_untrained or (has_place and self.architecture.is_spare(name)):
             return True
         is_constant = any(re.search(pattern, name) for pattern in self.architecture.IDLE)  # It may be out of date.
         return self.keeps_class and not is_constant

@@ -26,13 +26,13 @@ class Head(nn.Module):
         super().__init__()
         model, is_causal, is_frozen = (
             config.model,
-            config.objective.IS_CAUSAL,
+            config.objective.is_decoder,
             config.finetune.features,
         )
         self.task, self.dropout = task, FusedDropout(model.dropout)
-        is_modern = config.objective.IS_MASKED and config.transformer.norm == "pre" and not is_frozen
+        is_modern = config.objective.is_encoder and config.transformer.norm == "pre" and not is_frozen
         self.activate = ACTIVATIONS[config.transformer.activation] if is_modern else torch.tanh
-        if config.objective.IS_MASKED and config.transformer.pooler_activation == "relu":
+        if config.objective.is_encoder and config.transformer.pooler_activation == "relu":
             self.activate = ACTIVATIONS["relu"]
         has_dense = is_modern or is_frozen or (task.task in POOLED and not is_causal)
         self.dense = nn.Linear(width, width, not is_modern or config.transformer.bias) if has_dense else None

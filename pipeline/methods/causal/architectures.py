@@ -38,7 +38,7 @@ class Decoder(Architecture):
     IDLE = (*Architecture.IDLE, r"\.attn\.(masked_)?bias$")
 
     def serves(self, objective: Objective) -> bool:
-        return objective.IS_CAUSAL
+        return objective.is_decoder
 
 
 class _GptLike(Decoder):

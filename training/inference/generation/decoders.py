@@ -111,5 +111,5 @@ def start_decoding(trained: Trained, text: str | list[int]) -> Decoder:
         return resolve_name(config.method.decoder)(trained, prompt)
     if config.objective.IS_CAUSAL:
         return CausalDecoder(trained, prompt)
-    other = "fill-mask" if trained.config.model.IS_TRANSFORMER else "embed"
+    other = "fill-mask" if config.objective.FILLS_MASKS else "embed"
     raise InputError(f"A `{trained.config.recipe}` model does not write from left to right. Use `maskwright {other}`.")
