@@ -76,7 +76,7 @@ def _source_problems(config: Config) -> Iterator[str]:
         if source.query_field and "query_field" not in options:
             yield "`query_field` has no effect, as only `ernie2` learns from search pairs. Remove it."
         if source.text_fields and "text_fields" not in options:
-            yield f"`text_fields` has no effect, as `{config.recipe}` reads one text from a record. Set `field` instead."
+            yield f"`text_fields` has no effect, as `{config.recipe}` reads one text from a record. Set `field`."
         if source.format in {"inference", "trees"} - options:
             yield f"format={source.format} is for the sentence encoders, such as `gensen`. Remove it."
 

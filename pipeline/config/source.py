@@ -81,7 +81,7 @@ class Source(Section):
     """A field that lists a dialogue's turns. A record that has it needs no text."""
     chat_template: bool = False
     """Write the turns of `turns_field` with the tokenizer's own chat template."""
-    text_fields: list[Text] | None = None
+    text_fields: tuple[Text, ...] | None = None
     """For a method that learns from records of several texts: their fields or columns, such as
     `[query, positive, negatives]`. Each holds a text or a list of texts, and all but the first two may be empty."""
     query_field: Text | None = None
