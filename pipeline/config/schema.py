@@ -73,6 +73,8 @@ class Objective(Section):
     """Whether it validates on held-out documents. Otherwise its sampler applies `data.valid_fraction` itself."""
     ONE_TASK_PER_STEP: ClassVar[bool] = False
     """Whether each source serves one of its tasks, and a step takes consecutive examples of one task."""
+    IS_COUPLED: ClassVar[bool] = False
+    """Whether its model is a `CoupledModel`. A CPU then takes larger micro-batches, as all but one must run twice."""
     SPLITS_SEQUENCES: ClassVar[bool] = False
     """Whether `train.sequence_parallel` can serve it. Its model must ask its one `Transformer` only for the states of
     the targets and of each example's first token, and its loss terms must be those of the targets and the `labels`."""

@@ -59,7 +59,7 @@ class TrainConfig(Section):
     micro_batch_size: Count | Auto = "auto"
     """Micro-batch size: sequences per forward pass in one process. Gradient accumulation makes up the global batch
     size. `auto` takes the largest divisor of a process's share that fits in memory. On a CPU it holds at most 2,048
-    tokens: four times that for an LSTM, and 64 times for embedding tables."""
+    tokens: four times that for an LSTM or under gradient caching, and 64 times for embedding tables."""
     lr: Positive
     """The peak learning rate."""
     warmup: NonNegative = 0.01
