@@ -48,6 +48,7 @@ def write_files(folder):
         "sts-b/train.tsv": _table(scored[:8]),
         "sts-b/dev.tsv": _table(scored[8:]),
         "qa/train.jsonl": _lines(rows_of("rank", 4)),
+        "pairs.jsonl": _lines([{"query": one, "positive": one[::-1], "negatives": []} for one in sentences]),
         "codah/dev.tsv": _table(choices),
         "exams/dev.jsonl": _lines([{"question": make_texts(1)[0]}]),
         "trec/train.txt": "".join(questions[:160]),

@@ -123,6 +123,7 @@ OWN_KEYS = {
     **{key: set() for key in ["gpt", "gpt2", "llama", "transformer-xl", "t-dmca", "ulmfit", "siatl", "cove"]},
     **{key: {"task_label"} for key in ["skip-thoughts", "gensen", "use"]},
     **{key: {"task_label", "answer_label"} for key in ["quick-thoughts", "infersent"]},
+    "contrastive": {"spans", "negatives_label"},
     "elmo": {"spelling"},
     "word2vec": {"spans", "input_words", "input_counts", "word_target", "negatives"},
     "doc2vec": {"spans", "input_words", "input_counts", "word_target", "negatives", "text_hash"},

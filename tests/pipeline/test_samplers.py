@@ -75,9 +75,10 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
     assert ((length > 0) | (flags & (OPENS_DOCUMENT | CLS_BEFORE * (recipe == "elmo")) > 0)).all()
 
     own, false_turns = [], 0
+    texts_in_a_row = 2 if recipe == "contrastive" else 1  # Its `seq_len` is that of each.
     for row, example in enumerate(examples_of(sampler, store, cuts, pass_number)):
         targets = example.target_positions
-        assert 0 < len(example.tokens) <= sampler.seq_len
+        assert 0 < len(example.tokens) <= texts_in_a_row * sampler.seq_len
         assert len(example.tokens) == len(example.input_ids) == len(example.marks) == len(example.segment_ids)
         assert example.marks[0] & SEQUENCE
         assert ((example.marks & SPECIAL == 0) == is_text(example.tokens)).all()
@@ -92,7 +93,7 @@ def test_examples_are_valid_and_every_token_reaches_one_or_is_counted(recipe, do
         false_turns += example.labels.get("dialogue_label") == 0
 
     reached = sum(map(len, documents)) - cuts.cut_off
-    if recipe in SENTENCE_ENCODERS:  # A sentence is also in its neighbours' rows, and a lone one in none.
+    if recipe in (*SENTENCE_ENCODERS, "contrastive"):  # A text may be in several places, or in none.
         assert len(set(own)) == reached and (recipe != "quick-thoughts" or len(own) == reached)
         return
     if false_turns:  # The test of dialogues tells them from the true ones.
@@ -142,7 +143,7 @@ def test_draws_differ_by_pass_shard_seed_and_split(recipe):
         columns = other.corrupt(rows, pass_number, shard).values()
         corruptions.add(tuple(getattr(column, "values", column).tobytes() for column in columns))
     assert len(cuts) == (1 if recipe in ("mass", "t-dmca", "siatl", "cove") else 5)
-    assert len(corruptions) == (1 if isinstance(sampler.objective, ShiftedObjective) else 5)
+    assert len(corruptions) == (1 if isinstance(sampler.objective, ShiftedObjective) or recipe == "contrastive" else 5)
 
 
 @pytest.mark.needs("ernie")
@@ -167,7 +168,7 @@ def test_a_million_tokens_beside_documents_of_one(recipe, rates):
         assert (len(cuts.ranges), cuts.cut_off) == (0, 1_000_003)  # No sentence has a neighbour.
         return
     lengths = np.diff(sampler.lay_out(store, cuts.ranges).offsets)
-    assert 0 < lengths.min() <= lengths.max() <= 127
+    assert 0 < lengths.min() <= lengths.max() <= 127 * (2 if recipe == "contrastive" else 1)
 
     document, start, length, _ = cuts.ranges.values.astype(int).T
     assert (start + length <= store.tokens.lengths[document]).all()
@@ -175,6 +176,9 @@ def test_a_million_tokens_beside_documents_of_one(recipe, rates):
     for first, size in zip((store.tokens.offsets[document] + start).tolist(), length.tolist(), strict=True):
         covered[first : first + size] = True
     assert covered.sum() + cuts.cut_off >= 1_000_003
+    if recipe == "contrastive":  # Its spans leave out about half.
+        assert covered.sum() + cuts.cut_off == 1_000_003 and 0.45 < covered.mean() < 0.55
+        return
     if recipe in SENTENCE_ENCODERS:  # A lone sentence has no neighbour, but may be a candidate.
         longest = {"quick-thoughts": 127 - 2, "use": (127 - 4) // 2}.get(recipe, (127 - 4) // 3)
         ends = (np.diff(store.sentence_bounds) - longest).clip(min=0).sum()

@@ -72,7 +72,7 @@ def test_passes_beyond_the_stored_ones_reuse_cuts_with_fresh_masks(prepared, rec
         return
     assert (first == second) == (recipe in ("mass", "t-dmca", "siatl", "cove"))  # Their cuts leave nothing to chance.
     is_causal = isinstance(opened(prepared(recipe))[1].config.objective, ShiftedObjective)
-    assert len({masks[0], masks[2], masks[3]}) == (1 if is_causal else 3)
+    assert len({masks[0], masks[2], masks[3]}) == (1 if is_causal or recipe == "contrastive" else 3)
 
 
 @pytest.mark.needs("mass")

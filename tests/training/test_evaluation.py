@@ -10,9 +10,11 @@ from pipeline.shards.manifest import Manifest
 from pipeline.shards.reader import ExampleReader
 from tests.support import RECURRENT, jsonl, make_texts, prepare_here
 from tests.training import oracle, reference
+from training.data.batch import Batch
 from training.data.loader import validation_batches
 from training.evaluation.held_out_loss import evaluate
 from training.layers.state import RecurrentState
+from training.models.coupled_model import CoupledModel
 
 
 def evaluated(model, root, dataset=VALID, limit=None):
@@ -66,6 +68,17 @@ def test_the_whole_validation_set_scores_as_in_training(prepared, recipe):
     if recipe == "ulmfit":
         pytest.skip("`evaluate` carries its state past the strands' ends, as test_recurrent.py checks")
     model, (_, run), carried = oracle.randomised(root, **changes).model, open_run(root), RecurrentState()
+    train = Manifest.of(run).config.train
+    if isinstance(model, CoupledModel):  # It compares so many examples at once, as a validation does.
+        reader = ExampleReader(Manifest.of(run), run, VALID)
+        sizes = Manifest.of(run).dataset(VALID).rows[:, 0]
+        examples = [reader.read(0, shard, row) for shard, size in enumerate(sizes) for row in range(size)]
+        groups = (
+            examples[start : start + train.eval_examples] for start in range(0, len(examples), train.eval_examples)
+        )
+        total = sum(model(Batch.of(group))[model.TERM].loss.item() for group in groups)
+        assert evaluated(model, root)[model.TERM] == pytest.approx(total / len(examples), abs=1e-5)
+        return
     layout = oracle.one_process(5 * Manifest.of(run).config.rows_together)
     batches = [batch for batch, _ in validation_batches(Manifest.of(run), run, 10**6, layout, rank=0)]
     total = sum(model(batch, carried)[model.TERM].loss.item() for batch in batches)

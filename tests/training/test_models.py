@@ -63,6 +63,8 @@ def test_no_prediction_sees_what_its_method_hides(prepared, recipe):
         pytest.skip("Their examples list each prediction's inputs, which test_tables.py holds to the same")
     if recipe in SENTENCE_ENCODERS:
         pytest.skip("They predict from vectors, which test_sentences.py holds to the same")
+    if recipe == "contrastive":
+        pytest.skip("It predicts from vectors, which test_contrastive_model.py holds to the same")
     changes = {"modernbert": {"model__local_window": "null"}, "t-dmca": {"model__block_size": "null"}}.get(recipe, {})
     model = oracle.randomised(prepared(recipe), **changes).model
     size = 12 if recipe == "unilm" else 4

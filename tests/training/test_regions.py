@@ -18,6 +18,7 @@ from training.data.batch import Batch
 from training.data.loader import Loader
 from training.layers import regions
 from training.layers.state import RecurrentState
+from training.models.coupled_model import CoupledModel
 
 
 @pytest.fixture
@@ -75,6 +76,9 @@ def test_dropout_does_not_depend_on_the_micro_batch(prepared, name):
     def loss_of(size, step_key):
         batches = Loader(Manifest.of(run), run, 8, oracle.one_process(size), 0).micro_batches(0)
         keyed = [batch.with_token_keys(step_key, index * size) for index, batch in batches.items()]
+        if isinstance(model, CoupledModel):
+            vectors, tags = (torch.cat(list(map(part, keyed))) for part in (model.encode, model.tags))
+            return model.compare(vectors, tags, slice(0, len(vectors)))[model.TERM].loss.item()
         return sum(score.loss for batch in keyed for score in model(batch, RecurrentState()).values()).item()
 
     assert loss_of(2, step_key=0) == pytest.approx(loss_of(8, step_key=0), rel=1e-5)

@@ -49,7 +49,7 @@ def test_each_recipe_learns_each_task_by_heart(recipe, prepared, tmp_path):
         plain += ["phases=[]", "finetune.lm_weight=0", "finetune.head=plain"]
     kinds = {"elmo": ["tag", "choice"], "cove": ["span"], "ulmfit": ["seq2seq"], "siatl": ["tag"]}.get(recipe, kinds)
     # The recipes that only mask differently have the bodies of the others.
-    for kind in kinds[:1] if recipe in ("bert-wwm", "spanbert", "ernie", "ernie2") else kinds:
+    for kind in kinds[:1] if recipe in ("bert-wwm", "spanbert", "ernie", "ernie2", "contrastive") else kinds:
         root = prepare_finetuning(model, tmp_path / kind, [task_of(kind, tmp_path)], *plain)
         trained = before_first_step(root)
         batch_at = batches_by_step(root, Manifest.of(open_run(root)[1]).shards[0].examples["train"].file.rows[0])

@@ -37,7 +37,7 @@ def test_the_value_and_the_gradient_are_plain_torchs(monkeypatch, compiled, in_b
 
 def test_a_model_has_it_in_training_alone_or_else_refuses_it(prepared, recipe):
     config, run = open_run(prepared(recipe))
-    if recipe in (*SENTENCE_ENCODERS, *TABLES, "elmo", "transformer-xl"):
+    if recipe in (*SENTENCE_ENCODERS, *TABLES, "contrastive", "elmo", "transformer-xl"):
         with pytest.raises(InputError, match="one softmax over its whole vocabulary"):
             load_config(str(run.config), ["train.z_loss=1e-4"])
         if recipe != "elmo":

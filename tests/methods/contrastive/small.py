@@ -1,0 +1,3 @@
+"""The family's recipes, and what small runs of them need. `tests/families.py` reads this."""
+
+RECIPES = {"contrastive": {}}
