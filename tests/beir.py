@@ -44,11 +44,15 @@ def trec_eval(qrels, queries, documents, scores, ignore_identical_ids=True):
     """The metrics of the whole matrix of `scores`, which has a row for each of the ids `queries`."""
     import pytrec_eval
 
-    run = {query: dict(zip(documents, map(float, row), strict=True)) for query, row in zip(queries, scores, strict=True)}
+    run = {
+        query: dict(zip(documents, map(float, row), strict=True)) for query, row in zip(queries, scores, strict=True)
+    }
     if ignore_identical_ids:
         for query, hits in run.items():
             hits.pop(query, None)
-    rows = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.1,10,100", "recip_rank"}).evaluate(run).values()
+    rows = (
+        pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut.10", "recall.1,10,100", "recip_rank"}).evaluate(run).values()
+    )
     return {
         "ndcg@10": fmean(row["ndcg_cut_10"] for row in rows),
         **{f"recall@{cutoff}": fmean(row[f"recall_{cutoff}"] for row in rows) for cutoff in (1, 10, 100)},

@@ -137,7 +137,9 @@ def read_evals(config: Config) -> list[EvalSet]:
 def store_evals(config: Config, sets: list[EvalSet]) -> None:
     """Writes the run's own copy of the tasks under `evals`, or removes it if there are none."""
     run = RunFolder.of(config)
-    sets = [replace(one, corpus=_stored_corpus(config, one.settings, one.corpus)) if one.corpus else one for one in sets]
+    sets = [
+        replace(one, corpus=_stored_corpus(config, one.settings, one.corpus)) if one.corpus else one for one in sets
+    ]
     if sets:
         StoredEvals(sets=sets).save(run.evals)
     else:

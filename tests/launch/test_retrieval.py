@@ -163,7 +163,7 @@ def test_beirs_layout_is_read_by_its_folder_or_its_judgements(folder):
     ("name", "text"),
     [
         ("qrels/test.tsv", "7\t1\t2\n7\t2\t0\n8\t2\t1\n8\t30\t-1\n"),
-        ("qrels/test.tsv", "\ufeffScore;QID;doc_id\r\n2,0;7;1\r\n\r\n0;7;2\r\n1.0; 8 ;2\r\n-1;8;30\r\n-1;8;30\r\n"),
+        ("qrels/test.tsv", "\ufeffScore;QID;doc_id\r\n2,0;7;1\r\n\r\n0;7;2\r\n1.0E+00; 8 ;2\r\n-1;8;30\r\n-1;8;30\r\n"),
         ("queries.jsonl", '{"id": 7, "text": "wet "}\n{"id": "x", "_id": 8.0, "text": "cold", "metadata": {}}'),
         (
             "corpus.jsonl",
@@ -183,7 +183,9 @@ def test_the_hubs_shards_read_alike_and_must_all_be_there(folder, tmp_path, qrel
     def lines(name):
         return list(map(json.loads, (folder / name).read_text().splitlines()))
 
-    judged = [{"query-id": int(one), "corpus-id": key, "score": 1.0 * QRELS[one][key]} for one in QRELS for key in QRELS[one]]
+    judged = [
+        {"query-id": int(one), "corpus-id": key, "score": 1.0 * QRELS[one][key]} for one in QRELS for key in QRELS[one]
+    ]
     root, corpus = tmp_path / "hub", lines("corpus.jsonl")
     for name, rows in {
         "corpus/corpus-00000-of-00002": corpus[:1],
@@ -213,14 +215,30 @@ def test_the_hubs_shards_read_alike_and_must_all_be_there(folder, tmp_path, qrel
         ("qrels/test.tsv", "", "is empty"),
         ("qrels/test.tsv", HEADER + "7\t1\t0\n", "no judgement with a score above 0"),
         ("qrels/test.tsv", HEADER + "7\t1\t0.5\n", "line 2: the score is"),
-        ("qrels/test.tsv", HEADER + "7\t1\t1\n7\t1\t2\n", "line 3: the query `7` gives the document `1` 2, and earlier 1"),
+        (
+            "qrels/test.tsv",
+            HEADER + "7\t1\t1\n7\t1\t2\n",
+            "line 3: the query `7` gives the document `1` 2, and earlier 1",
+        ),
         ("qrels/test.tsv", HEADER + "07\t1\t1\n", "lacks, such as `07`"),
         ("qrels/test.tsv", HEADER + "7\t01\t1\n", "has none of the documents"),
-        ("qrels/test.tsv", HEADER + "7\t1\t1\n7\t7\t1\n", "line 3: the document `7` is relevant to the query with the same"),
+        (
+            "qrels/test.tsv",
+            HEADER + "7\t1\t1\n7\t7\t1\n",
+            "line 3: the document `7` is relevant to the query with the same",
+        ),
         ("qrels/test.tsv", "query-id\tcorpus-id\tgrade\n7\t1\t0\n", "it has no `score`"),
         ("qrels/test.tsv", "7\t0\t1\t1\n", "columns number 4 and not 3"),
-        ("queries.jsonl", '{"_id": 7, "text": "a"}\n{"_id": "7", "text": "b"}\n', "line 2: an earlier query has the id"),
-        ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": "1", "text": "b"}\n', "line 2: an earlier document has the id"),
+        (
+            "queries.jsonl",
+            '{"_id": 7, "text": "a"}\n{"_id": "7", "text": "b"}\n',
+            "line 2: an earlier query has the id",
+        ),
+        (
+            "corpus.jsonl",
+            '{"_id": 1, "text": "a"}\n{"_id": "1", "text": "b"}\n',
+            "line 2: an earlier document has the id",
+        ),
         ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": 2, "body": "b"}\n', "line 2: it has no `text`"),
         ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": 2, "text"\n{}\n', "line 2: not valid JSON"),
         ("corpus.jsonl", '{"id": 1, "doc_id": 2, "text": "a"}\n', "`id`, `doc_id` may each be `_id`"),
@@ -240,6 +258,9 @@ def test_what_bears_on_the_scores_is_reported(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "3 queries, of which the 2 with judgements" in said and "1 judged queries have no relevant" in said
     assert "lacks 1 of the 2 relevant documents, such as `gone`" in said and "1 documents have a query's id" in said
+    (write_beir(tmp_path, CORPUS, {"7": " "}, {}) / "qrels/test.tsv").write_text("query-id\tcorpus-id\n7\t2\n")
+    assert content(tmp_path)[0] == [("7", "", ("2",), (1,))]
+    assert re.search("(?s)each counts as relevant.*1 of those have no text", capsys.readouterr().err)
 
 
 def test_a_corpus_that_changes_between_the_passes_is_refused(folder):
