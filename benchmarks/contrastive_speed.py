@@ -92,9 +92,8 @@ def main() -> None:
         call([MASKWRIGHT, "run", "contrastive", *settings, *options.set], options.threads)
         seconds = {"maskwright": [row["step_seconds"] for row in read_metrics(root / "metrics.jsonl")]}
         for peer, is_tuned in PEERS.items():
-            seconds[peer] = json.loads(
-                call([sys.executable, __file__, root, "--peer", peer], options.threads, is_tuned)
-            )
+            output = call([sys.executable, __file__, root, "--peer", peer], options.threads, is_tuned)
+            seconds[peer] = json.loads(output.splitlines()[-1])  # The library prints notices before it.
         config = open_run(root)[0]
     speeds = {side: [config.train.batch_size / one for one in own[WARM_UP_STEPS:]] for side, own in seconds.items()}
     print(f"Batches of {config.train.batch_size}, texts of up to {config.data.seq_len} tokens, in pairs/s")
