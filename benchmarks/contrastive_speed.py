@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("corpus")
     parser.add_argument("--model", default="google/bert_uncased_L-2_H-128_A-2", help="a BERT")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as data.seq_len=128")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--peer", choices=PEERS, help=argparse.SUPPRESS)
     options = parser.parse_args()

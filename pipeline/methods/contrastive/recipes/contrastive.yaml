@@ -16,7 +16,7 @@ phases: []
 sizes:
   tiny:
     data: {seq_len: 64}
-    train: {steps: 2000, batch_size: 64, lr: 2.5e-3, eval_every: 200}
+    train: {steps: 2000, batch_size: 128, lr: 2.5e-3, eval_every: 200}
   mini:
     data: {seq_len: 128}
     train: {batch_size: 128, lr: 5.0e-4}
