@@ -52,7 +52,7 @@ class ContrastiveObjective(Objective):
     def defaults_from(cls, origin: Config, recipe: dict[str, Any]) -> dict[str, Any]:
         """Returns the origin's kind of attention, and for a decoder the pooling of a token that has seen the text."""
         is_causal = origin.objective.is_decoder
-        defaults = {"objective.causal": is_causal, "model.decoder_layers": None}
+        defaults: dict[str, Any] = {"objective.causal": is_causal, "model.decoder_layers": None}
         if is_causal:
             defaults |= {"embedding.pooling": ["last"], "embedding.end_token": True}
         if longest := origin.embedding.max_length:
