@@ -46,6 +46,8 @@ class Objective(Section):
     LEARNS: ClassVar[str]
     """What its model does, as in "predicts the next token". Weights carry over among methods that agree on this."""
 
+    HAS_VOCABULARY_HEAD: ClassVar[bool] = True
+    """Whether its Transformer predicts tokens. If not, it is exported as a bare body, such as `BertModel`."""
     IS_MASKED: ClassVar[bool] = False
     """Whether it trains a bidirectional encoder by masked language modelling."""
     IS_CAUSAL: ClassVar[bool] = False
@@ -71,6 +73,8 @@ class Objective(Section):
     """Whether it validates on held-out documents. Otherwise its sampler applies `data.valid_fraction` itself."""
     ONE_TASK_PER_STEP: ClassVar[bool] = False
     """Whether each source serves one of its tasks, and a step takes consecutive examples of one task."""
+    IS_COUPLED: ClassVar[bool] = False
+    """Whether its model is a `CoupledModel`. A CPU then takes larger micro-batches, as all but one must run twice."""
     SPLITS_SEQUENCES: ClassVar[bool] = False
     """Whether `train.sequence_parallel` can serve it. Its model must ask its one `Transformer` only for the states of
     the targets and of each example's first token, and its loss terms must be those of the targets and the `labels`."""
@@ -98,6 +102,29 @@ class Objective(Section):
     """Its sections of task weights, where a phase's 0 means "not yet" and outlasts the user's own weight."""
     DISPLACES: ClassVar[dict[str, dict[str, Any]]] = {}
     """For a key that the user sets, the values that take the place of the recipe's."""
+
+    @classmethod
+    def adopts(cls, origin: "Objective") -> bool:
+        """Returns whether it can start from a model that was trained for `origin`, though that `LEARNS` otherwise."""
+        return False
+
+    @classmethod
+    def defaults_from(cls, origin: "Config", recipe: dict[str, Any]) -> dict[str, Any]:
+        """Returns its own defaults for going on from the model `origin`, which replace those that all methods share.
+
+        They and the `recipe`'s settings are by dotted key.
+        """
+        return {}
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether its body is framed, fine-tuned and exported as a masked model's is."""
+        return self.IS_MASKED
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether its body is framed, fine-tuned and exported as a causal model's is."""
+        return self.IS_CAUSAL
 
     @property
     def maskings(self) -> set[str]:
@@ -262,7 +289,7 @@ class Config(Section):
     @property
     def doubles_separator(self) -> bool:
         """Whether two separators divide a pair, as in RoBERTa, which has no second segment to tell them apart by."""
-        return self.model.segments == 1 and self.objective.IS_MASKED
+        return self.model.segments == 1 and self.objective.is_encoder
 
     @property
     def trains_blocks(self) -> bool:
@@ -364,7 +391,7 @@ class Config(Section):
     def needs_marks(self) -> bool:
         """Whether the run's data has marks: some phase reads them, or the user gives words or spans to be marked."""
         spans = any(one.words_field or one.entities_field or one.phrases_field for one in self.sources)
-        given = bool(self.tasks or self.data.dictionary or spans)
+        given = bool(self.tasks or self.data.dictionary or spans or any(one.text_fields for one in self.sources))
         return given or any(config.objective.needs_marks for config in self.in_phases)
 
     def updated(self, section: str, **values: Any) -> Self:
