@@ -1,6 +1,7 @@
 """A process that is started before its work is known serves as a fresh one would."""
 
 import os
+import time
 from unittest import mock
 
 import psutil
@@ -34,8 +35,14 @@ def child(tmp_path, monkeypatch):
 
 
 def standby():
-    (found,) = [one for one in psutil.Process().children() if one.status() != "zombie" and "--standby" in one.cmdline()]
-    return found
+    """A process has no command line for a moment after it is started."""
+    for _ in range(100):
+        children = [one for one in psutil.Process().children() if one.status() != "zombie"]
+        if found := [one for one in children if "--standby" in one.cmdline()]:
+            break
+        time.sleep(0.05)
+    (only,) = found
+    return only
 
 
 def finish(process):
