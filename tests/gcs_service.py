@@ -77,8 +77,13 @@ def _json_api(folder):
             return upload(request)
         if not name:
             return listing(request.args.get("prefix", ""), request.args.get("delimiter"))
+        name, _, copy = name.partition("/rewriteTo/b/bucket/o/")
         if not (bucket / name).is_file():
             return Response(status=404)
+        if copy:
+            (bucket / copy).parent.mkdir(parents=True, exist_ok=True)
+            (bucket / copy).write_bytes((bucket / name).read_bytes())
+            return {"done": True, "resource": describe(copy)}
         if request.method == "DELETE":
             (bucket / name).unlink()
             return Response(status=204)
